@@ -1,0 +1,57 @@
+"""Fast vector environments that survive crashing simulators."""
+
+# Every name loads on first use: workers import this package too, and must stay free of torch.
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from safevec._doors.callback import CrashCallback
+    from safevec._doors.gymnasium import SafeVectorEnv
+    from safevec._doors.make_vec_env import make_vec_env
+    from safevec._doors.pool import EpisodePool
+    from safevec._doors.sb3 import SafeSubprocVecEnv
+    from safevec._engine.report import CrashLoopError, CrashReport
+    from safevec._errors import SafeVecError
+    from safevec._worker.context import EnvContext, env_context
+    from safevec._worker.episode import Episode
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CrashCallback",
+    "CrashLoopError",
+    "CrashReport",
+    "EnvContext",
+    "Episode",
+    "EpisodePool",
+    "SafeSubprocVecEnv",
+    "SafeVecError",
+    "SafeVectorEnv",
+    "env_context",
+    "make_vec_env",
+]
+
+_HOMES = {
+    "CrashCallback": "_doors.callback",
+    "CrashLoopError": "_engine.report",
+    "CrashReport": "_engine.report",
+    "EnvContext": "_worker.context",
+    "Episode": "_worker.episode",
+    "EpisodePool": "_doors.pool",
+    "SafeSubprocVecEnv": "_doors.sb3",
+    "SafeVecError": "_errors",
+    "SafeVectorEnv": "_doors.gymnasium",
+    "env_context": "_worker.context",
+    "make_vec_env": "_doors.make_vec_env",
+}
+
+if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'safevec' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"safevec.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

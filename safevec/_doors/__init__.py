@@ -1,0 +1,1 @@
+"""Each framework's conventions, translated to the engine."""

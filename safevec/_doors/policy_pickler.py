@@ -1,0 +1,88 @@
+"""Pickles a policy for the CPU, by value, without what only training needs."""
+
+import sys
+from typing import Any
+
+from safevec._errors import BadTypeError
+from safevec._system.shared_file import Bytes
+from safevec._transport.code_pickler import CodePickler
+from safevec._transport.codec import encode_chunks
+from safevec._transport.messages import Job
+from safevec._worker.actors import ModelPolicy, rebuild_tensor
+
+_TRAINING_ONLY = (
+    ("stable_baselines3.common.buffers", "BaseBuffer"),
+    ("stable_baselines3.common.logger", "Logger"),
+    ("stable_baselines3.common.vec_env", "VecEnv"),
+    ("torch.optim", "Optimizer"),
+)
+
+
+def _loaded(module: str, name: str) -> Any:
+    """A class, if its module is imported. If not, nothing can be an instance of it."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def _sb3_models() -> tuple[Any, ...]:
+    return (
+        _loaded("stable_baselines3.common.base_class", "BaseAlgorithm"),
+        _loaded("stable_baselines3.common.policies", "BasePolicy"),
+    )
+
+
+class _PolicyPickler(CodePickler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._torch: Any = sys.modules.get("torch")
+        self._models = _sb3_models()
+        self._left_out: tuple[Any, ...] = ()
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = self._torch
+        if torch is None or isinstance(value, type):
+            return super().reducer_override(value)
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
+            return self._reduce_tensor(value)
+        if type(value) is torch.device:
+            return torch.device, ("cpu",)
+        if isinstance(value, self._models):
+            self._left_out = tuple(_loaded(*name) for name in _TRAINING_ONLY)
+        elif isinstance(value, self._left_out) and not hasattr(type(value), "normalize_obs"):
+            return type(None), ()  # VecNormalize stays, and drops its own environments
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        """As raw bytes, which the codec keeps out of the pickle. torch's own way copies them thrice."""
+        if tensor.is_quantized or tensor.is_meta:
+            return NotImplemented
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+        raw = flat.view(self._torch.uint8).numpy() if flat.numel() else None
+        is_parameter = type(tensor) is self._torch.nn.Parameter
+        arguments = (
+            raw,
+            tensor.dtype,
+            tuple(tensor.shape),
+            is_parameter,
+            tensor.requires_grad and tensor.is_leaf,
+        )
+        return rebuild_tensor, arguments, vars(tensor) or None
+
+
+def encode_job(job: Job) -> list[Bytes]:
+    if isinstance(job.policy, _sb3_models()) or (not callable(job.policy) and job.function is None and job.policy):
+        job = job._replace(policy=ModelPolicy(job.policy))
+    return _encode(job, "the policy" if job.function is None else "the policy, or fn,", refresh=True)
+
+
+def encode_task(number: int, task: Any) -> bytes:
+    return b"".join(_encode(task, f"task {number}"))
+
+
+def _encode(value: Any, name: str, **settings: Any) -> list[Bytes]:
+    try:
+        return encode_chunks(value, _PolicyPickler, **settings)
+    except Exception as error:
+        raise BadTypeError(
+            f"{name} cannot be pickled ({error}), so it cannot reach a worker. "
+            "Keep files, locks, writers and the pool itself out of it."
+        ) from error

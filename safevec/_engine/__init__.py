@@ -1,0 +1,1 @@
+"""Hands out calls, gathers results and recovers from crashes."""

@@ -1,0 +1,214 @@
+"""Calls that go to many environments and finish together. One is in flight at a time."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from safevec._engine.actions import Dtypes
+from safevec._engine.backend import Request
+from safevec._engine.environments import Environments
+from safevec._engine.seat import Seat
+from safevec._transport.messages import Access, Call, Ended
+
+_OVERLAP_BYTES = 256 * 1024
+_MOST_ROUTINE_CALLS = 256
+
+
+class Round:
+    """What one call has brought so far. The tables are by environment, and leave out empty infos."""
+
+    __slots__ = ("copied", "ended", "errors", "infos", "reset_infos", "slot", "values")
+
+    def __init__(self, slot: int | None) -> None:
+        self.slot = slot
+        self.infos: dict[int, dict[str, Any]] = {}
+        self.reset_infos: dict[int, dict[str, Any]] = {}
+        self.ended: list[Ended] = []
+        self.values: dict[int, list[Any]] = {}
+        self.errors: dict[int, BaseException] = {}
+        self.copied: list[Any] | None = None
+
+
+class Lockstep:
+    """A call is *abandoned* when its wait is interrupted or times out. The next call starts after it."""
+
+    def __init__(self, environments: Environments) -> None:
+        self._environments, self._supervisor = environments, environments.supervisor
+        self._store, self._seats = environments.store, environments.seats
+        self._copy = environments.options.copy
+        self._round: Round | None = None
+        self._pending: set[Seat] = set()
+        self._deferred: Callable[[], None] | None = None
+        self._routine_steps: dict[tuple[int, Dtypes], list[tuple[Seat, Request]]] = {}
+        self._routine_calls: dict[tuple[Any, ...], list[tuple[Seat, Request]]] = {}
+        size = sum(array.nbytes for array in self._store.slots[0].observations if array is not None)
+        self._overlap = self._copy and size >= _OVERLAP_BYTES and len(self._seats) > 1
+
+    def begin_step(self, columns: Sequence[Any]) -> None:
+        if self._round is not None:
+            return self._defer(self.begin_step, columns)
+        dtypes, loose = self._environments.actions.write(columns)
+        slot = 1 - self._store.current
+        requests = None if loose else self._routine_steps.get((slot, dtypes))
+        if requests is None:
+            requests = [(seat, self._step_request(seat, dtypes, loose)) for seat in self._seats]
+            if not loose:
+                self._routine_steps[slot, dtypes] = requests
+        self._begin(slot, requests, self._overlap)
+
+    def _step_request(self, seat: Seat, dtypes: Dtypes, loose: dict[int, Any]) -> Request:
+        own = {leaf: list(column[seat.envs.start : seat.envs.stop]) for leaf, column in loose.items()}
+        return self._environments.step_request(seat, self, dtypes, loose=own)
+
+    def begin_reset(self, arguments: dict[int, dict[str, Any]]) -> None:
+        """Reset the environments that have ``arguments``. The others keep their observations."""
+        if self._round is not None:
+            return self._defer(self.begin_reset, arguments)
+        requests = self._environments.reset_requests(self, arguments)
+        if others := [env for env in range(self._environments.count) if env not in arguments]:
+            self._store.carry(others, self._store.current)
+        self._begin(1 - self._store.current, list(requests.items()))
+
+    def begin_call(
+        self, access: Access, name: str, envs: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if self._round is not None:
+            return self._defer(self.begin_call, access, name, envs, args, kwargs)
+        routine = None if args or kwargs or name == "render" else (access, name, envs)
+        requests = None if routine is None else self._routine_calls.get(routine)
+        if requests is None:
+            by_seat: dict[Seat, list[int]] = {}
+            for env in envs:
+                by_seat.setdefault(self._environments.seat_of[env], []).append(env)
+            requests = [
+                (seat, self._environments.call_request(self, Call(access, name, tuple(own), args, kwargs)))
+                for seat, own in by_seat.items()
+            ]
+            if routine is not None and len(self._routine_calls) < _MOST_ROUTINE_CALLS:
+                self._routine_calls[routine] = requests
+        self._begin(None, requests)
+
+    def begin_sets(self, access: Access, name: str, values: Sequence[Any]) -> None:
+        """Set an attribute to a different value in each environment."""
+        if self._round is not None:
+            return self._defer(self.begin_sets, access, name, values)
+        calls = [Call(access, name, (env,), (value,), {}) for env, value in enumerate(values)]
+        seat_of = self._environments.seat_of
+        self._begin(None, [(seat_of[call.envs[0]], self._environments.call_request(self, call)) for call in calls])
+
+    def call(self, access: Access, name: str, envs: tuple[int, ...], *args: Any, **kwargs: Any) -> list[Any]:
+        self.begin_call(access, name, envs, args, kwargs)
+        return self.values(self.wait(), envs)
+
+    def _begin(self, slot: int | None, requests: list[tuple[Seat, Request]], overlap: bool = False) -> None:
+        self._deferred = None
+        self._round = started = Round(slot)
+        if overlap:
+            arrays = self._store.slots[0].observations
+            started.copied = [None if array is None else np.empty_like(array) for array in arrays]
+        submit, add = self._supervisor.submit, self._pending.add
+        for seat, request in requests:
+            add(seat)
+            submit(seat, request)
+        self._supervisor.backend.flush(lockstep=True)
+
+    def _defer(self, begin: Callable[..., None], *arguments: Any) -> None:
+        try:
+            arguments = copy.deepcopy(arguments)  # the caller is free to reuse its arrays
+        except Exception:
+            self.settle()
+            return begin(*arguments)
+        self._deferred = lambda: begin(*arguments)
+
+    def settle(self, deadline: float = math.inf) -> bool:
+        """Let an abandoned call finish, and drop what it brought."""
+        if self._round is not None:
+            self._pending = {seat for seat in self._seats if any(each.listener is self for each in seat.work)}
+            self._supervisor.find_place_again()
+            if not self._wait_until(deadline):
+                return False
+            self._conclude(self._round)
+        return True
+
+    def wait(self, timeout: float | None = None) -> Round | None:
+        """The finished call, or None if ``timeout`` ran out first."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if self._deferred is not None:
+            begin, self._deferred = self._deferred, None
+            if not self.settle(deadline):
+                return None
+            begin()
+        finished = self._round
+        assert finished is not None
+        if not self._wait_until(deadline):
+            return None
+        self._conclude(finished)
+        if self._supervisor.ledger.notices:
+            self._supervisor.ledger.give_notices()
+        if finished.errors:
+            raise finished.errors[min(finished.errors)]
+        return finished
+
+    def _wait_until(self, deadline: float) -> bool:
+        pending, pump = self._pending, self._supervisor.pump
+        if deadline == math.inf:
+            while pending:
+                pump()
+        while pending:
+            left = deadline - time.monotonic()
+            pump(left)
+            if left <= 0 and pending:
+                return False
+        return True
+
+    def _conclude(self, finished: Round) -> None:
+        if finished.slot is not None:
+            if 1 - finished.slot in self._store.good:
+                for seat in self._seats:
+                    self._store.keep(seat, finished.slot)
+            self._store.current = finished.slot
+        self._round = None
+
+    def observations(self, finished: Round) -> Any:
+        return self._store.observations(self._copy, finished.copied)
+
+    @staticmethod
+    def values(finished: Round | None, envs: Sequence[int]) -> list[Any]:
+        assert finished is not None
+        return [finished.values[env].pop(0) for env in envs]
+
+    # The dispatcher's side
+
+    def finished(self, seat: Seat, request: Request, records: list[Any]) -> None:
+        current = self._round
+        assert current is not None
+        if current.slot is None:
+            self._environments.note_call(request)
+            for env, value in zip(request.message.envs, records[-1].values, strict=True):
+                current.values.setdefault(env, []).append(value)
+        else:
+            _, results, ended = self._environments.note_results(seat, request.message, records)
+            self._store.good[seat.index] = current.slot
+            current.ended += ended
+            if results is not None:
+                current.infos.update(results.infos)
+                current.reset_infos.update(results.reset_infos)
+            if current.copied is not None:  # while the other workers are still stepping
+                rows = slice(seat.envs.start, seat.envs.stop)
+                for source, target in zip(self._store.slots[current.slot].observations, current.copied, strict=True):
+                    if source is not None:
+                        target[rows] = source[rows]
+        self._answered(seat)
+
+    def failed(self, seat: Seat, request: Request, records: list[Any], error: BaseException) -> None:
+        assert self._round is not None
+        self._round.errors.setdefault(seat.index, error)
+        self._answered(seat)
+
+    def _answered(self, seat: Seat) -> None:
+        if len(seat.work) == 1 or sum(request.listener is self for request in seat.work) == 1:
+            self._pending.discard(seat)

@@ -1,0 +1,102 @@
+"""What is known about one crash."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from safevec._errors import SafeVecError
+
+_SHOWN_STDERR_LINES = 15
+# All but tab and newline, and the marks that reorder text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrashReport:
+    """One crash. ``str()`` is for people. Seeds and ports are in the order of ``envs``."""
+
+    envs: tuple[int, ...]
+    """All environments of the worker."""
+    env: int | None
+    """The one that was running, if that is known."""
+    operation: str
+    """start, build, reset, step, autoreset, render, idle, close, task, or the name of a call."""
+    cause: str
+    """A signal's name, ``exit code N``, ``time-out after N s``, or an exception."""
+    stack: str
+    stderr: str
+    time: datetime
+    pid: int
+    old_seeds: tuple[int | None, ...]
+    old_ports: tuple[int | None, ...]
+    new_seeds: tuple[int | None, ...] = ()
+    new_ports: tuple[int | None, ...] = ()
+    hint: str | None = None
+    not_replayed: tuple[str, ...] = ()
+    """Methods that were called with arguments, whose effect the new environment lacks."""
+    task: int | None = None
+    """In an ``EpisodePool``, the number of the episode or task."""
+    node: str | None = None
+    """On Ray, the worker's node."""
+    recovery_seconds: float | None = None
+    """From noticing the crash to the new worker being ready."""
+
+    def __str__(self) -> str:
+        who = name_envs(self.envs if self.env is None else (self.env,))
+        if self.task is not None:
+            who = f"task {self.task} ({who})"
+        node = f", node {self.node}" if self.node else ""
+        lines = [
+            f"{who} crashed during {self.operation}: {self.cause}",
+            f"  at {self.time:%Y-%m-%d %H:%M:%S}, pid {self.pid}{node}",
+        ]
+        if self.env is not None and len(self.envs) > 1:
+            lines.append(f"  the process held {name_envs(self.envs)}")
+        if self.new_seeds:
+            lines.append(f"  restart: {self._changes()}")
+        if self.not_replayed:
+            lines.append(f"  not replayed (see replay_methods): {', '.join(self.not_replayed)}")
+        tail = "\n".join(self.stderr.splitlines()[-_SHOWN_STDERR_LINES:])
+        for title, text in (("Python stack", users_frames(self.stack)), ("last output on stderr", tail)):
+            if text.strip():
+                lines += [f"  {title}:", textwrap.indent(text.strip("\n"), "    ")]
+        if self.hint:
+            lines.append(f"  hint: {self.hint}")
+        return harmless("\n".join(lines))
+
+    def _changes(self) -> str:
+        shown = 0 if self.env is None else self.envs.index(self.env)
+        text = f"seed {self.old_seeds[shown]} -> {self.new_seeds[shown]}"
+        new_port = self.new_ports[shown] if self.new_ports else None
+        if self.old_ports[shown] or new_port:
+            text += f", port {self.old_ports[shown]} -> {new_port or 'not yet leased'}"
+        return text if self.recovery_seconds is None else f"{text}, ready in {self.recovery_seconds:.2f} s"
+
+
+class CrashLoopError(SafeVecError):
+    """An environment crashed more than ``max_consecutive_restarts`` times in a row."""
+
+    def __init__(self, message: str, report: CrashReport) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.report)
+
+
+def name_envs(envs: tuple[int, ...] | range) -> str:
+    return f"environment {envs[0]}" if len(envs) == 1 else f"environments {envs[0]} to {envs[-1]}"
+
+
+def harmless(text: str) -> str:
+    """Control characters spelt out, so that a simulator's output cannot drive the terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text.replace("\r\n", "\n"))
+
+
+def users_frames(stack: str) -> str:
+    """faulthandler's dump without the frames that are the same in every worker."""
+    ours = r'File "(<string>|.*[/\\](safevec[/\\]_(worker|system|transport)|multiprocess)[/\\]\w+\.py)", line \d+ in'
+    lines = [line for line in stack.splitlines() if not re.search(ours, line)]
+    return "\n".join(line for line in lines if line and not line.startswith("Extension modules:"))

@@ -1,0 +1,1 @@
+"""Processes, ports and memory: all that differs by operating system."""

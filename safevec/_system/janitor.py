@@ -1,0 +1,61 @@
+"""macOS and Windows: the keeper's stand-in, a child of the worker that outlives it.
+
+It relays stderr, and when the worker or the trainer is gone it ends every process that carries the
+worker's marker in its environment.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+
+from safevec._system import tree
+from safevec._system.blackbox import DRAINED, Recorder
+from safevec._system.relay import Relay
+from safevec._system.shared_file import SharedFile
+
+_ORPHAN_GRACE = 3.0
+
+
+def start(trainer: int, marker: str, blackbox_file: SharedFile) -> subprocess.Popen[bytes]:
+    """Start the janitor of the calling worker, and send the worker's stderr through it."""
+    code = (
+        f"import sys; sys.path[:] = {sys.path!r}; from safevec._system.janitor import watch; "
+        f"watch({trainer}, {os.getpid()}, {marker!r})"
+    )
+    janitor = subprocess.Popen(
+        [sys.executable, "-c", code],
+        stdin=subprocess.PIPE,
+        stdout=blackbox_file.fd,
+        env={name: value for name, value in os.environ.items() if name != marker},
+    )
+    assert janitor.stdin is not None
+    os.dup2(janitor.stdin.fileno(), 2)
+    return janitor
+
+
+def watch(trainer_pid: int, worker_pid: int, marker: str) -> None:
+    recorder = Recorder(SharedFile(1))
+    relay, drained = Relay(0, recorder), threading.Event()
+
+    def read() -> None:
+        relay.drain()
+        recorder.words[DRAINED] = 1
+        drained.set()
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    try:
+        trainer, worker = psutil.Process(trainer_pid), psutil.Process(worker_pid)
+        while tree.running(trainer) and tree.running(worker):
+            if drained.wait(0.25):
+                time.sleep(0.01)
+        tree.wait_for([worker], _ORPHAN_GRACE)
+    except psutil.NoSuchProcess:
+        pass
+    tree.end(lambda: tree.marked(marker))
+    reader.join(1.0)
+    relay.finish()

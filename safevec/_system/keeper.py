@@ -1,0 +1,119 @@
+"""Linux: a small parent for each worker, which outlives it and cleans up after it.
+
+The freshly spawned interpreter forks before it imports anything large. The child becomes the worker.
+The parent stays as its *keeper*: a subreaper, so that whatever the worker starts remains its descendant,
+even in a session of its own. It needs no GIL from the worker, so a hang in native code cannot stop it.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from safevec._system import blackbox
+from safevec._system.shared_file import SharedFile
+
+KILL_REQUEST = signal.SIGQUIT
+_FORWARDED = {
+    KILL_REQUEST: signal.SIGKILL,
+    signal.SIGTERM: signal.SIGTERM,
+    signal.SIGURG: signal.SIGURG,
+}
+_HANDLED = {*_FORWARDED, signal.SIGCHLD, signal.SIGINT}
+_ORPHAN_GRACE = 3.0  # for the worker to close its environments once the trainer is gone
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+
+
+def split(trainer: int, socket_fd: int, blackbox_fd: int, workers_fds: list[int]) -> None:
+    """Return in the worker. The keeper never returns."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    output, workers_stderr = os.pipe()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+    keeper = os.getpid()
+    worker = os.fork()
+    if worker == 0:
+        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != keeper:
+            os._exit(1)
+        os.dup2(workers_stderr, 2)
+        os.close(workers_stderr)
+        os.close(output)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        return
+    try:
+        libc.prctl(_PR_SET_NAME, b"safevec-keeper")
+        for fd in {workers_stderr, *workers_fds} - {socket_fd, blackbox_fd}:
+            os.close(fd)
+        _Keeper(trainer, worker, output, blackbox.Recorder(SharedFile(blackbox_fd))).run(
+            # Unlike a close, this reaches the trainer even if some process still holds the socket.
+            hang_up=lambda: libc.shutdown(socket_fd, 2)
+        )
+    finally:
+        os._exit(0)
+
+
+class _Keeper:
+    def __init__(self, trainer: int, worker: int, output: int, recorder: blackbox.Recorder) -> None:
+        from safevec._system.relay import Relay  # after the fork, so that only the keeper pays
+
+        self._trainer, self._worker, self._output, self._words = trainer, worker, output, recorder.words
+        self._relay = Relay(output, recorder)
+        self._signals, wake = os.pipe2(os.O_NONBLOCK)
+        os.set_blocking(output, False)
+        signal.set_wakeup_fd(wake)
+        for number in _HANDLED:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def run(self, hang_up: Callable[[], object]) -> None:
+        self._watch()
+        if self._reap():
+            self._end_descendants()
+        self._relay.drain()
+        self._words[blackbox.EXITED] = 1
+        hang_up()
+        self._relay.finish()
+
+    def _watch(self) -> None:
+        poller = select.poll()
+        poller.register(self._signals, select.POLLIN)
+        poller.register(self._output, select.POLLIN)
+        give_up_at = None
+        while self._worker:
+            for fd, _ in poller.poll(1000):
+                if fd == self._signals:
+                    self._forward(os.read(fd, 256))
+                elif not self._relay.pump():
+                    poller.unregister(fd)
+            if os.getppid() != self._trainer:
+                give_up_at = give_up_at or time.monotonic() + _ORPHAN_GRACE
+                if time.monotonic() >= give_up_at:
+                    os.kill(self._worker, signal.SIGKILL)
+            self._reap()
+
+    def _forward(self, numbers: bytes) -> None:
+        for number in numbers:
+            if number in _FORWARDED:
+                os.kill(self._worker, _FORWARDED[signal.Signals(number)])
+
+    def _reap(self) -> bool:
+        """Collect the dead, and say whether any child is left."""
+        with suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    return True
+                if pid == self._worker:
+                    self._words[blackbox.EXIT_CODE] = os.waitstatus_to_exitcode(status)
+                    self._worker = 0
+        return False
+
+    def _end_descendants(self) -> None:
+        from safevec._system import tree
+
+        tree.end(tree.descendants)
+        self._reap()

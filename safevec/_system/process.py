@@ -1,0 +1,177 @@
+"""One worker process, with all that it starts, as its parent sees it."""
+
+import multiprocessing
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+from safevec._system import blackbox
+from safevec._system.host import portable
+from safevec._system.shared_file import SharedFile
+from safevec._system.spawn import Spawned, Surroundings, spawn_portably, spawn_with_prelude
+
+_KEEPER_PATIENCE = 6.0
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    """What a worker's entry function is given."""
+
+    socket: socket.socket
+    mailbox: SharedFile
+    shared: SharedFile
+    recorder: blackbox.Recorder
+    tree_root: int
+
+
+@dataclass(frozen=True)
+class _Entry:
+    function: str
+    socket: socket.socket
+    mailbox: SharedFile
+    shared: SharedFile
+    blackbox: SharedFile
+    authkey: bytes
+    trainer: int
+    marker: str
+    kept: bool
+
+    def __call__(self) -> None:
+        signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would be inherited by simulators
+        multiprocessing.current_process().authkey = self.authkey  # for manager proxies
+        _keep_descriptors_private()
+        recorder = blackbox.Recorder(self.blackbox)
+        recorder.record_stacks()
+        recorder.words[blackbox.PID] = os.getpid()
+        if not self.kept:
+            from safevec._system import janitor
+
+            if hasattr(os, "setsid"):
+                os.setsid()
+            _janitor = janitor.start(self.trainer, self.marker, self.blackbox)
+        module, _, name = self.function.partition(":")
+        root = os.getppid() if self.kept else os.getpid()
+        getattr(import_module(module), name)(Endpoints(self.socket, self.mailbox, self.shared, recorder, root))
+
+
+def _keep_descriptors_private() -> None:
+    """A simulator that inherited one of ours would keep it open after the worker's death."""
+    with suppress(OSError):
+        for fd in map(int, os.listdir("/dev/fd")):
+            if fd > 2:
+                with suppress(OSError):
+                    os.set_inheritable(fd, False)
+
+
+class WorkerProcess:
+    """Owns the process, its socket, its mailbox and its blackbox, until ``release``."""
+
+    def __init__(
+        self, function: str, surroundings: Surroundings, shared: SharedFile, inherited_fds: Sequence[int] = ()
+    ) -> None:
+        self._kept, self._finished = not portable(), False
+        self._marker = f"SAFEVEC_WORKER_{secrets.token_hex(8).upper()}"
+        surroundings = replace(surroundings, environ={**surroundings.environ, self._marker: "1"})
+        with ExitStack() as resources:
+            self.socket, theirs = socket.socketpair()
+            resources.callback(self.socket.close)
+            with theirs:
+                self.mailbox = SharedFile.create("mailbox")
+                resources.callback(self.mailbox.close)
+                self.blackbox = blackbox.Blackbox()
+                resources.callback(self.blackbox.file.close)
+                self._child = self._spawn(function, surroundings, theirs, shared, inherited_fds)
+            self._resources = resources.pop_all()
+
+    def _spawn(
+        self,
+        function: str,
+        surroundings: Surroundings,
+        theirs: socket.socket,
+        shared: SharedFile,
+        inherited_fds: Sequence[int],
+    ) -> Spawned:
+        import multiprocess.connection  # noqa: F401  (teaches its pickler to pass sockets)
+
+        box = self.blackbox.file
+        authkey = bytes(multiprocessing.current_process().authkey)
+        entry = _Entry(function, theirs, self.mailbox, shared, box, authkey, os.getpid(), self._marker, self._kept)
+        if not self._kept:
+            return spawn_portably(entry, surroundings)
+        call = f"from safevec._system.keeper import split; split({os.getpid()}, {theirs.fileno()}, {box.fd}"
+        return spawn_with_prelude(entry, surroundings, lambda fds: f"{call}, {fds})", inherited_fds)
+
+    def has_exited(self) -> bool:
+        return self._child.poll() is not None
+
+    def stack(self) -> str:
+        """The Python stacks of the running worker."""
+        if blackbox.STACK_SIGNAL is None:
+            return ""
+        self._signal(blackbox.STACK_SIGNAL)
+        text = ""
+        for _ in range(100):
+            time.sleep(0.005)
+            more = self.blackbox.new_stacks()
+            if text and not more:
+                break
+            text += more
+        return text
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        if self._kept:
+            from safevec._system.keeper import KILL_REQUEST
+
+            self._signal(KILL_REQUEST)
+            self._signal(signal.SIGCONT)
+        else:
+            self._signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+
+    def finish(self) -> int | None:
+        """Make sure that the worker and all it started are gone. Gives its exit code, or minus a signal."""
+        self._finished = True
+        if not self.blackbox.words()[blackbox.EXITED]:
+            if self._kept:
+                self.kill()
+                _wait_until(self.has_exited, _KEEPER_PATIENCE)
+            else:
+                _wait_until(self.has_exited, 0.5)  # its socket closes a moment before it has an exit code
+        words = self.blackbox.words()
+        if words[blackbox.EXITED]:
+            return words[blackbox.EXIT_CODE]
+        from safevec._system import tree  # there was no keeper, or it was killed too
+
+        tree.end(lambda: tree.marked(self._marker))
+        _wait_until(self.has_exited, 1.0)
+        if not self._kept and words[blackbox.PID]:
+            _wait_until(lambda: self.blackbox.words()[blackbox.DRAINED], 1.0)
+        return self._child.poll()
+
+    def release(self) -> None:
+        if not self._finished:
+            self.finish()
+        _wait_until(self.has_exited, _KEEPER_PATIENCE)
+        self._resources.close()
+
+    def _signal(self, number: int) -> None:
+        if not self.has_exited():  # until we reap it, no other process can have its id
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self._child.pid, number)
+
+
+def _wait_until(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    pause = 0.0002
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.02)

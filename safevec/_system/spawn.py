@@ -1,0 +1,166 @@
+"""Spawns a process through ``multiprocess`` without running the user's script again.
+
+``multiprocess`` has no public switch for that, nor for a child's environment, so this file uses its
+private ``Popen`` classes and preparation data. No other file does.
+"""
+
+import io
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from multiprocess import context, reduction, spawn, util
+
+_preparation_data = spawn.get_preparation_data
+_patching = threading.Lock()
+
+
+class Spawned(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a worker inherits. It is captured once, so that a restart sees what the first start saw."""
+
+    environ: dict[str, str]
+    directory: str
+    sys_path: list[str]
+    argv: list[str]
+
+    @classmethod
+    def capture(cls) -> "Surroundings":
+        # With these set, importing mpi4py in a worker waits for a launcher that never answers.
+        environ = {name: text for name, text in os.environ.items() if not name.startswith(("OMPI_", "PMI_"))}
+        path = [os.fspath(entry) or os.getcwd() for entry in sys.path]
+        return cls(environ, os.getcwd(), path, list(sys.argv))
+
+
+def spawn_with_prelude(
+    target: Callable[[], None],
+    surroundings: Surroundings,
+    prelude: Callable[[list[int]], str],
+    inherited_fds: Sequence[int],
+) -> subprocess.Popen[bytes]:
+    """POSIX: start ``target`` in a new session. ``prelude(fds)`` is code that runs before any import."""
+    handover = _Handover(inherited_fds)
+    data = io.BytesIO()
+    context.set_spawning_popen(handover)
+    try:
+        reduction.dump(_without_main(surroundings), data)
+        reduction.dump(_process(target), data)
+    finally:
+        context.set_spawning_popen(None)
+    reader, writer = os.pipe()
+    with suppress(BrokenPipeError), open(writer, "wb") as pipe:  # an early death is noticed later
+        fds = [reader, *handover.fds]
+        code = (
+            f"import sys; sys.path[:] = {surroundings.sys_path!r}; {prelude(fds)}; "
+            f"from multiprocess.spawn import spawn_main; spawn_main({reader})"
+        )
+        try:
+            child = subprocess.Popen(
+                [sys.executable, *util._args_from_interpreter_flags(), "-c", code, "--multiprocessing-fork"],
+                env=surroundings.environ,
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+        finally:
+            os.close(reader)
+        pipe.write(data.getvalue())
+    return child
+
+
+def spawn_portably(target: Callable[[], None], surroundings: Surroundings) -> Spawned:
+    """Any system: ``multiprocess``'s own launcher, with its inputs swapped while it runs."""
+    with _patching, _environ(surroundings.environ):
+        spawn.get_preparation_data = lambda name: _without_main(surroundings)
+        try:
+            # Not ``start()``, which would list the child for a join without a bound at exit.
+            return context.SpawnProcess._Popen(_process(target))
+        finally:
+            spawn.get_preparation_data = _preparation_data
+
+
+def _process(target: Callable[[], None]) -> Any:
+    return context.SpawnProcess(target=target, name="safevec-worker", daemon=False)
+
+
+def _without_main(surroundings: Surroundings) -> dict[str, Any]:
+    data = {key: value for key, value in _preparation_data("worker").items() if "init_main" not in key}
+    data.update(sys_path=surroundings.sys_path, sys_argv=surroundings.argv, dir=surroundings.directory)
+    return data
+
+
+@contextmanager
+def _environ(wanted: dict[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    _set_environ(wanted)
+    try:
+        yield
+    finally:
+        _set_environ(before)
+
+
+def _set_environ(wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update({name: text for name, text in wanted.items() if os.environ.get(name) != text})
+
+
+class _Descriptor:
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def detach(self) -> int:
+        return self._fd
+
+
+class _Handover:
+    """Stands where a ``Popen`` would while pickling, and lists the descriptors that the child needs."""
+
+    DupFd = _Descriptor
+
+    def __init__(self, fds: Sequence[int] = ()) -> None:
+        self.fds = list(fds)
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self.fds.append(fd)
+        return fd
+
+
+@contextmanager
+def as_if_spawning() -> Iterator[list[int]]:
+    """Let events, queues and manager proxies be pickled. Yields the descriptors that they need."""
+    import multiprocessing.context
+
+    handover = _Handover()
+    modules = (context, multiprocessing.context)
+    for module in modules:
+        module.set_spawning_popen(handover)
+    try:
+        yield handover.fds
+    finally:
+        for module in modules:
+            module.set_spawning_popen(None)
+
+
+def spawning_reducers() -> dict[type, Any]:
+    """How ``multiprocessing`` pickles its connections and shared values. torch's entries are left out."""
+    from multiprocessing.reduction import ForkingPickler
+
+    tables = (ForkingPickler._extra_reducers, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
+    return {
+        kind: reducer
+        for table in tables
+        for kind, reducer in table.items()
+        if reducer.__name__ in ("reduce_connection", "reduce_ctype", "reduce_arena")
+    }

@@ -1,0 +1,1 @@
+"""Spaces in shared memory, wake-ups and messages."""

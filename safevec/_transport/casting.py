@@ -1,0 +1,69 @@
+"""Turns what an environment returned into what its space promised, or says why it cannot."""
+
+from typing import Any
+
+import numpy as np
+
+from safevec._errors import BadTypeError, BadValueError
+from safevec._transport.layout import Leaf
+
+
+def untensor(value: Any) -> Any:
+    """A torch tensor on any device as a numpy array; anything else as it is. torch is never imported."""
+    if not (hasattr(value, "detach") and hasattr(value, "cpu")):
+        return value
+    value = value.detach().cpu()
+    try:
+        return value.numpy()
+    except TypeError:  # bfloat16 and other types that numpy lacks
+        return value.float().numpy()
+
+
+def as_numbers(value: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(untensor(value))
+        if array.dtype.kind == "O":
+            array = np.array(array.tolist())
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise BadValueError(f"{name} is not a regular array of numbers ({error}). Return one.") from None
+    if array.dtype.kind not in "biuf":
+        raise BadTypeError(f"{name} is {value!r:.80}, which is not made of real numbers. Return numbers.")
+    return array
+
+
+def fit_shape(value: Any, leaf: Leaf, name: str) -> np.ndarray:
+    """Length-1 axes may come and go. Nothing is broadcast or rearranged."""
+    assert leaf.shape is not None
+    array = as_numbers(value, name)
+    if array.shape == leaf.shape:
+        return array
+    if [size for size in array.shape if size != 1] != [size for size in leaf.shape if size != 1]:
+        raise BadValueError(
+            f"{name} has shape {array.shape}, but its space has shape {leaf.shape}. Make the two agree."
+        )
+    return array.reshape(leaf.shape)
+
+
+def cast(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]:
+    """The array as ``dtype``, and a value that lost more than rounding on the way, or None."""
+    if np.can_cast(array.dtype, dtype):
+        return array.astype(dtype, copy=False), None
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+    if dtype.kind != "f":
+        lost = result != array
+    elif np.isinf(result).any():
+        lost = np.isinf(result) & np.isfinite(array)
+    else:
+        return result, None
+    return result, array[lost].flat[0].item() if lost.any() else None
+
+
+def as_scalar(value: Any, name: str) -> Any:
+    """A reward or a flag."""
+    if isinstance(value, int | float | np.floating | np.integer | np.bool_):
+        return value
+    array = as_numbers(value, name)
+    if array.size != 1:
+        raise BadValueError(f"{name} has shape {array.shape}, but must be one number. Put the rest in info.")
+    return array.item()

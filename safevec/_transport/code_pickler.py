@@ -1,0 +1,115 @@
+"""cloudpickle, with what it lacks for a script that is not run again on the other side."""
+
+import functools
+import importlib.util
+import os
+import sys
+import types
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import cloudpickle
+
+# Modules that need no torch themselves, in packages whose ``__init__`` imports it.
+_STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
+_CACHED_FUNCTION = type(functools.lru_cache(len))
+
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_received: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """
+    cloudpickle overwrites a class each time that an instance of it arrives. Here a class is filled in
+    once, unless ``refresh`` is set, and a worker that is ``replying`` names its parent's classes by token.
+    ``modules`` collects the names of the modules that the pickle will import.
+    """
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        buffer_callback: Callable[[Any], bool],
+        *,
+        replying: bool = False,
+        refresh: bool = False,
+        reducers: Mapping[type, Callable[[Any], Any]] | None = None,
+        modules: dict[str, None] | None = None,
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self._replying, self._refresh = replying, refresh
+        self._reducers = reducers or {}
+        self._modules = {} if modules is None else modules
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        if type(value) in self._reducers:
+            return self._reducers[type(value)](value)
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which every stack needs
+            return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
+        if isinstance(value, _CACHED_FUNCTION) and not _importable(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        reduced = super().reducer_override(value)
+        if isinstance(value, types.ModuleType):
+            self._modules[value.__name__] = None
+        elif isinstance(value, types.FunctionType) and reduced is NotImplemented:
+            self._modules[value.__module__] = None
+        return reduced
+
+    def _reduce_class(self, cls: type) -> Any:
+        if self._replying and cls in _received:
+            return _known_class, (_tokens[cls],)
+        if cls.__module__ in _STANDALONE_MODULES:
+            return _from_standalone_module, (cls.__module__, cls.__qualname__)
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented:
+            self._modules[cls.__module__] = None
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, state, _, _, set_state = reduced
+        token = _tokens.setdefault(cls, uuid.uuid4().hex)
+        _classes[token] = cls
+        return make, arguments, (token, self._refresh, set_state, state), None, None, _fill_class
+
+
+def _fill_class(cls: type, delivery: tuple[str, bool, Callable[[type, Any], Any], Any]) -> None:
+    token, refresh, set_state, state = delivery
+    if cls not in _tokens or (refresh and cls in _received):
+        set_state(cls, state)
+        _tokens[cls], _classes[token] = token, cls
+        _received.add(cls)
+
+
+def _known_class(token: str) -> type:
+    return _classes[token]
+
+
+def _importable(function: Any) -> bool:
+    found = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return function.__module__ != "__main__" and found is function
+
+
+def _code(make: Callable[..., types.CodeType], arguments: tuple[Any, ...], filename: str) -> types.CodeType:
+    return make(*arguments).replace(co_filename=filename)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _from_standalone_module(module: str, name: str) -> Any:
+    package, *rest = module.split(".")
+    found = None if package in sys.modules or module in sys.modules else importlib.util.find_spec(package)
+    if found is not None and found.submodule_search_locations:
+        path = os.path.join(found.submodule_search_locations[0], *rest) + ".py"
+        spec = importlib.util.spec_from_file_location(module, path)
+        if spec is not None and spec.loader is not None and os.path.exists(path):
+            loaded = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(loaded)
+            sys.modules.setdefault(module, loaded)  # so that a later full import finds these classes
+    return getattr(importlib.import_module(module), name)

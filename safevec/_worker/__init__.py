@@ -1,0 +1,1 @@
+"""What runs in a worker: building environments and answering calls."""

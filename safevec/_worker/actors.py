@@ -1,0 +1,130 @@
+"""Calls any kind of policy with an observation, and gives an action that the environment can take."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from safevec._transport.casting import untensor
+from safevec._transport.layout import Layout, leaf_space
+
+
+class ModelPolicy:
+    """An SB3 model as a callable that samples. It has the model's attributes too."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.env: gymnasium.Env | None = None
+        self._takes_masks = "action_masks" in inspect.signature(model.predict).parameters
+        self._state = None
+
+    def reset(self) -> None:
+        self._state = None
+        self.model.action_space.seed(int(np.random.randint(2**31)))  # DQN explores through it
+        if getattr(self.model, "use_sde", False):
+            policy = getattr(self.model, "policy", self.model)
+            policy.reset_noise()
+
+    def __call__(self, observation: Any) -> Any:
+        normalizer = getattr(self.model, "_vec_normalize_env", None)
+        if normalizer is not None:
+            observation = normalizer.normalize_obs(observation)
+        masks = {}
+        if self._takes_masks and self.env is not None and self.env.has_wrapper_attr("action_masks"):
+            masks["action_masks"] = self.env.get_wrapper_attr("action_masks")()
+        action, self._state = self.model.predict(observation, self._state, deterministic=False, **masks)
+        return action
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+
+class Actor:
+    def __init__(self, policy: Any, env: gymnasium.Env, observations: Layout) -> None:
+        self._policy, self._env, self._layout = policy, env, observations
+        self._torch: Any = sys.modules.get("torch")
+        self._is_module = self._torch is not None and isinstance(policy, self._torch.nn.Module)
+        self._dtypes = self._tensor_dtypes() if self._torch is not None else []
+        self._act: Callable[[list[Any]], Any] = self._act_first
+
+    def begin_episode(self, seed: int) -> None:
+        if self._policy is None:
+            self._env.action_space.seed(seed)
+        elif callable(reset := getattr(self._policy, "reset", None)):
+            reset()
+        self._act = self._act_first
+
+    def act(self, leaves: list[Any]) -> Any:
+        return _plain(self._act(leaves))
+
+    def _act_first(self, leaves: list[Any]) -> Any:
+        """Find out what the policy takes. Each episode asks anew, so that none depends on an earlier one."""
+        if self._policy is None:
+            self._act = lambda _: self._env.action_space.sample()
+        elif self._is_module:
+            self._act = self._act_on_tensors
+        else:
+            self._act = self._act_on_arrays
+            try:
+                return self._act(leaves)
+            except (TypeError, AttributeError) as error:
+                if self._torch is None or not any(word in str(error) for word in ("Tensor", "numpy.")):
+                    raise
+                self._act = self._act_on_tensors
+                return self._act(leaves)  # in here, so that a second failure shows the first
+        return self._act(leaves)
+
+    def _act_on_arrays(self, leaves: list[Any]) -> Any:
+        parts = [part.copy()[()] if isinstance(part, np.ndarray) else part for part in leaves]
+        return self._policy(self._layout.join(parts))
+
+    def _act_on_tensors(self, leaves: list[Any]) -> Any:
+        from_numpy = self._torch.from_numpy
+        parts = [
+            part if dtype is None else from_numpy(part.copy()).to(dtype)
+            for part, dtype in zip(leaves, self._dtypes, strict=True)
+        ]
+        return self._policy(self._layout.join(parts))
+
+    def _tensor_dtypes(self) -> list[Any]:
+        """The policy's own float type, except where whole numbers can only be meant as indices."""
+        nn = self._torch.nn
+        held = [self._policy, *getattr(self._policy, "__dict__", {}).values()]
+        modules = [module for module in held if isinstance(module, nn.Module)]
+        floats = (each.dtype for module in modules for each in module.parameters() if each.is_floating_point())
+        own = next(floats, self._torch.get_default_dtype())
+        embeds = any(isinstance(part, nn.Embedding) for module in modules for part in module.modules())
+        index_spaces = (spaces.Discrete, spaces.MultiDiscrete) if embeds else (spaces.Discrete,)
+        return [
+            None
+            if leaf.shape is None
+            else self._torch.int64
+            if isinstance(leaf_space(self._env.observation_space, leaf), index_spaces)
+            else own
+            for leaf in self._layout.leaves
+        ]
+
+
+def _plain(action: Any) -> Any:
+    if type(action) is dict:
+        return {key: _plain(part) for key, part in action.items()}
+    if type(action) is tuple:
+        return tuple(map(_plain, action))
+    action = untensor(action)
+    return action.copy()[()] if isinstance(action, np.ndarray) else action
+
+
+def rebuild_tensor(raw: np.ndarray | None, dtype: Any, shape: tuple[int, ...], parameter: bool, grad: bool) -> Any:
+    import torch
+
+    # A copy into torch's own memory: BLAS may round differently at another alignment.
+    tensor = torch.empty(shape, dtype=dtype)
+    if raw is not None:
+        tensor.reshape(-1).view(torch.uint8).numpy()[:] = raw
+    return torch.nn.Parameter(tensor, grad) if parameter else tensor.requires_grad_(grad)

@@ -1,0 +1,95 @@
+"""``env_context()``: which environment is this, and which ports may it use?"""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from safevec._system.ports import lease_ports
+
+DEFAULT_BASE_PORT = 5005
+
+
+class PortLease:
+    """Leases on first use, and holds the ports for as long as it lives."""
+
+    def __init__(
+        self,
+        base: int = DEFAULT_BASE_PORT,
+        start: int = DEFAULT_BASE_PORT,
+        count: int = 1,
+        previous: int | None = None,
+        announce: Callable[[int], None] | None = None,
+    ) -> None:
+        self.base = base
+        self._start, self._count, self._announce = start, count, announce
+        self._avoid = range(previous, previous + count) if previous else range(0)
+        self._ports: tuple[int, ...] = ()
+        self._held = ExitStack()
+
+    def ports(self) -> tuple[int, ...]:
+        if not self._ports:
+            first, self._held = lease_ports(self.base, self._start, self._count, self._avoid)
+            self._ports = tuple(range(first, first + self._count))
+            if self._announce is None:
+                _recent_leases.append(self)
+            else:
+                self._announce(first)
+        return self._ports
+
+    def __del__(self) -> None:
+        self._held.close()
+
+
+# Outside a worker nothing says when an environment ends, so the latest leases are kept.
+_recent_leases: deque[PortLease] = deque(maxlen=128)
+
+
+@dataclass(frozen=True)
+class EnvContext:
+    """What a factory or an environment can know about its place. Get it from :func:`env_context`."""
+
+    index: int = 0
+    """The environment's index; in an ``EpisodePool``, the worker's."""
+    seed: int | None = None
+    """The latest seed that safevec chose or was given for this environment."""
+    restarts: int = 0
+    """How often it has been rebuilt after a crash."""
+    _lease: PortLease = field(default_factory=PortLease, repr=False, compare=False)
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        """``ports_per_env`` consecutive free ports, leased when first asked for."""
+        return self._lease.ports()
+
+    @property
+    def port(self) -> int:
+        """The first of ``ports``."""
+        return self.ports[0]
+
+    @property
+    def base_port(self) -> int:
+        """Where leases start."""
+        return self._lease.base
+
+    @property
+    def worker_id(self) -> int:
+        """``port - base_port``, as Unity counts."""
+        return self.port - self.base_port
+
+
+_current: Callable[[], EnvContext] = EnvContext
+
+
+def env_context() -> EnvContext:
+    """The context of the environment that is being built or called.
+
+    Outside a worker, each call gives a new context with index 0 and a port of its own, so that the same
+    factory runs under ``DummyVecEnv``.
+    """
+    return _current()
+
+
+def provide_contexts(current: Callable[[], EnvContext]) -> None:
+    global _current
+    _current = current

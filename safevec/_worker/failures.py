@@ -1,0 +1,61 @@
+"""An exception, made fit to cross to the parent."""
+
+import traceback
+from typing import Any
+
+from safevec._transport.codec import decode, encode
+from safevec._transport.messages import Failure, Phase
+
+
+def describe(error: BaseException, phase: Phase, position: int) -> Failure:
+    names = tuple(f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__)
+    try:
+        text = str(error)
+    except Exception:
+        text = "<unprintable>"
+    trace = "".join(traceback.format_exception(error))
+    return Failure(phase, position, names, text, trace, _encode(error, text))
+
+
+class _Rebuilt:
+    """Pickles as an exception whose ``__init__`` is skipped: many cannot be called with their ``args``."""
+
+    def __init__(self, cls: type, args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
+        self._parts = cls, args, attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._parts
+
+
+def _rebuild(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _encode(error: BaseException, text: str) -> bytes | None:
+    """The most faithful form that survives a round trip."""
+    cls, fallback = type(error), None
+    attributes = {name: value for name, value in vars(error).items() if _round_trip(value)}
+    for form in (error, _Rebuilt(cls, error.args, attributes), _Rebuilt(cls, (text,), attributes)):
+        if trip := _round_trip(form):
+            fallback, copy = trip
+            if type(copy) is cls and _text_of(copy) == text:
+                break
+    return fallback
+
+
+def _round_trip(value: Any) -> tuple[bytes, Any] | None:
+    try:
+        encoded = encode(value, replying=True)
+        return encoded, decode(encoded)[0]
+    except Exception:
+        return None
+
+
+def _text_of(error: BaseException) -> str | None:
+    try:
+        return str(error)
+    except Exception:
+        return None

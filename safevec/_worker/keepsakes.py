@@ -1,0 +1,86 @@
+"""Wrapper state that must outlive a worker: normalising statistics, and ``Monitor`` files."""
+
+import builtins
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+
+_STATISTICS = {NormalizeObservation: "obs_rms", NormalizeReward: "return_rms"}
+
+
+class State(NamedTuple):
+    attributes: dict[tuple[int, str], Any]  # by depth of the wrapper, and name
+    monitor_files: list[str]
+
+
+def wrappers_of(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
+def has_statistics(env: gymnasium.Env) -> bool:
+    return any(isinstance(wrapper, tuple(_STATISTICS)) for wrapper in wrappers_of(env))
+
+
+def save(env: gymnasium.Env) -> State | None:
+    state = State({}, [])
+    for depth, wrapper in enumerate(wrappers_of(env)):
+        for kind, name in _STATISTICS.items():
+            if isinstance(wrapper, kind):
+                state.attributes[depth, name] = getattr(wrapper, name)
+        file = getattr(vars(wrapper).get("results_writer"), "file_handler", None)
+        if file is not None and "t_start" in vars(wrapper):
+            state.attributes[depth, "t_start"] = vars(wrapper)["t_start"]  # the file's times count from it
+            state.monitor_files.append(os.path.realpath(file.name))
+    return state if state.attributes else None
+
+
+def restore(env: gymnasium.Env, state: State | None) -> None:
+    if state is None:
+        return
+    wrappers = list(wrappers_of(env))
+    for (depth, name), value in state.attributes.items():
+        if depth < len(wrappers) and name in vars(wrappers[depth]):
+            setattr(wrappers[depth], name, value)
+
+
+class _ResumedFile(io.TextIOWrapper):
+    """Appends, and drops the header that a new ``Monitor`` writes."""
+
+    muted = True
+
+    def write(self, text: str) -> int:
+        return len(text) if self.muted else super().write(text)
+
+
+@contextmanager
+def resuming_monitor_files(state: State | None) -> Iterator[None]:
+    """A new ``Monitor`` erases its file. Meanwhile it opens the file to append instead.
+
+    Copying the rows aside and back would lose them if the build crashed in between.
+    """
+    if state is None or not state.monitor_files:
+        yield
+        return
+    real_open, resumed = builtins.open, []
+
+    def keeping_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        ours = isinstance(file, str) and os.path.realpath(file) in state.monitor_files
+        if not (ours and mode in ("w", "wt") and os.path.exists(file)):
+            return real_open(file, mode, *args, **kwargs)
+        resumed.append(_ResumedFile(real_open(file, "ab"), newline=kwargs.get("newline")))
+        return resumed[-1]
+
+    builtins.open = keeping_open
+    try:
+        yield
+    finally:
+        builtins.open = real_open
+        for file in resumed:
+            file.muted = False

@@ -1,0 +1,133 @@
+"""A worker's life: answer requests until told to close."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from safevec._system.blackbox import PHASE, POSITION
+from safevec._system.process import Endpoints
+from safevec._system.shared_file import Bytes
+from safevec._transport.channel import Kind, WorkerChannel
+from safevec._transport.codec import decode
+from safevec._transport.messages import (
+    Attach,
+    Build,
+    Call,
+    Failure,
+    Phase,
+    Reset,
+    RunTasks,
+    Setup,
+    Step,
+    Values,
+)
+from safevec._worker import failures, script
+from safevec._worker.host import Host
+from safevec._worker.outbox import Outbox
+from safevec._worker.stepper import Stepper
+
+if TYPE_CHECKING:
+    from safevec._worker.tasks import TaskRunner
+
+_IDLE, _ROUTINE, _CLOSE = int(Phase.IDLE), int(Kind.ROUTINE), int(Kind.CLOSE)
+_MOST_ROUTINES = 256
+
+
+def serve(endpoints: Endpoints) -> None:
+    _Worker(endpoints).serve()
+
+
+class _Worker:
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._endpoints, self._words, self._pid = endpoints, endpoints.recorder.words, os.getpid()
+        self._channel = WorkerChannel(endpoints)
+        self._outbox = Outbox(self._channel)
+        self._host = Host(endpoints, self._outbox)
+        self._runner: TaskRunner | None = None
+        self._routines: dict[Bytes, Any] = {}
+        self._handlers: dict[type, Callable[[Any], Any]] = {
+            Setup: self._set_up,
+            Build: self._host.build,
+            Attach: self._attach,
+            RunTasks: self._run_tasks,
+        }
+
+    def serve(self) -> None:
+        while True:
+            kind, payload = self._channel.receive()
+            if kind == _CLOSE:
+                return self._close()
+            try:
+                request = self._routine(payload) if kind == _ROUTINE else decode(payload)[0]
+                self._reply(request, self._handlers[type(request)](request))
+            except BaseException as error:
+                self._outbox.reply(Kind.FAILED, self._failure(error))
+                self._words[PHASE] = _IDLE
+
+    def _routine(self, payload: Bytes) -> Any:
+        key = bytes(payload)
+        request = self._routines.get(key)
+        if request is None:
+            if len(self._routines) >= _MOST_ROUTINES:
+                self._routines.clear()
+            request = self._routines[key] = decode(payload)[0]
+        return request
+
+    def _reply(self, request: Any, record: Any) -> None:
+        try:
+            chunks = () if record is None else self._outbox.encode(record)
+        except Exception:
+            if isinstance(record, Values):
+                for index, value in zip(request.envs, record.values, strict=True):
+                    self._outbox.require_picklable(f"environment {index}: the value of {request.name!r}", value)
+            raise
+        self._words[PHASE] = _IDLE
+        self._channel.reply(Kind.DONE, chunks)
+
+    def _set_up(self, setup: Setup) -> None:
+        self._channel.spinner.enabled = setup.spin
+        script.set_up(setup)
+
+    def _attach(self, attach: Attach) -> None:
+        self._channel.free_mailbox()  # factories and spaces can be large
+        stepper = Stepper(self._host, attach, self._endpoints.shared, self._outbox)
+        self._handlers.update({Step: stepper.step, Reset: stepper.reset, Call: stepper.call})
+
+    def _run_tasks(self, request: RunTasks) -> Any:
+        if self._runner is None:
+            from safevec._worker.tasks import TaskRunner
+
+            self._runner = TaskRunner(self._host, self._endpoints.shared, self._outbox)
+        return self._runner.run(request)
+
+    def _close(self) -> None:
+        self._words[PHASE] = Phase.CLOSE
+        for position, env in enumerate(self._host.envs):
+            self._words[POSITION] = position
+            try:
+                env.close()
+            except BaseException as error:
+                self._outbox.post(self._failure(error))
+        self._outbox.reply(Kind.CLOSED)
+
+    def _failure(self, error: BaseException) -> Failure:
+        if isinstance(error, SystemExit):
+            self._exit(error, error.code)
+        if os.getpid() != self._pid:  # a fork of the environment's must not answer in our place
+            traceback.print_exception(error)
+            os._exit(1)
+        return failures.describe(error, Phase(self._words[PHASE]), self._words[POSITION])
+
+    def _exit(self, error: BaseException, code: Any) -> NoReturn:
+        """At once: an orderly exit would wait for the environment's threads and children."""
+        if os.getpid() == self._pid:
+            self._endpoints.recorder.record_stack("".join(traceback.format_exception(error)))
+        with suppress(OSError, ValueError):
+            if not isinstance(code, int | None):
+                print(code, file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code if isinstance(code, int) else int(code is not None))

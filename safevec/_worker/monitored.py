@@ -1,0 +1,39 @@
+"""The factory behind ``make_vec_env``. It lives apart from that function so that workers need no SB3."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+
+from safevec._worker.host import as_gymnasium
+
+
+@dataclass(frozen=True)
+class MonitoredFactory:
+    env_id: str | Callable[..., gymnasium.Env]
+    env_kwargs: dict[str, Any]
+    rank: int
+    seed: int | None
+    monitor: Callable[..., gymnasium.Env]
+    monitor_dir: str | None
+    monitor_kwargs: dict[str, Any]
+    wrapper: Callable[..., gymnasium.Env] | None
+    wrapper_kwargs: dict[str, Any]
+
+    def __call__(self) -> gymnasium.Env:
+        env = self._bare()
+        if self.seed is not None:
+            env.action_space.seed(self.seed + self.rank)
+        path = None if self.monitor_dir is None else os.path.join(self.monitor_dir, str(self.rank))
+        env = self.monitor(env, filename=path, **self.monitor_kwargs)
+        return env if self.wrapper is None else self.wrapper(env, **self.wrapper_kwargs)
+
+    def _bare(self) -> gymnasium.Env:
+        if not isinstance(self.env_id, str):
+            return as_gymnasium(self.env_id(**self.env_kwargs), "env_id")
+        try:
+            return gymnasium.make(self.env_id, **{"render_mode": "rgb_array", **self.env_kwargs})
+        except TypeError:  # it takes no render_mode
+            return gymnasium.make(self.env_id, **self.env_kwargs)

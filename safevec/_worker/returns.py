@@ -1,0 +1,81 @@
+"""Checks what an environment's ``step`` and ``reset`` return."""
+
+from typing import Any
+
+import numpy as np
+
+from safevec._errors import BadTypeError, BadValueError
+from safevec._transport.casting import as_scalar, cast, fit_shape
+from safevec._transport.layout import Layout, Leaf
+from safevec._worker.outbox import Outbox
+
+_STEP_FIX = (
+    "Gymnasium's step returns (observation, reward, terminated, truncated, info). "
+    "If this is the old API, split `done` into terminated and truncated."
+)
+
+
+def checked_step(result: Any, index: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise BadValueError(f"environment {index}: step returned {_count(result)}. {_STEP_FIX}")
+    observation, reward, terminated, truncated, info = result
+    return (
+        observation,
+        float(as_scalar(reward, f"environment {index}: the reward")),
+        bool(terminated is not None and as_scalar(terminated, f"environment {index}: terminated")),
+        bool(truncated is not None and as_scalar(truncated, f"environment {index}: truncated")),
+        _checked_info(info, index),
+    )
+
+
+def explain_old_step(error: ValueError, index: int) -> None:
+    """A wrapper trips over four values before we get to see them."""
+    if "(expected 5, got 4)" in str(error):
+        raise BadValueError(f"environment {index}: step returned 4 values. {_STEP_FIX}") from error
+
+
+def checked_reset(result: Any, index: int) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], dict | None):
+        raise BadValueError(
+            f"environment {index}: reset returned {result!r:.80}. "
+            "Gymnasium's reset returns (observation, info), where info is a dict."
+        )
+    return result[0], _checked_info(result[1], index)
+
+
+def _checked_info(info: Any, index: int) -> dict[str, Any]:
+    if not isinstance(info, dict | None):
+        raise BadTypeError(f"environment {index}: info is of type {type(info).__name__}. Return a dict.")
+    return {} if info is None else info
+
+
+def _count(result: Any) -> str:
+    return f"{len(result)} values" if isinstance(result, tuple | list) else f"{result!r:.80}"
+
+
+class Conformer:
+    """Gives an observation's leaves with the shapes and dtypes of its space."""
+
+    def __init__(self, layout: Layout, outbox: Outbox) -> None:
+        self._layout, self._outbox = layout, outbox
+
+    def leaves(self, observation: Any, index: int) -> list[Any]:
+        parts = self._layout.split(observation, f"environment {index}: observation")
+        return [
+            part
+            if leaf.shape is None
+            or (type(part) is np.ndarray and part.dtype == leaf.dtype and part.shape == leaf.shape)
+            else self._conform(part, leaf, index)
+            for leaf, part in zip(self._layout.leaves, parts, strict=True)
+        ]
+
+    def _conform(self, part: Any, leaf: Leaf, index: int) -> np.ndarray:
+        name = leaf.name("observation")
+        array, lost = cast(fit_shape(part, leaf, f"environment {index}: {name}"), leaf.dtype)
+        if lost is not None:
+            self._outbox.warn_once(
+                name,
+                f"environment {index}: {name} holds {lost!r}, which changes when it is cast to its space's "
+                f"dtype, {leaf.dtype}. Give the space a dtype that can hold it, or convert the observation.",
+            )
+        return array

@@ -1,0 +1,87 @@
+"""A worker's own rows of the shared buffers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from safevec._transport.buffers import Buffers, Slot
+from safevec._transport.layout import Layout
+from safevec._transport.messages import Step
+from safevec._worker.returns import Conformer
+
+
+class ResultRows:
+    write: Callable[[int, Any], None]
+
+    def __init__(self, slot: Slot, mine: slice, layout: Layout, conformer: Conformer) -> None:
+        # A store through a memoryview takes a fraction of the time of one through numpy.
+        self.rewards: Any = slot.rewards[mine].data
+        self.terminated: Any = slot.terminated[mine].data
+        self.truncated: Any = slot.truncated[mine].data
+        self._arrays = [None if array is None else array[mine] for array in slot.observations]
+        self._first, self._layout, self._conformer = mine.start, layout, conformer
+        self._loose: dict[int, list[Any]] = {}
+        self._has_loose = any(array is None for array in self._arrays)
+        self.write = self._write_leaves if layout.nested or self._has_loose else self._array_writer()
+
+    def new_loose(self) -> dict[int, list[Any]]:
+        """Start the table that takes this call's loose leaves."""
+        self._loose = {}
+        return self._loose
+
+    def write_reset(self, position: int, observation: Any) -> None:
+        self.write(position, observation)
+        self.rewards[position], self.terminated[position], self.truncated[position] = 0.0, False, False
+
+    def outcome(self, position: int) -> tuple[float, bool, bool]:
+        return self.rewards[position], self.terminated[position], self.truncated[position]
+
+    def read(self, position: int) -> Any:
+        loose = self._loose.get(self._first + position, [])
+        return self._layout.join(
+            [loose[leaf] if array is None else array[position] for leaf, array in enumerate(self._arrays)]
+        )
+
+    def _array_writer(self) -> Callable[[int, Any], None]:
+        array: Any = self._arrays[0]
+        shape, dtype, ndarray = array.shape[1:], array.dtype, np.ndarray
+        # Discrete observations are mostly plain ints.
+        scalars = (int, np.int64) if shape == () and dtype == np.int64 else ()
+
+        def write(position: int, observation: Any) -> None:
+            kind = type(observation)
+            if (kind is ndarray and observation.shape == shape and observation.dtype == dtype) or kind in scalars:
+                array[position] = observation
+            else:
+                self._write_leaves(position, observation)
+
+        return write
+
+    def _write_leaves(self, position: int, observation: Any) -> None:
+        parts = self._conformer.leaves(observation, self._first + position)
+        for leaf, array in enumerate(self._arrays):
+            if array is not None:
+                array[position], parts[leaf] = parts[leaf], None
+        if self._has_loose:
+            self._loose[self._first + position] = parts
+
+
+class ActionRows:
+    def __init__(self, buffers: Buffers, mine: slice, layout: Layout) -> None:
+        self._buffers, self._mine, self._layout, self._nested = buffers, mine, layout, layout.nested
+        self._views: dict[tuple[str | None, ...], list[Any]] = {}
+
+    def read(self, request: Step, positions: Sequence[int]) -> Iterable[Any]:
+        """The actions, in memory that an environment may keep."""
+        views = self._views.get(request.dtypes)
+        if views is None:
+            views = self._views[request.dtypes] = [
+                None if dtype is None else self._buffers.actions(leaf, dtype)[self._mine]
+                for leaf, dtype in enumerate(request.dtypes)
+            ]
+        if request.envs is None and request.loose is None and not self._nested:
+            return views[0].copy()
+        loose = request.loose or {}
+        columns = [loose[leaf] if view is None else view[list(positions)] for leaf, view in enumerate(views)]
+        return [self._layout.join([column[row] for column in columns]) for row in range(len(positions))]

@@ -1,0 +1,197 @@
+"""Steps, resets and calls a worker's environments, and writes the results to shared memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from safevec._system.blackbox import PHASE, POSITION
+from safevec._system.shared_file import SharedFile
+from safevec._transport.buffers import Buffers
+from safevec._transport.messages import (
+    Access,
+    Attach,
+    Autoreset,
+    Call,
+    Calm,
+    Ended,
+    Keepsakes,
+    Phase,
+    Reset,
+    Results,
+    Retiring,
+    Step,
+    Values,
+)
+from safevec._worker import calls, keepsakes
+from safevec._worker.host import Host
+from safevec._worker.outbox import Outbox
+from safevec._worker.returns import Conformer, checked_reset, checked_step, explain_old_step
+from safevec._worker.revival import Revived
+from safevec._worker.rows import ActionRows, ResultRows
+
+CALM_STEPS = 10_000
+_STEP, _AUTORESET = int(Phase.STEP), int(Phase.AUTORESET)
+_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
+_FLAGS = frozenset({bool, np.bool_})
+_READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
+
+
+class Stepper:
+    def __init__(self, host: Host, attach: Attach, shared: SharedFile, outbox: Outbox) -> None:
+        self._host, self._outbox, self._words = host, outbox, host.words
+        self._envs, self._first, self._mode = host.envs, host.first_index, attach.autoreset
+        self._positions = range(len(self._envs))
+        buffers = Buffers(shared, attach.env_count, attach.observations, attach.actions)
+        mine = slice(self._first, self._first + len(self._envs))
+        conformer = Conformer(attach.observations, outbox)
+        self._slots = [ResultRows(slot, mine, attach.observations, conformer) for slot in buffers.slots]
+        self._actions = ActionRows(buffers, mine, attach.actions)
+        self._steps: list[Callable[[Any], Any]] = [env.step for env in self._envs]
+        self._reset_due = [False] * len(self._envs)
+        self._revived: dict[int, Revived] = {}
+        for index, revival in attach.revivals.items():
+            position = index - self._first
+            revived = Revived(self._envs[position], host.contexts[position].seed, revival)
+            self._revived[position], self._steps[position] = revived, revived.step
+            self._reset_due[position] = revival.owed is None
+        self._normalising = [keepsakes.has_statistics(env) for env in self._envs]
+        self._restless = {position for position in self._positions if host.contexts[position].restarts}
+        self._steps_until_calm = CALM_STEPS * len(self._envs)
+        self._retiring = False
+        self._settled: set[int] = set()  # in this step: posted as ended, or only reset
+
+    def step(self, request: Step) -> Results | Retiring | None:
+        words, steps, reset_due, first = self._words, self._steps, self._reset_due, self._first
+        rows = self._slots[request.slot]
+        write, rewards, terminations, truncations = rows.write, rows.rewards, rows.terminated, rows.truncated
+        positions = self._positions if request.envs is None else [index - first for index in request.envs]
+        results = Results({}, {}, rows.new_loose())
+        self._settled.clear()
+        words[PHASE] = _STEP
+        for position, action in zip(positions, self._actions.read(request, positions), strict=False):
+            words[POSITION] = position
+            if reset_due[position]:
+                self._settled.add(position)
+                rows.write_reset(position, self._autoreset(position, results.infos))
+                continue
+            try:
+                result = steps[position](action)
+            except ValueError as error:
+                explain_old_step(error, first + position)
+                raise
+            if type(result) is not tuple or len(result) != 5:
+                result = checked_step(result, first + position)
+            observation, reward, terminated, truncated, info = result
+            if not (
+                type(reward) in _NUMBERS
+                and type(terminated) in _FLAGS
+                and type(truncated) in _FLAGS
+                and type(info) is dict
+            ):
+                observation, reward, terminated, truncated, info = checked_step(result, first + position)
+            rewards[position], terminations[position], truncations[position] = reward, terminated, truncated
+            write(position, observation)
+            if terminated or truncated:
+                self._end_episode(position, observation, info, rows, results)
+            elif info:
+                results.infos[first + position] = info
+        if self._restless:
+            self._count_calm_steps(len(positions))
+        if self._retiring:
+            return self._retire(positions, rows, results)
+        return results if any(results) else None
+
+    def reset(self, request: Reset) -> Results:
+        rows = self._slots[request.slot]
+        results = Results({}, {}, rows.new_loose())
+        self._words[PHASE] = Phase.RESET
+        for index, arguments in request.arguments.items():
+            position = self._words[POSITION] = index - self._first
+            if arguments["seed"] is not None:
+                self._host.note_seed(position, arguments["seed"])
+            elif position in self._revived:
+                arguments["seed"] = self._revived[position].seed
+            observation, info = checked_reset(self._envs[position].reset(**arguments), index)
+            self._begin_episode(position)
+            rows.write_reset(position, observation)
+            if info:
+                results.reset_infos[index] = info
+        return results
+
+    def call(self, request: Call) -> Values:
+        values: list[Any] = []
+        for index in request.envs:
+            position = self._words[POSITION] = index - self._first
+            if index in request.muted:
+                values.append(None)
+                continue
+            revived = self._revived.get(position)
+            if revived is not None and revived.ever_reset and request.access in _READS:
+                self._words[PHASE] = Phase.RESET
+                revived.begin()
+            rendering = request.name == "render" and request.access in _READS
+            self._words[PHASE] = Phase.RENDER if rendering else Phase.CALL
+            value = calls.perform(self._envs[position], request)
+            # Neighbours' renderers may share one frame buffer.
+            values.append(value.copy() if rendering and isinstance(value, np.ndarray) else value)
+        return Values(values)
+
+    def _end_episode(
+        self, position: int, observation: Any, info: dict[str, Any], rows: ResultRows, results: Results
+    ) -> None:
+        index = self._first + position
+        if position not in self._revived:
+            self._calm([position] if position in self._restless else ())
+            self._retiring |= self._host.recycler.due_after_episode()
+            if self._normalising[position]:
+                self._outbox.post(Keepsakes(index, keepsakes.save(self._envs[position])))
+        if self._mode is Autoreset.SAME_STEP:
+            self._settled.add(position)
+            self._outbox.post(Ended(index, observation, *rows.outcome(position), info))
+            if not self._retiring:
+                rows.write(position, self._autoreset(position, results.reset_infos))
+            return
+        self._reset_due[position] = self._mode is Autoreset.NEXT_STEP
+        if info:
+            results.infos[index] = info
+
+    def _autoreset(self, position: int, infos: dict[int, dict[str, Any]]) -> Any:
+        self._words[PHASE] = _AUTORESET
+        revived = self._revived.get(position)
+        result = self._envs[position].reset() if revived is None else revived.begin()
+        observation, info = checked_reset(result, self._first + position)
+        self._begin_episode(position)
+        self._words[PHASE] = _STEP
+        if info:
+            infos[self._first + position] = info
+        return observation
+
+    def _begin_episode(self, position: int) -> None:
+        self._reset_due[position] = False
+        if self._revived.pop(position, None) is not None:
+            self._steps[position] = self._envs[position].step
+
+    def _count_calm_steps(self, steps: int) -> None:
+        self._steps_until_calm -= steps
+        if self._steps_until_calm <= 0:
+            self._calm(list(self._restless))
+
+    def _calm(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            self._restless.remove(position)
+            self._outbox.post(Calm(self._first + position))
+
+    def _retire(self, positions: Sequence[int], rows: ResultRows, results: Results) -> Retiring:
+        """Leave each environment's real step for the successor to deliver, as the last of its episode."""
+        for position in positions:
+            index = self._first + position
+            if self._normalising[position]:
+                self._outbox.post(Keepsakes(index, keepsakes.save(self._envs[position])))
+            if position not in self._settled:
+                reward, terminated, truncated = rows.outcome(position)
+                info = results.infos.get(index, {})
+                self._outbox.post(
+                    Ended(index, rows.read(position), reward, terminated, truncated or not terminated, info)
+                )
+        return Retiring()
