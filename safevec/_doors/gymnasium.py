@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -203,7 +204,12 @@ class SafeVectorEnv(Door, VectorEnv):
         self.close_extras(timeout, terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
+        pending, self._state = self._state, AsyncState.DEFAULT
         self._shut_down(0.0 if terminate else timeout)
+        if pending is not AsyncState.DEFAULT:
+            warnings.warn(
+                f"Calling `close` while waiting for a pending call to `{pending.value}` to complete.", stacklevel=3
+            )
 
     # First-ready batches
 

@@ -1,4 +1,7 @@
-"""Gymnasium's conventions for batches of spaces, seeds and infos."""
+"""Gymnasium's conventions for batches of spaces, seeds and infos.
+
+Messages about misuse keep Gymnasium's key phrases, which users' code and tests match on.
+"""
 
 import numbers
 from collections.abc import Sequence
@@ -29,14 +32,17 @@ def choose_spaces(mode: Any, descriptions: list[Description]) -> tuple[Space, Sp
     if given and not all(isinstance(space, Space) for space in mode):
         raise BadTypeError(f"Expected both elements of observation_mode to be Spaces, got {mode!r}")
     if not given and mode not in ("same", "different"):
-        raise BadValueError(f"Invalid `observation_mode` {mode!r}: expected 'same', 'different' or (batched, single).")
+        raise BadValueError(
+            "Invalid `observation_mode`, expected: 'same' or 'different' or tuple of single and batch "
+            f"observation space, actual got {mode}. A tuple's order is (batched, single)."
+        )
     single = mode[1] if given else spaces[0]
     for env, description in enumerate(descriptions):
         own = description.observation_space
         if mode == "same" and not _equal(own, single):
             raise _SpaceMismatchError(
-                f"environment {env} has the observation space {own}, but environment 0 has {single}. "
-                "If that is intended, use `observation_mode='different'`."
+                f"the sub-environments observation spaces are not equivalent. Environment {env} has {own}, but "
+                f"environment 0 has {single}. If this is intentional, use `observation_mode='different'` instead."
             )
         if mode != "same" and not is_space_dtype_shape_equiv(own, single):
             raise _SpaceMismatchError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safevec._errors import BadValueError
+from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.buffers import Buffers
 from safevec._transport.casting import untensor
 from safevec._transport.layout import Layout, Leaf
@@ -52,10 +52,11 @@ def require_count(actions: Any, count: int, name: str = "actions") -> None:
     try:
         given = len(actions)
     except TypeError:
-        given = None
+        raise BadTypeError(
+            f"{name}: got a single {type(actions).__name__} for {count} environments. Pass one action for each."
+        ) from None
     if given != count:
-        got = f"a single {type(actions).__name__}" if given is None else f"{given}"
-        raise BadValueError(f"{name}: got {got} for {count} environments. Pass one action for each.")
+        raise BadValueError(f"{name}: got {given} for {count} environments. Pass one action for each.")
 
 
 def _checked_column(leaf: Leaf, column: Any, count: int, envs: Sequence[int] | None) -> Any:

@@ -28,15 +28,15 @@ class Ending:
         self.fault, self.records = fault, records
         self.stage, self.deadline = Stage.CLOSING, math.inf
         self.close_fault: Fault | None = None
-        self._link, self._close_seconds = link, math.inf
+        self._link, self.close_seconds = link, math.inf
 
     def ask(self, now: float, seconds: float | None, busy: bool = False) -> "Ending":
-        self._close_seconds = math.inf if seconds is None else seconds
+        self.close_seconds = math.inf if seconds is None else seconds
         self._link.ask_to_close()
         if busy:
-            self.stage, self.deadline = Stage.BUSY, now + min(BUSY_GRACE, self._close_seconds)
+            self.stage, self.deadline = Stage.BUSY, now + min(BUSY_GRACE, self.close_seconds)
         else:
-            self.deadline = now + self._close_seconds
+            self.deadline = now + self.close_seconds
         return self
 
     def kill(self, now: float) -> "Ending":
@@ -57,7 +57,7 @@ class Ending:
         if closed and self.stage in (Stage.BUSY, Stage.CLOSING):
             self.stage, self.deadline = Stage.EXITING, now + _EXIT_GRACE
         elif self.stage is Stage.BUSY:
-            self.stage, self.deadline = Stage.CLOSING, now + self._close_seconds
+            self.stage, self.deadline = Stage.CLOSING, now + self.close_seconds
 
     def escalate(self, now: float) -> None:
         if self.stage is Stage.TERMINATED:

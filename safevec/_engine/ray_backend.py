@@ -195,7 +195,7 @@ class RayBackend:
         if self._replies or any(link.remains for link in self._links):
             seconds = 0
         if len(calls) == 1 and not unplaced:
-            self._collect(*calls.values(), seconds)
+            self._collect(next(iter(calls.values())), seconds)
         elif calls or unplaced:
             for ready in self.ray.wait([*calls, *unplaced], timeout=seconds)[0]:
                 if ready in calls:

@@ -310,7 +310,7 @@ class Supervisor:
     def _overdue(self, seat: Seat, ending: Ending, now: float) -> None:
         if ending.stage is Stage.KILLED:
             return self.died(seat, Remains(lost="the process could not be killed"))
-        if ending.stage is Stage.CLOSING and ending.fault is None:
+        if ending.stage is Stage.CLOSING and ending.fault is None and ending.close_seconds > 0:
             self.ledger.warn_once(
                 f"close {seat.index}",
                 f"{name_envs(seat.envs)} did not close in time and was ended. If close has real work to do, "

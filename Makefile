@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEERS := .venv-peers
+
+.PHONY: help demo test lint test-simulators test-ray test-packaging test-compat bench bench-peers
+
+help:  ## list these commands
+	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
+
+demo: $(VENV)/.core  ## train PPO on CartPole while workers segfault
+	$(BIN)/safevec demo
+
+test: $(VENV)/.dev  ## the test suite
+	$(BIN)/pytest -n 2 -q
+
+lint: $(VENV)/.dev  ## ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity  ## ViZDoom, SUMO, Unity's client, MuJoCo
+	$(BIN)/pytest -q -m simulators
+
+test-ray: $(VENV)/.dev $(VENV)/.ray  ## a two-node Ray cluster, in a network namespace with loopback alone
+	scripts/loopback-only $(BIN)/pytest -q -m ray
+
+test-packaging: $(VENV)/.dev  ## wheel, sdist and git URL, each in an empty environment
+	$(BIN)/pytest -q -m packaging
+
+test-compat:  ## Python 3.10 with the oldest dependencies, and 3.13 with the newest
+	scripts/test-compat
+
+bench: $(VENV)/.bench  ## the speed, start and scaling benchmarks, into results/
+	$(BIN)/python -m benchmarks
+
+bench-peers: $(VENV)/.bench  ## add EnvPool and PufferLib to the benchmarks
+	scripts/install-peers $(PYTHON) $(PEERS) $(BIN)/python
+
+# torch goes first, so that the pinned build satisfies everything after it.
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e .
+	$(BIN)/python -m compileall -q safevec
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.simulators $(VENV)/.ray: $(VENV)/.%: $(VENV)/.core
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
+
+# mlagents-envs pins old versions of Python, numpy and protobuf, so it gets a folder of its own.
+$(VENV)/.unity: $(VENV)/.core
+	$(BIN)/pip install -q --upgrade --target $(VENV)/unity --no-deps --ignore-requires-python \
+		mlagents-envs==1.1.0 protobuf==3.20.3
+	$(BIN)/pip install -q grpcio pyyaml
+	touch $@

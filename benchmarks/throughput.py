@@ -1,0 +1,71 @@
+"""Steps per second: ``python -m benchmarks.throughput``."""
+
+import argparse
+import contextlib
+import subprocess
+import sys
+
+from benchmarks.contender import CONTENDERS, CORES
+from benchmarks.measuring import PEERS, PEERS_PYTHON, print_table, race, ratio, shown
+from benchmarks.workloads import ENVPOOL_IDS
+
+ROWS = ("cartpole:8", "cartpole:64", "halfcheetah:8", "pong:8", "frames:8", "straggler:16")
+BUSY_ROWS = ("cartpole:8", "halfcheetah:8", "frames:8")
+BUSY_CONTENDERS = ("safevec", "safevec packed", "SubprocVecEnv")
+
+
+def contenders_for(work):
+    if work == "straggler":
+        return ["SafeVectorEnv first-ready", "SafeVectorEnv", "AsyncVectorEnv"]
+    left_out = {"SafeVectorEnv first-ready", *(() if PEERS_PYTHON.exists() else PEERS)}
+    left_out |= set() if work in ENVPOOL_IDS else {"EnvPool"}
+    return [name for name in CONTENDERS if name not in left_out]
+
+
+@contextlib.contextmanager
+def busy_cores():
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(CORES)]
+    try:
+        yield
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+
+
+def measure(rows=ROWS, only=None, rounds=9, seconds=0.7, busy=False):
+    results = {}
+    for row in rows:
+        work, count = row.split(":")
+        with busy_cores() if busy else contextlib.nullcontext():
+            figures = race({name: (name, work, count) for name in only or contenders_for(work)}, rounds, seconds)
+        results[row] = figures
+        report(f"{work} x {count}{', with a busy process on every core' if busy else ''}", figures)
+    return results
+
+
+def report(title, figures):
+    peers = [name for name in ("SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv", "ceiling") if name in figures]
+    rows = [
+        [
+            name,
+            shown(own["steps_per_s"]),
+            *(f"{ratio(own['steps_per_s'], figures[peer]['steps_per_s'])['median']:.2f}" for peer in peers),
+            f"{own['cpu_us']['median']:.1f}",
+            f"{own['parent_us']['median']:.1f}",
+            f"{own['megabytes']:.0f}",
+        ]
+        for name, own in figures.items()
+    ]
+    over = [f"/ {peer.removesuffix('VecEnv').removesuffix('VectorEnv')}" for peer in peers]
+    print_table(title, ["", "steps/s (quartiles)", *over, "CPU us/step", "parent's", "PSS MB"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=ROWS, help="such as cartpole:8")
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=float, default=0.7)
+    parser.add_argument("--busy", action="store_true", help="with a busy process on every core")
+    measure(**vars(parser.parse_args()))

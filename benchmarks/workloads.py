@@ -1,0 +1,76 @@
+"""The environments that are measured. Only numpy and Gymnasium are imported, as in a user's env module."""
+
+import functools
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Frames(gymnasium.Env):
+    """Costs nothing itself, so that moving its observation is all that is measured."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shape=(480, 640, 3)):
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+        self.frame = np.ones(shape, np.uint8)
+        self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.frame, {}
+
+    def step(self, action):
+        self.steps += 1
+        self.frame.flat[0] = self.steps
+        return self.frame, 0.0, False, self.steps == 200, {}
+
+
+class Waiting(gymnasium.Wrapper):
+    """Waits in some of its steps, as a simulator in another process makes its client do."""
+
+    def __init__(self, env, seconds, chance):
+        super().__init__(env)
+        self.seconds, self.chance, self.luck = seconds, chance, np.random.default_rng()
+
+    def step(self, action):
+        if self.luck.random() < self.chance:
+            time.sleep(self.seconds)
+        return self.env.step(action)
+
+
+def cartpole():
+    return gymnasium.make("CartPole-v1")
+
+
+def halfcheetah():
+    return gymnasium.make("HalfCheetah-v5")
+
+
+def pong():
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
+    return gymnasium.wrappers.FrameStackObservation(env, 4)
+
+
+def straggler():
+    return Waiting(cartpole(), 0.05, 1 / 50)
+
+
+def waiting():
+    return Waiting(cartpole(), 0.02, 1)
+
+
+ENVPOOL_IDS = {"cartpole": "CartPole-v1", "halfcheetah": "HalfCheetah-v5", "pong": "Pong-v5"}
+
+
+def factory(name):
+    if name.startswith("bytes-"):
+        return functools.partial(Frames, (int(name.removeprefix("bytes-")),))
+    known = {"frames": Frames, **{each.__name__: each for each in (cartpole, halfcheetah, pong, straggler, waiting)}}
+    return known[name]
