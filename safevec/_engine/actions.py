@@ -18,12 +18,21 @@ class ActionWriter:
     def __init__(self, buffers: Buffers, layout: Layout, count: int) -> None:
         self._buffers, self._leaves, self._count = buffers, layout.leaves, count
         self._views: dict[tuple[int, np.dtype], np.ndarray] = {}
+        self._usual: tuple[np.ndarray, tuple[Dtypes, dict[int, Any]]] | None = None  # one array, as last time
 
     def write(self, columns: Sequence[Any], envs: Sequence[int] | None = None) -> tuple[Dtypes, dict[int, Any]]:
         """``columns`` has, for each leaf, the values of all ``envs``.
 
         Gives each leaf's dtype, and the columns that must be pickled to arrive as they were sent.
         """
+        if self._usual is not None and envs is None:
+            (view, outcome), (column,) = self._usual, columns
+            if type(column) is np.ndarray and column.dtype == view.dtype and column.shape == view.shape:
+                view[...] = column
+                return outcome
+        return self._write_any(columns, envs)
+
+    def _write_any(self, columns: Sequence[Any], envs: Sequence[int] | None) -> tuple[Dtypes, dict[int, Any]]:
         count = self._count if envs is None else len(envs)
         dtypes: list[str | None] = []
         loose = {}
@@ -38,6 +47,8 @@ class ActionWriter:
             else:
                 view[... if envs is None else envs] = column
                 dtypes.append(column.dtype.char)
+                if len(self._leaves) == 1:
+                    self._usual = view, (tuple(dtypes), {})
         return tuple(dtypes), loose
 
     def _view(self, number: int, leaf: Leaf, column: Any) -> np.ndarray | None:

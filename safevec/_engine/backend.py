@@ -21,6 +21,8 @@ class Traffic(NamedTuple):
 class Listener(Protocol):
     """Whoever asked."""
 
+    lockstep: bool
+
     def finished(self, seat: Any, request: "Request", records: list[Any]) -> None: ...
 
     def failed(self, seat: Any, request: "Request", records: list[Any], error: BaseException) -> None: ...
@@ -31,8 +33,9 @@ class Request:
     message: Any
     payload: bytes
     listener: Listener | None = None  # None: part of a worker's start
-    kind: Kind = Kind.MESSAGE
+    kind: int = Kind.MESSAGE
     traffic: Callable[[], Traffic] | None = None
+    lockstep: bool = False  # its reply is of no use before those to the requests sent with it
 
 
 class Progress(NamedTuple):
@@ -89,8 +92,8 @@ class Backend(Protocol):
 
     def launch(self, variables: dict[str, str]) -> Link: ...
 
-    def flush(self, lockstep: bool) -> None:
-        """Deliver what was sent. In ``lockstep``, no reply is of use before all have come."""
+    def flush(self) -> None:
+        """Deliver what was sent."""
 
     def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]: ...
 

@@ -9,6 +9,7 @@ from safevec._engine.options import Options
 from safevec._engine.script import encode_registry, plan_script
 from safevec._engine.seat import EnvRecord, Seat
 from safevec._errors import BadTypeError, BadValueError
+from safevec._system.affinity import home_cores
 from safevec._system.host import usable_cores
 from safevec._system.spawn import Surroundings, as_if_spawning, spawning_reducers
 from safevec._transport.codec import encode
@@ -52,7 +53,10 @@ class Blueprint:
             self._encoded = self._encode_factories(groups)
         self.placement = Placement(len(groups), len(groups[0]), fds)
         rerun, imports = plan_script(options.rerun_main)
-        spin = options.backend == "local" and len(groups) <= usable_cores()
+        spin = (
+            options.backend == "local" and len(groups) <= int(__import__("os").environ.get("OVER", 1)) * usable_cores()
+        )
+        self._homes = home_cores(len(groups)) if options.backend == "local" else None
         self._setup = Setup(rerun, imports, encode_registry(), [], spin)
         self.setup = Request(self._setup, encode(self._setup))
 
@@ -87,6 +91,7 @@ class Blueprint:
             ports_per_env=options.ports_per_env,
             recycle_after=options.recycle_after,
             max_memory=options.max_memory,
+            home_core=None if self._homes is None else self._homes[seat.index],
         )
         return Request(build, encode(build))
 

@@ -20,6 +20,7 @@ class Continuity:
         self._reset_infos: dict[int, Info] = {}
         self._final_infos: dict[int, Info] = {}
         self._owed: dict[int, Ended] = {}  # real last steps that are not delivered yet
+        self.has_leftovers = False  # if not, a step that brings no records need not be noted
 
     def note(self, envs: Sequence[int], results: Results | None, ended: Sequence[Ended], stepped: bool) -> None:
         """A step or a reset of ``envs`` has finished."""
@@ -36,12 +37,14 @@ class Continuity:
             self._reset_infos.update(results.reset_infos)
             for env, parts in results.loose.items():
                 self._store.loose[env] = parts
+        self.has_leftovers = bool(self._owed or self._step_infos)
 
     def salvage(self, records: list[Any], crashed: bool) -> None:
         for record in records:
             if type(record) is Ended:
                 marker = {CRASH_MARKER: True} if crashed else {}
                 self._owed[record.env] = record._replace(info={**record.info, **marker})
+                self.has_leftovers = True
 
     def revival(self, seat: Seat, env: int) -> Revival:
         if env not in self.ever_reset:

@@ -33,6 +33,18 @@ class Dispatcher:
         seat.work.append(request)
         self.advance(seat)
 
+    def submit_all(self, requests: list[tuple[Seat, Request]]) -> None:
+        for seat, request in requests:
+            link, work = seat.link, seat.work
+            if work or seat.boot or link is None or seat.ending or self._limits:
+                self.submit(seat, request)
+            else:  # ``submit``, where nothing stands in the way
+                work.append(request)
+                seat.number += 1
+                seat.flight = request
+                link.send(seat.number, request)
+        self._backend.flush()
+
     def advance(self, seat: Seat) -> None:
         queue = seat.boot or seat.work
         if seat.flight is not None or not queue or seat.link is None or seat.ending is not None:
@@ -59,28 +71,26 @@ class Dispatcher:
             seat = self.seat_of.get(link)
             if seat is None:
                 continue
-            if isinstance(event, Remains):
+            if not isinstance(event, tuple):
                 self._rare.died(seat, event)
                 continue
             number, kind, payload = event
             request = seat.flight
             if seat.ending is not None:
-                self._rare.replied_unusually(seat, kind, salvage(payload))
+                self._rare.replied_unusually(seat, kind, salvage(payload) if kind == Kind.CLOSED else [])
             elif request is not None and number == seat.number:
-                self._replied(seat, request, kind, payload)
-
-    def _replied(self, seat: Seat, request: Request, kind: int, payload: Bytes) -> None:
-        records = []
-        if payload:
-            try:
-                records = decode(payload)
-            except Exception as error:
-                return self._unreadable(seat, request, error)
-            self._ledger.absorb(records)
-        if kind != _DONE or request.listener is None or (records and type(records[-1]) is Retiring):
-            return self._rare.replied_unusually(seat, kind, records)
-        request.listener.finished(seat, request, records)
-        self.complete(seat, request)
+                try:
+                    records = decode(payload) if payload else []
+                except Exception as error:
+                    self._unreadable(seat, request, error)
+                    continue
+                if records:
+                    self._ledger.absorb(records)
+                if kind != _DONE or request.listener is None or (records and type(records[-1]) is Retiring):
+                    self._rare.replied_unusually(seat, kind, records)
+                else:
+                    request.listener.finished(seat, request, records)
+                    self.complete(seat, request)
 
     def complete(self, seat: Seat, request: Request) -> None:
         queue = seat.boot or seat.work

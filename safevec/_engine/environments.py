@@ -24,6 +24,7 @@ from safevec._transport.messages import Access, Attach, Autoreset, Call, Ended, 
 
 _SETS = (Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
 _RENDER_CRASHES_TOLERATED = 2
+_LARGEST_ROUTINE = 16 * 1024
 
 
 class Environments:
@@ -36,6 +37,7 @@ class Environments:
     ) -> None:
         self.count, self.options, self._autoreset = len(factories), options, autoreset
         limits = {} if max_concurrency is None else dict.fromkeys((Step, Reset), max_concurrency)
+        self.limited = bool(limits)
         self.supervisor = Supervisor(factories, options, self, limits)
         self.seats = self.supervisor.seats
         self.seat_of = [seat for seat in self.seats for _ in seat.envs]
@@ -135,10 +137,12 @@ class Environments:
     @staticmethod
     def _request(message: Any, listener: Listener | None, traffic: Any = None, kind: Kind = Kind.MESSAGE) -> Request:
         try:
-            return Request(message, encode(message), listener, kind, traffic)
+            payload = encode(message)
         except Exception as error:
             what = f"what was passed to {getattr(message, 'name', type(message).__name__.lower())!r}"
             raise BadTypeError(f"{what} cannot be pickled ({error}), so it cannot reach a worker.") from error
+        kind = kind if len(payload) <= _LARGEST_ROUTINE else Kind.MESSAGE
+        return Request(message, payload, listener, int(kind), traffic, listener is not None and listener.lockstep)
 
     def _traffic(self, slot: int, envs: Sequence[int], actions: bool = False) -> Traffic:
         rows = [envs] if isinstance(envs, range) else [range(env, env + 1) for env in envs]

@@ -26,6 +26,8 @@ class Arrival:
 class FirstReady:
     """Each environment is *busy*, *ready*, or with the learner. Ready ones leave in order of arrival."""
 
+    lockstep = False
+
     def __init__(self, environments: Environments) -> None:
         self._environments, self._supervisor = environments, environments.supervisor
         self._store = environments.store
@@ -62,7 +64,7 @@ class FirstReady:
         self._busy.update(envs)
         for seat, request in requests.items():
             self._supervisor.submit(seat, request)
-        self._supervisor.backend.flush(lockstep=False)
+        self._supervisor.backend.flush()
         self._shaken = False
 
     def receive(self, count: int) -> dict[int, Arrival]:

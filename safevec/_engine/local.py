@@ -10,7 +10,7 @@ from safevec._system.process import WorkerProcess
 from safevec._system.readiness import Readiness
 from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Surroundings
-from safevec._transport.channel import ParentChannel
+from safevec._transport.channel import REPLY, ParentChannel
 from safevec._transport.messages import Phase
 from safevec._transport.spin import Spinner
 
@@ -24,37 +24,57 @@ _THREAD_POOLS = (
 _ROLL_CALL_INTERVAL = 0.25
 
 
+Events = list[tuple[Link, Reply | Remains]]
+
+
 class LocalLink:
     node: str | None = None
 
     def __init__(self, backend: "LocalBackend", process: WorkerProcess, envs: int) -> None:
         self.process, self.fd = process, process.socket.fileno()
-        self.channel = ParentChannel(process.socket, process.mailbox)
-        self.stack, self.terminate, self.kill = process.stack, process.terminate, process.kill
-        self.ask_to_close, self.set_cancelled = self.channel.send_close, process.blackbox.set_cancelled
+        self.channel = ParentChannel(process.socket, process.blackbox.channel, process.mailbox)
         self._backend, self._envs = backend, envs
         self._remains: Remains | None = None
 
     def send(self, number: int, request: Request) -> None:
-        self.channel.send(number, request.kind, request.payload)
+        silent = request.lockstep and self.channel.ordered
+        if silent:
+            self._backend.silent.append(self)
+        self.channel.send(number, request.kind, request.payload, not silent)
 
     def progress(self) -> Progress:
-        words = self.process.blackbox.words()
+        words = self.process.blackbox.words
         phase = Phase(words[blackbox.PHASE])
         return Progress(words[blackbox.PID], phase, words[blackbox.POSITION], words[blackbox.TICKS])
 
     def ports(self) -> list[int]:
-        return self.process.blackbox.ports(self._envs)
+        return self.process.blackbox.ports[: self._envs].tolist()
+
+    def stack(self) -> str:
+        return self.process.stack()
+
+    def set_cancelled(self, cancelled: bool) -> None:
+        self.process.blackbox.words[blackbox.CANCELLED] = cancelled
+
+    def ask_to_close(self) -> None:
+        self.channel.send_close()
+
+    def terminate(self) -> None:
+        self.process.terminate()
+
+    def kill(self) -> None:
+        self.process.kill()
 
     def remains(self) -> Remains:
         if self._remains is None:
             exit_code, box = self.process.finish(), self.process.blackbox
-            posted = self.process.mailbox.read(0, box.words()[blackbox.POSTED])
+            posted = self.channel.posted()
             self._remains = Remains(exit_code, self.progress(), box.new_stacks(), box.output(), posted, self.ports())
         return self._remains
 
     def release(self) -> None:
         self._backend.forget(self)
+        self.channel.release()
         self.process.release()
 
 
@@ -64,7 +84,10 @@ class LocalBackend:
         self.readiness = Readiness()
         self._surroundings, self._placement = surroundings, placement
         self._links: dict[int, LocalLink] = {}
-        self._spinner = Spinner(enabled=placement.workers < usable_cores())
+        self.silent: list[LocalLink] = []  # asked, and not to ring when they answer
+        self._spinner = (
+            Spinner() if placement.workers <= int(__import__("os").environ.get("POVER", 1)) * usable_cores() else None
+        )
         self._next_roll_call = 0.0
 
     def launch(self, variables: dict[str, str]) -> LocalLink:
@@ -79,28 +102,57 @@ class LocalBackend:
         self.readiness.add(link.fd)
         return link
 
-    def flush(self, lockstep: bool) -> None:
+    def flush(self) -> None:
         """Local requests leave as they are sent."""
 
-    def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]:
-        poll, links = self.readiness.poll, self._links
-        events: list[tuple[Link, Reply | Remains]] = []
-        spun = self._spinner.spin(poll) if seconds > 0 else None
-        for fd, _ in spun or poll(seconds):
-            if link := links.get(fd):
-                events.append((link, link.channel.receive() or link.remains()))
+    def wait(self, seconds: float) -> Events:
+        events: Events = []
+        silent = self.silent
+        while silent:
+            # The last to be asked is likely the last to answer, so one wake-up serves for all.
+            channel = silent[-1].channel
+            if channel.words[REPLY] == channel.seen:
+                spun = seconds and self._spinner and self._spinner.until_changed(channel.words, REPLY, channel.seen)
+                if not spun and channel.ask_for_bell():
+                    break
+            if reply := channel.receive():
+                events.append((silent[-1], reply))
+            silent.pop()
+        if silent or not events:
+            self._listen(0 if events and not silent else seconds, events)
         if time.monotonic() >= self._next_roll_call:
-            events += self._silent_deaths({link for link, _ in events})
+            self._call_the_roll(events)
         return events
 
-    def _silent_deaths(self, heard: set[Link]) -> list[tuple[Link, Reply | Remains]]:
-        """Without a keeper, a death shows no end-of-file while some fork still holds the socket."""
+    def _listen(self, seconds: float, events: Events) -> None:
+        answered = {link for link, _ in events}
+        for fd, _ in self.readiness.poll(seconds):
+            if link := self._links.get(fd):
+                alive = link.channel.hear()
+                # A last reply counts, and the death shows again in the next wait.
+                if event := link.channel.receive() or (None if alive or link in answered else link.remains()):
+                    events.append((link, event))
+        for link in self.silent:
+            if reply := link.channel.receive():
+                events.append((link, reply))
+        if self.silent:
+            answered = {link for link, _ in events}
+            self.silent[:] = [link for link in self.silent if link not in answered]
+
+    def _call_the_roll(self, events: Events) -> None:
+        """Find replies whose bell an interrupt swallowed, and deaths whose socket some fork holds open."""
         self._next_roll_call = time.monotonic() + _ROLL_CALL_INTERVAL
-        dead = [link for link in self._links.values() if link not in heard and link.process.has_exited()]
-        readable = {fd for fd, _ in self.readiness.poll(0)} if dead else set()
-        return [(link, link.remains()) for link in dead if link.fd not in readable]
+        if not events or not any(isinstance(event, Remains) for _, event in events):
+            self._listen(0, events)
+        heard = {link for link, _ in events}
+        for link in self._links.values():
+            if link not in heard:
+                exited = link.process.has_exited()
+                if event := link.channel.receive() or (link.remains() if exited else None):
+                    events.append((link, event))
 
     def forget(self, link: LocalLink) -> None:
+        self.silent[:] = [other for other in self.silent if other is not link]
         if self._links.get(link.fd) is link:
             del self._links[link.fd]
             self.readiness.remove(link.fd)

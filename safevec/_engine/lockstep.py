@@ -41,12 +41,13 @@ class Lockstep:
         self._store, self._seats = environments.store, environments.seats
         self._copy = environments.options.copy
         self._round: Round | None = None
-        self._pending: set[Seat] = set()
+        self._unanswered = 0
         self._deferred: Callable[[], None] | None = None
         self._routine_steps: dict[tuple[int, Dtypes], list[tuple[Seat, Request]]] = {}
         self._routine_calls: dict[tuple[Any, ...], list[tuple[Seat, Request]]] = {}
         size = sum(array.nbytes for array in self._store.slots[0].observations if array is not None)
         self._overlap = self._copy and size >= _OVERLAP_BYTES and len(self._seats) > 1
+        self.lockstep = not self._overlap and not environments.limited
 
     def begin_step(self, columns: Sequence[Any]) -> None:
         if self._round is not None:
@@ -110,11 +111,8 @@ class Lockstep:
         if overlap:
             arrays = self._store.slots[0].observations
             started.copied = [None if array is None else np.empty_like(array) for array in arrays]
-        submit, add = self._supervisor.submit, self._pending.add
-        for seat, request in requests:
-            add(seat)
-            submit(seat, request)
-        self._supervisor.backend.flush(lockstep=True)
+        self._unanswered = len(requests)
+        self._supervisor.submit_all(requests)
 
     def _defer(self, begin: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -127,10 +125,11 @@ class Lockstep:
     def settle(self, deadline: float = math.inf) -> bool:
         """Let an abandoned call finish, and drop what it brought."""
         if self._round is not None:
-            self._pending = {seat for seat in self._seats if any(each.listener is self for each in seat.work)}
             self._supervisor.find_place_again()
-            if not self._wait_until(deadline):
-                return False
+            # Not by the count, which an interrupt may have spoilt.
+            while any(request.listener is self for seat in self._seats for request in seat.work):
+                if not self._pump_before(deadline):
+                    return False
             self._conclude(self._round)
         return True
 
@@ -144,8 +143,11 @@ class Lockstep:
             begin()
         finished = self._round
         assert finished is not None
-        if not self._wait_until(deadline):
-            return None
+        while self._unanswered:
+            if timeout is None:
+                self._supervisor.pump()
+            elif not self._pump_before(deadline) and self._unanswered:
+                return None
         self._conclude(finished)
         if self._supervisor.ledger.notices:
             self._supervisor.ledger.give_notices()
@@ -153,17 +155,10 @@ class Lockstep:
             raise finished.errors[min(finished.errors)]
         return finished
 
-    def _wait_until(self, deadline: float) -> bool:
-        pending, pump = self._pending, self._supervisor.pump
-        if deadline == math.inf:
-            while pending:
-                pump()
-        while pending:
-            left = deadline - time.monotonic()
-            pump(left)
-            if left <= 0 and pending:
-                return False
-        return True
+    def _pump_before(self, deadline: float) -> bool:
+        left = deadline - time.monotonic()
+        self._supervisor.pump(max(left, 0))
+        return left > 0
 
     def _conclude(self, finished: Round) -> None:
         if finished.slot is not None:
@@ -191,24 +186,21 @@ class Lockstep:
             for env, value in zip(request.message.envs, records[-1].values, strict=True):
                 current.values.setdefault(env, []).append(value)
         else:
-            _, results, ended = self._environments.note_results(seat, request.message, records)
+            if records or self._environments.continuity.has_leftovers:
+                _, results, ended = self._environments.note_results(seat, request.message, records)
+                current.ended += ended
+                if results is not None:
+                    current.infos.update(results.infos)
+                    current.reset_infos.update(results.reset_infos)
             self._store.good[seat.index] = current.slot
-            current.ended += ended
-            if results is not None:
-                current.infos.update(results.infos)
-                current.reset_infos.update(results.reset_infos)
             if current.copied is not None:  # while the other workers are still stepping
                 rows = slice(seat.envs.start, seat.envs.stop)
                 for source, target in zip(self._store.slots[current.slot].observations, current.copied, strict=True):
                     if source is not None:
                         target[rows] = source[rows]
-        self._answered(seat)
+        self._unanswered -= 1
 
     def failed(self, seat: Seat, request: Request, records: list[Any], error: BaseException) -> None:
         assert self._round is not None
         self._round.errors.setdefault(seat.index, error)
-        self._answered(seat)
-
-    def _answered(self, seat: Seat) -> None:
-        if len(seat.work) == 1 or sum(request.listener is self for request in seat.work) == 1:
-            self._pending.discard(seat)
+        self._unanswered -= 1

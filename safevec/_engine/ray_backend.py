@@ -62,7 +62,9 @@ class RayLink:
         if version is not None and version == self.host.input_version:
             inputs = []
         pieces: list[Any] = [(offset, self._backend.shared.read(offset, size)) for offset, size in inputs]
-        self.host.commands.append(Send(self.key, number, int(request.kind), request.payload, pieces, outputs))
+        self.host.commands.append(
+            Send(self.key, number, int(request.kind), request.payload, pieces, outputs, request.lockstep)
+        )
         self.host.input_version = version or self.host.input_version
 
     def progress(self) -> Progress:
@@ -114,7 +116,6 @@ class RayBackend:
         self._lost_at: dict[str, float] = {}
         self._replies: list[tuple[Link, Reply | Remains]] = []
         self._keys = itertools.count()
-        self._lockstep = False
 
     # Placing
 
@@ -173,8 +174,7 @@ class RayBackend:
 
     # Talking
 
-    def flush(self, lockstep: bool) -> None:
-        self._lockstep = lockstep
+    def flush(self) -> None:
         waiting = [node for node in self._nodes.values() if node.commands and node.exchange is not None]
         for node in waiting:
             node.agent.wake.remote(node.exchanges)
@@ -185,11 +185,11 @@ class RayBackend:
             if node.exchange is None and expecting:
                 with uninterrupted():
                     node.exchanges += 1
-                    node.exchange = node.agent.exchange.remote(node.exchanges, node.commands, lockstep)
+                    node.exchange = node.agent.exchange.remote(node.exchanges, node.commands)
                     node.commands = []
 
     def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]:
-        self.flush(self._lockstep)
+        self.flush()
         unplaced = {link.location: link for link in self._links if link.location is not None and not link.remains}
         calls = {node.exchange: node for node in self._nodes.values() if node.exchange is not None}
         if self._replies or any(link.remains for link in self._links):

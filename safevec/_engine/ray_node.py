@@ -11,7 +11,6 @@ from safevec._engine.local import LocalBackend
 from safevec._system.shared_file import Bytes
 from safevec._system.spawn import Surroundings
 from safevec._transport.buffers import Span
-from safevec._transport.channel import Kind
 
 _LONGEST_EXCHANGE = 0.1  # so that the trainer's watchdog sees fresh progress
 Piece = tuple[int, Bytes]  # offset in the shared file, and content
@@ -29,6 +28,7 @@ class Send(NamedTuple):
     payload: bytes
     inputs: list[Piece]
     outputs: list[Span]
+    lockstep: bool
 
 
 class Control(NamedTuple):
@@ -64,7 +64,7 @@ class NodeAgent:
         self._backend.readiness.add(self._bell.fileno())
         self._woken = 0
 
-    def exchange(self, number: int, commands: list[Launch | Send | Control], lockstep: bool) -> News:
+    def exchange(self, number: int, commands: list[Launch | Send | Control]) -> News:
         """Carry out commands, and wait briefly for replies. The trainer has one such call open at a time."""
         news = News([], [], {})
         for command in commands:
@@ -73,8 +73,7 @@ class NodeAgent:
         while True:
             for link, event in self._backend.wait(0 if self._woken >= number else _LONGEST_EXCHANGE):
                 self._note(self._ids[link], event, news)
-                lockstep = lockstep and not isinstance(event, Remains)
-            enough = news.events and not (lockstep and self._awaited)
+            enough = news.events and not any(each.lockstep for each in self._awaited.values())
             if enough or self._woken >= number or time.monotonic() >= deadline:
                 break
             self._silence_bell()
@@ -111,7 +110,7 @@ class NodeAgent:
                 self._backend.shared.write(offset, content)
             if command.link in self._links:
                 self._awaited[command.link] = command._replace(payload=b"", inputs=[])
-                request = Request(None, command.payload, kind=Kind(command.kind))
+                request = Request(None, command.payload, kind=command.kind, lockstep=command.lockstep)
                 self._links[command.link].send(command.number, request)
         elif command.link in self._links:
             getattr(self._links[command.link], command.method)(*command.arguments)

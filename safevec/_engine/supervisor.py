@@ -66,7 +66,7 @@ class Supervisor:
         if options.start_concurrency is not None:
             limits = {**limits, Build: options.start_concurrency}
         self._dispatcher = Dispatcher(self.backend, self.ledger, self, limits)
-        self.submit = self._dispatcher.submit
+        self.submit, self.submit_all = self._dispatcher.submit, self._dispatcher.submit_all
         self._descriptions: dict[int, Description] = {}
         self._next_check = 0.0
         self._closed_because: str | None = None
@@ -91,9 +91,11 @@ class Supervisor:
 
     def pump(self, seconds: float = 1.0) -> None:
         """Wait for something to happen, at most ``seconds``, and deal with it."""
-        now = time.monotonic()
-        self._dispatcher.pump(max(0.0, min(seconds, self._next_check - now)))
-        if now >= self._next_check:  # after a look at the replies, so that none is taken for a hang
+        until_check = self._next_check - time.monotonic()
+        if until_check > 0:
+            self._dispatcher.pump(until_check if until_check < seconds else seconds)
+        else:
+            self._dispatcher.pump(0)  # first, so that no reply is taken for a hang
             with uninterrupted():
                 self._check(time.monotonic())
         if self._fatal is not None:

@@ -19,6 +19,8 @@ _HANDFUL_SECONDS = 0.01  # short tasks go out several at a time, so that the rou
 
 
 class TaskPool:
+    lockstep = False
+
     def __init__(self, factories: Sequence[Factory], options: Options) -> None:
         self.supervisor = Supervisor(factories, options, self, {})
         self._seats = self.supervisor.seats
@@ -68,7 +70,7 @@ class TaskPool:
             if cancelled and seat.work and seat.flight is not seat.work[0]:
                 seat.work.clear()
         if not self.supervisor.closed:
-            self.supervisor.backend.flush(lockstep=False)
+            self.supervisor.backend.flush()
 
     def _settle(self) -> None:
         if self._abandoned:
@@ -88,7 +90,7 @@ class TaskPool:
                 size = max(1, min(share, int(_HANDFUL_SECONDS / self._seconds_per_task)))
                 self._sent_at[seat] = time.monotonic()
                 self.supervisor.submit(seat, self._request([self._queue.popleft() for _ in range(size)]))
-        self.supervisor.backend.flush(lockstep=False)
+        self.supervisor.backend.flush()
 
     def _request(self, tasks: list[Task]) -> Request:
         message = RunTasks(self._version, self._job_size, tasks)

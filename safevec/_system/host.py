@@ -10,6 +10,11 @@ def portable() -> bool:
     return sys.platform != "linux" or os.environ.get("SAFEVEC_PORTABLE") == "1"
 
 
+def orders_stores() -> bool:
+    """Whether other cores see stores in the order that they were made, so that flags in memory can be trusted."""
+    return not portable() and os.uname().machine in ("x86_64", "i686")
+
+
 def usable_cores() -> int:
     """The cores that this process may use, counting its affinity and any cgroup quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -13,7 +13,7 @@ import time
 import psutil
 
 from safevec._system import tree
-from safevec._system.blackbox import DRAINED, Recorder
+from safevec._system.blackbox import DRAINED, Blackbox
 from safevec._system.relay import Relay
 from safevec._system.shared_file import SharedFile
 
@@ -38,12 +38,12 @@ def start(trainer: int, marker: str, blackbox_file: SharedFile) -> subprocess.Po
 
 
 def watch(trainer_pid: int, worker_pid: int, marker: str) -> None:
-    recorder = Recorder(SharedFile(1))
-    relay, drained = Relay(0, recorder), threading.Event()
+    box = Blackbox(SharedFile(1))
+    relay, drained = Relay(0, box), threading.Event()
 
     def read() -> None:
         relay.drain()
-        recorder.words[DRAINED] = 1
+        box.words[DRAINED] = 1
         drained.set()
 
     reader = threading.Thread(target=read, daemon=True)

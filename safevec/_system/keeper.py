@@ -6,9 +6,11 @@ even in a session of its own. It needs no GIL from the worker, so a hang in nati
 """
 
 import ctypes
+import fcntl
 import os
 import select
 import signal
+import termios
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,6 +31,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 def split(trainer: int, socket_fd: int, blackbox_fd: int, workers_fds: list[int]) -> None:
     """Return in the worker. The keeper never returns."""
+    _leave_the_terminal()
     libc = ctypes.CDLL(None)
     libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     output, workers_stderr = os.pipe()
@@ -48,7 +51,7 @@ def split(trainer: int, socket_fd: int, blackbox_fd: int, workers_fds: list[int]
         libc.prctl(_PR_SET_NAME, b"safevec-keeper")
         for fd in {workers_stderr, *workers_fds} - {socket_fd, blackbox_fd}:
             os.close(fd)
-        _Keeper(trainer, worker, output, blackbox.Recorder(SharedFile(blackbox_fd))).run(
+        _Keeper(trainer, worker, output, blackbox.Blackbox(SharedFile(blackbox_fd))).run(
             # Unlike a close, this reaches the trainer even if some process still holds the socket.
             hang_up=lambda: libc.shutdown(socket_fd, 2)
         )
@@ -56,12 +59,23 @@ def split(trainer: int, socket_fd: int, blackbox_fd: int, workers_fds: list[int]
         os._exit(0)
 
 
+def _leave_the_terminal() -> None:
+    """So that neither Ctrl-C nor job control reaches a worker.
+
+    A new session would do that too, but Linux schedules each session as a group: workers would take cores
+    from other jobs, and a yield would no longer hand the core to a neighbour.
+    """
+    os.setpgid(0, 0)
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+
+
 class _Keeper:
-    def __init__(self, trainer: int, worker: int, output: int, recorder: blackbox.Recorder) -> None:
+    def __init__(self, trainer: int, worker: int, output: int, box: blackbox.Blackbox) -> None:
         from safevec._system.relay import Relay  # after the fork, so that only the keeper pays
 
-        self._trainer, self._worker, self._output, self._words = trainer, worker, output, recorder.words
-        self._relay = Relay(output, recorder)
+        self._trainer, self._worker, self._output, self._words = trainer, worker, output, box.words
+        self._relay = Relay(output, box)
         self._signals, wake = os.pipe2(os.O_NONBLOCK)
         os.set_blocking(output, False)
         signal.set_wakeup_fd(wake)

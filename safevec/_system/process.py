@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 
@@ -27,7 +27,7 @@ class Endpoints:
     socket: socket.socket
     mailbox: SharedFile
     shared: SharedFile
-    recorder: blackbox.Recorder
+    box: blackbox.Blackbox
     tree_root: int
 
 
@@ -47,9 +47,9 @@ class _Entry:
         signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would be inherited by simulators
         multiprocessing.current_process().authkey = self.authkey  # for manager proxies
         _keep_descriptors_private()
-        recorder = blackbox.Recorder(self.blackbox)
-        recorder.record_stacks()
-        recorder.words[blackbox.PID] = os.getpid()
+        box = blackbox.Blackbox(self.blackbox)
+        box.record_stacks()
+        box.words[blackbox.PID] = os.getpid()
         if not self.kept:
             from safevec._system import janitor
 
@@ -58,7 +58,7 @@ class _Entry:
             _janitor = janitor.start(self.trainer, self.marker, self.blackbox)
         module, _, name = self.function.partition(":")
         root = os.getppid() if self.kept else os.getpid()
-        getattr(import_module(module), name)(Endpoints(self.socket, self.mailbox, self.shared, recorder, root))
+        getattr(import_module(module), name)(Endpoints(self.socket, self.mailbox, self.shared, box, root))
 
 
 def _keep_descriptors_private() -> None:
@@ -85,9 +85,11 @@ class WorkerProcess:
             with theirs:
                 self.mailbox = SharedFile.create("mailbox")
                 resources.callback(self.mailbox.close)
-                self.blackbox = blackbox.Blackbox()
-                resources.callback(self.blackbox.file.close)
-                self._child = self._spawn(function, surroundings, theirs, shared, inherited_fds)
+                # The map holds a descriptor of its own, so the file's is needed only for the start.
+                with closing(SharedFile.create("blackbox")) as box:
+                    self.blackbox = blackbox.Blackbox(box)
+                    resources.callback(self.blackbox.close)
+                    self._child = self._spawn(function, surroundings, theirs, box, shared, inherited_fds)
             self._resources = resources.pop_all()
 
     def _spawn(
@@ -95,12 +97,12 @@ class WorkerProcess:
         function: str,
         surroundings: Surroundings,
         theirs: socket.socket,
+        box: SharedFile,
         shared: SharedFile,
         inherited_fds: Sequence[int],
     ) -> Spawned:
         import multiprocess.connection  # noqa: F401  (teaches its pickler to pass sockets)
 
-        box = self.blackbox.file
         authkey = bytes(multiprocessing.current_process().authkey)
         entry = _Entry(function, theirs, self.mailbox, shared, box, authkey, os.getpid(), self._marker, self._kept)
         if not self._kept:
@@ -140,13 +142,13 @@ class WorkerProcess:
     def finish(self) -> int | None:
         """Make sure that the worker and all it started are gone. Gives its exit code, or minus a signal."""
         self._finished = True
-        if not self.blackbox.words()[blackbox.EXITED]:
+        if not self.blackbox.words[blackbox.EXITED]:
             if self._kept:
                 self.kill()
                 _wait_until(self.has_exited, _KEEPER_PATIENCE)
             else:
                 _wait_until(self.has_exited, 0.5)  # its socket closes a moment before it has an exit code
-        words = self.blackbox.words()
+        words = self.blackbox.words
         if words[blackbox.EXITED]:
             return words[blackbox.EXIT_CODE]
         from safevec._system import tree  # there was no keeper, or it was killed too
@@ -154,7 +156,7 @@ class WorkerProcess:
         tree.end(lambda: tree.marked(self._marker))
         _wait_until(self.has_exited, 1.0)
         if not self._kept and words[blackbox.PID]:
-            _wait_until(lambda: self.blackbox.words()[blackbox.DRAINED], 1.0)
+            _wait_until(lambda: self.blackbox.words[blackbox.DRAINED], 1.0)
         return self._child.poll()
 
     def release(self) -> None:

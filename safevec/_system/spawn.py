@@ -18,6 +18,8 @@ from multiprocess import context, reduction, spawn, util
 
 _preparation_data = spawn.get_preparation_data
 _patching = threading.Lock()
+# Before 3.11 the keeper's own setpgid has to do, a few milliseconds later.
+_OWN_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {}
 
 
 class Spawned(Protocol):
@@ -49,7 +51,7 @@ def spawn_with_prelude(
     prelude: Callable[[list[int]], str],
     inherited_fds: Sequence[int],
 ) -> subprocess.Popen[bytes]:
-    """POSIX: start ``target`` in a new session. ``prelude(fds)`` is code that runs before any import."""
+    """POSIX: start ``target`` in a new process group. ``prelude(fds)`` is code that runs before any import."""
     handover = _Handover(inherited_fds)
     data = io.BytesIO()
     context.set_spawning_popen(handover)
@@ -71,7 +73,7 @@ def spawn_with_prelude(
                 env=surroundings.environ,
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
-                start_new_session=True,
+                **_OWN_GROUP,
             )
         finally:
             os.close(reader)

@@ -1,27 +1,31 @@
 """Requests and replies between a parent and one worker, one at a time.
 
-Only small fixed-size *tokens* cross the socket, so a send never blocks and a death never leaves half a
-message. A payload that does not fit in its token lies in the worker's mailbox, in shared memory.
+Both lie in shared memory, and become visible through one store of their number. So a send never blocks, a
+death never leaves half a message, and after Ctrl-C between any two lines the memory still says where things
+stand. The socket is only a bell for a side that sleeps, and the sign of a death.
 
-Requests are numbered, and a worker answers a repeated number by repeating its reply. That is how a parent
-finds its place again after Ctrl-C has struck between any two lines.
+Where the processor does not keep stores in order (ARM), the bell is rung for every message and a message is
+read only after its bell: the system calls then provide the order.
 """
 
-import select
 import socket
-import struct
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from enum import IntEnum
 
-from safevec._system import blackbox
-from safevec._system.process import Endpoints
+from safevec._system.affinity import on_core
+from safevec._system.host import orders_stores
 from safevec._system.shared_file import Bytes, SharedFile
 from safevec._transport.spin import Spinner
 
-_INLINE = 488
-_TOKEN = struct.Struct(f"<QQQ{_INLINE}s")  # number, kind, payload size, payload
-_IN_MAILBOX = 1 << 62  # a flag on the size
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+# Indices of the channel's words. Each side's are on a cache line of their own.
+_REQUEST, _REQUEST_SIZE, _RING_PARENT, _CLOSING = range(4)
+REPLY, _REPLY_SIZE, _POSTED, _RING_WORKER = range(8, 12)
+_WORDS_BYTES = 128
+_KIND_BITS = 3  # a request's or reply's word is its number, followed by its kind
+_KIND_MASK = (1 << _KIND_BITS) - 1
+_HOMING_INTERVAL = 64  # requests; a worker that only ever spins may have drifted
+_BELL_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0) | getattr(socket, "MSG_DONTWAIT", 0)
 
 
 class Kind(IntEnum):
@@ -33,102 +37,151 @@ class Kind(IntEnum):
     CLOSED = 5
 
 
-def _receive(connection: socket.socket) -> bytes:
-    """One token, or nothing if the other side is gone."""
-    try:
-        token = connection.recv(_TOKEN.size)
-        while 0 < len(token) < _TOKEN.size:  # Windows' pairs are TCP, which may split it
-            rest = connection.recv(_TOKEN.size - len(token))
-            token = token + rest if rest else b""
-    except OSError:
-        return b""
-    return token
+_FAILED = int(Kind.FAILED)
 
 
-def _send(connection: socket.socket, token: bytes) -> None:
-    try:  # noqa: SIM105  (``suppress`` is slow for the hot path)
-        connection.sendall(token, _NO_SIGPIPE)
-    except OSError:
-        pass  # the next receive reports the death
-
-
-class ParentChannel:
-    def __init__(self, connection: socket.socket, mailbox: SharedFile) -> None:
+class _End:
+    def __init__(self, connection: socket.socket, page: memoryview, overflow: SharedFile) -> None:
         connection.setblocking(True)
-        self._socket, self._mailbox = connection, mailbox
-        self._number = 0
+        self.words = page[:_WORDS_BYTES].cast("q")
+        self.ordered = orders_stores()
+        self._socket, self._overflow = connection, overflow
+        self._near = page[_WORDS_BYTES:]  # a payload's start; the rest lies at its own offset in ``overflow``
+        self._room = len(self._near)
+        # Taking a lock is a memory fence. One stands between each store and the look at the other side's
+        # flag that follows it; without it, both sides could miss each other and sleep.
+        self._fence = threading.RLock()
 
-    def send(self, number: int, kind: Kind, payload: bytes) -> None:
-        size = len(payload)
-        if size > _INLINE:
-            if number != self._number:  # on a repeat, the reply may be in the mailbox already
-                self._mailbox.write(0, payload)
-            size, payload = size | _IN_MAILBOX, b""
-        self._number = number
-        _send(self._socket, _TOKEN.pack(number, kind, size, payload))
+    def _write(self, offset: int, data: Bytes) -> int:
+        end = offset + len(data)
+        if end <= self._room:
+            self._near[offset:end] = data
+        else:
+            fits = max(0, self._room - offset)
+            self._near[offset : offset + fits] = memoryview(data)[:fits]
+            self._overflow.write(offset + fits, memoryview(data)[fits:])
+        return end
+
+    def _read(self, size: int) -> Bytes:
+        if size <= self._room:
+            return bytearray(self._near[:size])
+        data = self._overflow.read(0, size)
+        data[: self._room] = self._near
+        return data
+
+    def _ring(self) -> None:
+        try:  # noqa: SIM105  (``suppress`` is slow for the hot path)
+            self._socket.send(b"!", _BELL_FLAGS)
+        except OSError:
+            pass  # the other side is dead, which the next wait shows, or has bells enough
+
+    def hear(self) -> bool:
+        """Wait for the bell. False if the other side is gone."""
+        try:
+            return bool(self._socket.recv(256))
+        except OSError:
+            return False
+
+
+class ParentChannel(_End):
+    def __init__(self, connection: socket.socket, page: memoryview, overflow: SharedFile) -> None:
+        super().__init__(connection, page, overflow)
+        self.seen = 0  # the word of the last reply that was taken
+        self.words[_RING_WORKER] = 1
+
+    def send(self, number: int, kind: int, payload: bytes, ring_back: bool) -> None:
+        words, word = self.words, number << _KIND_BITS | kind
+        words[_RING_PARENT] = ring_back
+        if words[_REQUEST] != word:
+            size = words[_REQUEST_SIZE] = len(payload)
+            if size <= self._room:
+                self._near[:size] = payload
+            else:
+                self._write(0, payload)
+            words[_REQUEST] = word
+        elif words[REPLY] >> _KIND_BITS == number:  # a repeat after an interrupt, which lost the reply
+            self.seen = 0
+        with self._fence:
+            if words[_RING_WORKER]:
+                self._ring()
 
     def send_close(self) -> None:
-        _send(self._socket, _TOKEN.pack(0, Kind.CLOSE, 0, b""))
+        self.words[_RING_PARENT] = self.words[_CLOSING] = 1
+        self._ring()
+
+    def ask_for_bell(self) -> bool:
+        """Before sleeping. False if the reply has come meanwhile."""
+        self.words[_RING_PARENT] = 1
+        with self._fence:
+            return self.words[REPLY] == self.seen
 
     def receive(self) -> tuple[int, int, Bytes] | None:
-        """The number, kind and payload of a reply, or None if the worker is gone."""
-        token = _receive(self._socket)
-        if not token:
+        """The number, kind and payload of a new reply."""
+        word = self.words[REPLY]
+        if word == self.seen or not word:
             return None
-        number, kind, size, inline = _TOKEN.unpack(token)
-        if size < _IN_MAILBOX:
-            return number, kind, inline[:size]
-        return number, kind, self._mailbox.read(0, size - _IN_MAILBOX)
+        size = self.words[_REPLY_SIZE]
+        self.seen = word
+        return word >> _KIND_BITS, word & _KIND_MASK, self._read(size) if size else b""
+
+    def posted(self) -> Bytes:
+        """What a dead worker had written of its reply."""
+        return self._read(self.words[_POSTED])
+
+    def release(self) -> None:
+        self.words.release()
+        self._near.release()
 
 
-class WorkerChannel:
-    def __init__(self, endpoints: Endpoints) -> None:
-        self._socket, self._mailbox = endpoints.socket, endpoints.mailbox
-        self._socket.setblocking(True)
-        self._words = endpoints.recorder.words
-        self._number = self._posted = 0
-        self._last_reply = b""
-        self.spinner = Spinner()
-        self._poll: Callable[[int], object]
-        if hasattr(select, "poll"):
-            poller = select.poll()
-            poller.register(self._socket, select.POLLIN)
-            self._poll = poller.poll
-        else:
-            self._poll = lambda _: select.select([self._socket], [], [], 0)[0]
+class WorkerChannel(_End):
+    def __init__(self, connection: socket.socket, page: memoryview, overflow: SharedFile) -> None:
+        super().__init__(connection, page, overflow)
+        self.spinner: Spinner | None = None
+        self.home_core: int | None = None
+        self._word = self._posted = self._requests = 0
 
     def receive(self) -> tuple[int, Bytes]:
         """The kind and payload of the next request. A parent's death reads as a request to close."""
-        while True:
-            self.spinner.spin(self._poll)
-            token = _receive(self._socket)
-            if not token:
-                return Kind.CLOSE, b""
-            number, kind, size, inline = _TOKEN.unpack(token)
-            if number != self._number or not number:
-                break
-            _send(self._socket, self._last_reply)
-        self._number = number
-        return kind, inline[:size] if size < _IN_MAILBOX else self._mailbox.read(0, size - _IN_MAILBOX)
+        words = self.words
+        if not (self.spinner and self.spinner.until_changed(words, _REQUEST, self._word)) and not self._sleep():
+            self._word += 1 << _KIND_BITS
+            return Kind.CLOSE, b""
+        self._word = word = words[_REQUEST]
+        self._requests += 1
+        if not self._requests % _HOMING_INTERVAL and self.home_core is not None:
+            on_core(self.home_core, int)
+        size = words[_REQUEST_SIZE]
+        return word & _KIND_MASK, self._read(size) if size > self._room else self._near[:size].tobytes()
+
+    def _sleep(self) -> bool:
+        words = self.words
+        words[_RING_WORKER] = 1
+        with self._fence:
+            heard = self.ordered
+        while not (heard and words[_REQUEST] != self._word):
+            if words[_CLOSING] or not (self.hear() if self.home_core is None else on_core(self.home_core, self.hear)):
+                return False
+            heard = True
+        words[_RING_WORKER] = not self.ordered
+        return True
 
     def post(self, chunks: Sequence[Bytes]) -> None:
         """Add to the reply now. What is posted reaches the parent even if the worker dies next."""
         offset = self._posted
         for chunk in chunks:
-            self._mailbox.write(offset, chunk)
-            offset += len(chunk)
-        self._words[blackbox.POSTED] = self._posted = offset
+            offset = self._write(offset, chunk)
+        self.words[_POSTED] = self._posted = offset
 
-    def reply(self, kind: Kind, chunks: Sequence[Bytes] = ()) -> None:
-        if self._posted or len(chunks) > 1 or (chunks and len(chunks[0]) > _INLINE):
+    def reply(self, kind: int, chunks: Sequence[Bytes] = ()) -> None:
+        words = self.words
+        if chunks:
             self.post(chunks)
-            size, inline = self._posted | _IN_MAILBOX, b""
-            self._words[blackbox.POSTED] = self._posted = 0
-        else:
-            inline = bytes(chunks[0]) if chunks else b""
-            size = len(inline)
-        self._last_reply = _TOKEN.pack(self._number, kind, size, inline)
-        _send(self._socket, self._last_reply)
+        words[_REPLY_SIZE] = self._posted
+        words[_POSTED] = self._posted = 0
+        words[REPLY] = self._word & ~_KIND_MASK | kind
+        with self._fence:
+            if words[_RING_PARENT] or kind == _FAILED:
+                self._ring()
 
-    def free_mailbox(self) -> None:
-        self._mailbox.resize(0)
+    def free_overflow(self) -> None:
+        self._overflow.resize(0)

@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from safevec._system.shared_file import Bytes
+from safevec._transport import shorthand
 from safevec._transport.code_pickler import CodePickler
+from safevec._transport.messages import Ended, Results
 
 _HEADER = struct.Struct("<QQ")  # size of the pickle, number of buffers after it
+_INFOS, _ENDED = 2**63, 2**63 + 1  # in place of that number: the shorthand forms
 _ALIGNMENT = 16
 _LARGE = 16 * 1024
 
@@ -81,10 +84,20 @@ class ReplyEncoder:
         self._pickler.dispatch_table = {**copyreg.dispatch_table, **_QUICK_REDUCERS}
 
     def encode(self, value: Any) -> list[Bytes]:
+        kind = type(value)
         try:
+            if kind is Results and not value.reset_infos and not value.loose:
+                if data := shorthand.pack_infos(value.infos):
+                    return _frame(data, _INFOS)
+            elif kind is Ended and (flat := shorthand.flatten_ended(value)):
+                return _frame(pickle.dumps(flat, 5), _ENDED)
             return self._encoder.encode(self._pickler, value)
         except Exception:
             return encode_chunks(value, replying=True)
+
+
+def _frame(data: bytes, form: int) -> list[Bytes]:
+    return [_HEADER.pack(len(data), form) + data + bytes(-len(data) % _ALIGNMENT)]
 
 
 def encode_chunks(value: Any, pickler: type[CodePickler] = CodePickler, **settings: Any) -> list[Bytes]:
@@ -105,6 +118,11 @@ def decode(payload: Bytes) -> list[Any]:
         size, count = _HEADER.unpack_from(view, offset)
         offset += _HEADER.size + size
         data, buffers = view[offset - size : offset], []
+        if count >= _INFOS:
+            quick = shorthand.unpack_infos(data) if count == _INFOS else shorthand.restore_ended(*pickle.loads(data))
+            values.append(quick)
+            offset += -offset % _ALIGNMENT
+            continue
         if count:
             sizes = struct.unpack_from(f"<{count}Q", view, offset)
             offset += 8 * count

@@ -152,6 +152,7 @@ class Build(NamedTuple):
     ports_per_env: int
     recycle_after: int | None
     max_memory: int | None
+    home_core: int | None
 
 
 class Revival(NamedTuple):

@@ -1,42 +1,34 @@
-"""A brief spin before a blocking wait. Waking a sleeping core costs more than a small step does."""
+"""A brief spin before a blocking wait. A sleep and its wake-up cost more than a small step does."""
 
 import os
-import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
+from time import perf_counter
 
-_T = TypeVar("_T")
-_yield = getattr(os, "sched_yield", lambda: time.sleep(0))
-_BUDGET = 200e-6
-_MOST_SKIPPED = 256
+_BUDGET = float(os.environ.get("BUDGET", 500e-6))
+_MOST_SKIPPED = 1024
 
 
 class Spinner:
-    """Spins only while that pays.
+    """Yields its core on every turn, and spins only while that pays.
 
     A spin that outlasts its budget means a busy learner, a slow environment, or a yield that gave the
     core to another job. Each such miss doubles the number of waits that then block at once.
     """
 
-    def __init__(self, enabled: bool = False) -> None:
-        self.enabled = enabled
+    def __init__(self) -> None:
         self._to_skip = 0
         self._penalty = 0
 
-    def spin(self, poll: Callable[[int], _T]) -> _T | None:
-        """What ``poll(0)`` found, or something false if the caller should block."""
-        if not self.enabled:
-            return None
+    def until_changed(self, words: Sequence[int], index: int, old: int) -> bool:
         if self._to_skip:
             self._to_skip -= 1
-            return None
-        deadline = time.perf_counter() + _BUDGET
-        while not (found := poll(0)):
-            _yield()
-            if time.perf_counter() > deadline:
+            return False
+        deadline = perf_counter() + _BUDGET
+        while words[index] == old:
+            os.sched_yield()
+            if perf_counter() > deadline:
                 self._to_skip = self._penalty
                 self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
-                return None
-        if self._penalty:
-            self._penalty -= 1
-        return found
+                return False
+        self._penalty -= self._penalty + 7 >> 3
+        return True

@@ -28,7 +28,7 @@ class Host:
     """An environment's *position* counts within this worker; its *index* is the one that users know."""
 
     def __init__(self, endpoints: Endpoints, outbox: Outbox) -> None:
-        self.words = endpoints.recorder.words
+        self.words = endpoints.box.words
         self.envs: list[gymnasium.Env] = []
         self.contexts: list[EnvContext] = []
         self.first_index = 0
@@ -62,7 +62,7 @@ class Host:
         self.contexts[position] = dataclasses.replace(self.contexts[position], seed=seed)
 
     def _context(self, identity: Identity, build: Build) -> EnvContext:
-        announce = functools.partial(self._endpoints.recorder.ports.__setitem__, identity.env - self.first_index)
+        announce = functools.partial(self._endpoints.box.ports.__setitem__, identity.env - self.first_index)
         lease = PortLease(
             build.base_port, identity.port_search_start, build.ports_per_env, identity.previous_port, announce
         )

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,6 +15,7 @@ from safevec._transport.codec import decode
 from safevec._transport.messages import (
     Attach,
     Build,
+    Built,
     Call,
     Failure,
     Phase,
@@ -24,6 +25,7 @@ from safevec._transport.messages import (
     Step,
     Values,
 )
+from safevec._transport.spin import Spinner
 from safevec._worker import failures, script
 from safevec._worker.host import Host
 from safevec._worker.outbox import Outbox
@@ -32,7 +34,7 @@ from safevec._worker.stepper import Stepper
 if TYPE_CHECKING:
     from safevec._worker.tasks import TaskRunner
 
-_IDLE, _ROUTINE, _CLOSE = int(Phase.IDLE), int(Kind.ROUTINE), int(Kind.CLOSE)
+_IDLE, _ROUTINE, _CLOSE, _DONE = map(int, (Phase.IDLE, Kind.ROUTINE, Kind.CLOSE, Kind.DONE))
 _MOST_ROUTINES = 256
 
 
@@ -42,57 +44,62 @@ def serve(endpoints: Endpoints) -> None:
 
 class _Worker:
     def __init__(self, endpoints: Endpoints) -> None:
-        self._endpoints, self._words, self._pid = endpoints, endpoints.recorder.words, os.getpid()
-        self._channel = WorkerChannel(endpoints)
+        self._endpoints, self._words, self._pid = endpoints, endpoints.box.words, os.getpid()
+        self._channel = WorkerChannel(endpoints.socket, endpoints.box.channel, endpoints.mailbox)
         self._outbox = Outbox(self._channel)
         self._host = Host(endpoints, self._outbox)
         self._runner: TaskRunner | None = None
         self._routines: dict[Bytes, Any] = {}
         self._handlers: dict[type, Callable[[Any], Any]] = {
             Setup: self._set_up,
-            Build: self._host.build,
+            Build: self._build,
             Attach: self._attach,
             RunTasks: self._run_tasks,
         }
 
     def serve(self) -> None:
+        receive, reply, routines, words = self._channel.receive, self._channel.reply, self._routines, self._words
         while True:
-            kind, payload = self._channel.receive()
+            kind, payload = receive()
             if kind == _CLOSE:
                 return self._close()
             try:
-                request = self._routine(payload) if kind == _ROUTINE else decode(payload)[0]
-                self._reply(request, self._handlers[type(request)](request))
+                handler, request = (kind == _ROUTINE and routines.get(payload)) or self._interpret(kind, payload)
+                record = handler(request)
+                chunks, outcome = () if record is None else self._encode(request, record), _DONE
             except BaseException as error:
-                self._outbox.reply(Kind.FAILED, self._failure(error))
-                self._words[PHASE] = _IDLE
+                chunks, outcome = self._outbox.encode(self._failure(error)), Kind.FAILED
+            words[PHASE] = _IDLE
+            reply(outcome, chunks)
 
-    def _routine(self, payload: Bytes) -> Any:
-        key = bytes(payload)
-        request = self._routines.get(key)
-        if request is None:
+    def _interpret(self, kind: int, payload: Bytes) -> tuple[Callable[[Any], Any], Any]:
+        (request,) = decode(payload)
+        meaning = self._handlers[type(request)], request
+        if kind == _ROUTINE:
             if len(self._routines) >= _MOST_ROUTINES:
                 self._routines.clear()
-            request = self._routines[key] = decode(payload)[0]
-        return request
+            self._routines[payload] = meaning
+        return meaning
 
-    def _reply(self, request: Any, record: Any) -> None:
+    def _encode(self, request: Any, record: Any) -> Sequence[Bytes]:
         try:
-            chunks = () if record is None else self._outbox.encode(record)
+            return self._outbox.encode(record)
         except Exception:
             if isinstance(record, Values):
                 for index, value in zip(request.envs, record.values, strict=True):
                     self._outbox.require_picklable(f"environment {index}: the value of {request.name!r}", value)
             raise
-        self._words[PHASE] = _IDLE
-        self._channel.reply(Kind.DONE, chunks)
+
+    def _build(self, build: Build) -> Built:
+        self._channel.home_core = build.home_core
+        return self._host.build(build)
 
     def _set_up(self, setup: Setup) -> None:
-        self._channel.spinner.enabled = setup.spin
+        self._channel.spinner = Spinner() if setup.spin and self._channel.ordered else None
         script.set_up(setup)
 
     def _attach(self, attach: Attach) -> None:
-        self._channel.free_mailbox()  # factories and spaces can be large
+        self._channel.free_overflow()  # factories and spaces can be large
         stepper = Stepper(self._host, attach, self._endpoints.shared, self._outbox)
         self._handlers.update({Step: stepper.step, Reset: stepper.reset, Call: stepper.call})
 
@@ -111,7 +118,7 @@ class _Worker:
                 env.close()
             except BaseException as error:
                 self._outbox.post(self._failure(error))
-        self._outbox.reply(Kind.CLOSED)
+        self._channel.reply(Kind.CLOSED)
 
     def _failure(self, error: BaseException) -> Failure:
         if isinstance(error, SystemExit):
@@ -124,7 +131,7 @@ class _Worker:
     def _exit(self, error: BaseException, code: Any) -> NoReturn:
         """At once: an orderly exit would wait for the environment's threads and children."""
         if os.getpid() == self._pid:
-            self._endpoints.recorder.record_stack("".join(traceback.format_exception(error)))
+            self._endpoints.box.record_stack("".join(traceback.format_exception(error)))
         with suppress(OSError, ValueError):
             if not isinstance(code, int | None):
                 print(code, file=sys.stderr)

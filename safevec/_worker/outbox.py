@@ -5,7 +5,7 @@ from typing import Any
 
 from safevec._errors import BadTypeError
 from safevec._system.shared_file import Bytes
-from safevec._transport.channel import Kind, WorkerChannel
+from safevec._transport.channel import WorkerChannel
 from safevec._transport.codec import ReplyEncoder
 from safevec._transport.messages import Built, Ended, Notice, Results, TaskDone
 
@@ -19,9 +19,6 @@ class Outbox:
 
     def post(self, record: Any) -> None:
         self._channel.post(self.encode(record))
-
-    def reply(self, kind: Kind, record: Any = None) -> None:
-        self._channel.reply(kind, () if record is None else self.encode(record))
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._topics:

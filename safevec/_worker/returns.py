@@ -35,6 +35,8 @@ def explain_old_step(error: ValueError, index: int) -> None:
 
 
 def checked_reset(result: Any, index: int) -> tuple[Any, dict[str, Any]]:
+    if type(result) is tuple and len(result) == 2 and type(result[1]) is dict:
+        return result
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], dict | None):
         raise BadValueError(
             f"environment {index}: reset returned {result!r:.80}. "

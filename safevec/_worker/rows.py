@@ -14,21 +14,18 @@ from safevec._worker.returns import Conformer
 class ResultRows:
     write: Callable[[int, Any], None]
 
-    def __init__(self, slot: Slot, mine: slice, layout: Layout, conformer: Conformer) -> None:
+    def __init__(
+        self, slot: Slot, mine: slice, layout: Layout, conformer: Conformer, loose: dict[int, list[Any]]
+    ) -> None:
         # A store through a memoryview takes a fraction of the time of one through numpy.
         self.rewards: Any = slot.rewards[mine].data
         self.terminated: Any = slot.terminated[mine].data
         self.truncated: Any = slot.truncated[mine].data
         self._arrays = [None if array is None else array[mine] for array in slot.observations]
         self._first, self._layout, self._conformer = mine.start, layout, conformer
-        self._loose: dict[int, list[Any]] = {}
+        self._loose = loose
         self._has_loose = any(array is None for array in self._arrays)
         self.write = self._write_leaves if layout.nested or self._has_loose else self._array_writer()
-
-    def new_loose(self) -> dict[int, list[Any]]:
-        """Start the table that takes this call's loose leaves."""
-        self._loose = {}
-        return self._loose
 
     def write_reset(self, position: int, observation: Any) -> None:
         self.write(position, observation)
@@ -45,13 +42,14 @@ class ResultRows:
 
     def _array_writer(self) -> Callable[[int, Any], None]:
         array: Any = self._arrays[0]
-        shape, dtype, ndarray = array.shape[1:], array.dtype, np.ndarray
+        # numpy keeps one object for each built-in dtype, but an unpickled one is a copy.
+        shape, dtype, ndarray = array.shape[1:], np.dtype(array.dtype.str), np.ndarray
         # Discrete observations are mostly plain ints.
         scalars = (int, np.int64) if shape == () and dtype == np.int64 else ()
 
         def write(position: int, observation: Any) -> None:
             kind = type(observation)
-            if (kind is ndarray and observation.shape == shape and observation.dtype == dtype) or kind in scalars:
+            if (kind is ndarray and observation.shape == shape and observation.dtype is dtype) or kind in scalars:
                 array[position] = observation
             else:
                 self._write_leaves(position, observation)
@@ -71,6 +69,7 @@ class ActionRows:
     def __init__(self, buffers: Buffers, mine: slice, layout: Layout) -> None:
         self._buffers, self._mine, self._layout, self._nested = buffers, mine, layout, layout.nested
         self._views: dict[tuple[str | None, ...], list[Any]] = {}
+        self.plain_views: dict[tuple[str | None, ...], np.ndarray] = {}  # where one array is all there is
 
     def read(self, request: Step, positions: Sequence[int]) -> Iterable[Any]:
         """The actions, in memory that an environment may keep."""
@@ -80,8 +79,8 @@ class ActionRows:
                 None if dtype is None else self._buffers.actions(leaf, dtype)[self._mine]
                 for leaf, dtype in enumerate(request.dtypes)
             ]
-        if request.envs is None and request.loose is None and not self._nested:
-            return views[0].copy()
+            if not self._nested and views[0] is not None:
+                self.plain_views[request.dtypes] = views[0]
         loose = request.loose or {}
         columns = [loose[leaf] if view is None else view[list(positions)] for leaf, view in enumerate(views)]
         return [self._layout.join([column[row] for column in columns]) for row in range(len(positions))]

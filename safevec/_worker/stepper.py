@@ -40,12 +40,17 @@ _READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
 class Stepper:
     def __init__(self, host: Host, attach: Attach, shared: SharedFile, outbox: Outbox) -> None:
         self._host, self._outbox, self._words = host, outbox, host.words
-        self._envs, self._first, self._mode = host.envs, host.first_index, attach.autoreset
+        self._envs, self._first = host.envs, host.first_index
+        self._same_step = attach.autoreset is Autoreset.SAME_STEP
+        self._next_step = attach.autoreset is Autoreset.NEXT_STEP
         self._positions = range(len(self._envs))
         buffers = Buffers(shared, attach.env_count, attach.observations, attach.actions)
         mine = slice(self._first, self._first + len(self._envs))
         conformer = Conformer(attach.observations, outbox)
-        self._slots = [ResultRows(slot, mine, attach.observations, conformer) for slot in buffers.slots]
+        self._results = Results({}, {}, {})  # of the call in progress
+        self._slots = [
+            ResultRows(slot, mine, attach.observations, conformer, self._results.loose) for slot in buffers.slots
+        ]
         self._actions = ActionRows(buffers, mine, attach.actions)
         self._steps: list[Callable[[Any], Any]] = [env.step for env in self._envs]
         self._reset_due = [False] * len(self._envs)
@@ -62,18 +67,22 @@ class Stepper:
         self._settled: set[int] = set()  # in this step: posted as ended, or only reset
 
     def step(self, request: Step) -> Results | Retiring | None:
+        slot, dtypes, envs, _ = request
         words, steps, reset_due, first = self._words, self._steps, self._reset_due, self._first
-        rows = self._slots[request.slot]
+        rows = self._slots[slot]
         write, rewards, terminations, truncations = rows.write, rows.rewards, rows.terminated, rows.truncated
-        positions = self._positions if request.envs is None else [index - first for index in request.envs]
-        results = Results({}, {}, rows.new_loose())
-        self._settled.clear()
+        positions = self._positions if envs is None else [index - first for index in envs]
+        plain = self._actions.plain_views.get(dtypes) if envs is None else None
+        actions = self._actions.read(request, positions) if plain is None else plain.copy()
+        if self._settled or any(self._results):
+            self._start_afresh()
+        infos = self._results.infos
         words[PHASE] = _STEP
-        for position, action in zip(positions, self._actions.read(request, positions), strict=False):
+        for position, action in zip(positions, actions):  # noqa: B905
             words[POSITION] = position
             if reset_due[position]:
                 self._settled.add(position)
-                rows.write_reset(position, self._autoreset(position, results.infos))
+                rows.write_reset(position, self._autoreset(position, infos))
                 continue
             try:
                 result = steps[position](action)
@@ -93,18 +102,22 @@ class Stepper:
             rewards[position], terminations[position], truncations[position] = reward, terminated, truncated
             write(position, observation)
             if terminated or truncated:
-                self._end_episode(position, observation, info, rows, results)
+                self._end_episode(position, observation, info, rows)
             elif info:
-                results.infos[first + position] = info
+                infos[first + position] = info
         if self._restless:
             self._count_calm_steps(len(positions))
         if self._retiring:
-            return self._retire(positions, rows, results)
-        return results if any(results) else None
+            return self._retire(positions, rows)
+        return self._results if any(self._results) else None
+
+    def _start_afresh(self) -> None:
+        for table in (*self._results, self._settled):
+            table.clear()
 
     def reset(self, request: Reset) -> Results:
         rows = self._slots[request.slot]
-        results = Results({}, {}, rows.new_loose())
+        self._start_afresh()
         self._words[PHASE] = Phase.RESET
         for index, arguments in request.arguments.items():
             position = self._words[POSITION] = index - self._first
@@ -116,8 +129,8 @@ class Stepper:
             self._begin_episode(position)
             rows.write_reset(position, observation)
             if info:
-                results.reset_infos[index] = info
-        return results
+                self._results.reset_infos[index] = info
+        return self._results
 
     def call(self, request: Call) -> Values:
         values: list[Any] = []
@@ -137,24 +150,23 @@ class Stepper:
             values.append(value.copy() if rendering and isinstance(value, np.ndarray) else value)
         return Values(values)
 
-    def _end_episode(
-        self, position: int, observation: Any, info: dict[str, Any], rows: ResultRows, results: Results
-    ) -> None:
+    def _end_episode(self, position: int, observation: Any, info: dict[str, Any], rows: ResultRows) -> None:
         index = self._first + position
         if position not in self._revived:
-            self._calm([position] if position in self._restless else ())
+            if position in self._restless:
+                self._calm([position])
             self._retiring |= self._host.recycler.due_after_episode()
             if self._normalising[position]:
                 self._outbox.post(Keepsakes(index, keepsakes.save(self._envs[position])))
-        if self._mode is Autoreset.SAME_STEP:
+        if self._same_step:
             self._settled.add(position)
             self._outbox.post(Ended(index, observation, *rows.outcome(position), info))
             if not self._retiring:
-                rows.write(position, self._autoreset(position, results.reset_infos))
+                rows.write(position, self._autoreset(position, self._results.reset_infos))
             return
-        self._reset_due[position] = self._mode is Autoreset.NEXT_STEP
+        self._reset_due[position] = self._next_step
         if info:
-            results.infos[index] = info
+            self._results.infos[index] = info
 
     def _autoreset(self, position: int, infos: dict[int, dict[str, Any]]) -> Any:
         self._words[PHASE] = _AUTORESET
@@ -182,7 +194,7 @@ class Stepper:
             self._restless.remove(position)
             self._outbox.post(Calm(self._first + position))
 
-    def _retire(self, positions: Sequence[int], rows: ResultRows, results: Results) -> Retiring:
+    def _retire(self, positions: Sequence[int], rows: ResultRows) -> Retiring:
         """Leave each environment's real step for the successor to deliver, as the last of its episode."""
         for position in positions:
             index = self._first + position
@@ -190,7 +202,7 @@ class Stepper:
                 self._outbox.post(Keepsakes(index, keepsakes.save(self._envs[position])))
             if position not in self._settled:
                 reward, terminated, truncated = rows.outcome(position)
-                info = results.infos.get(index, {})
+                info = self._results.infos.get(index, {})
                 self._outbox.post(
                     Ended(index, rows.read(position), reward, terminated, truncated or not terminated, info)
                 )
