@@ -49,6 +49,7 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
             first = descriptions[0]
             self._environments.attach(first.observation_space, first.action_space, _stack_loose)
             self._lockstep = Lockstep(self._environments)
+            self._store, self._ever_reset = self._environments.store, self._environments.continuity.ever_reset
             self._nested_actions = self._environments.action_layout.nested
             VecEnv.__init__(self, len(self._all), first.observation_space, first.action_space)
 
@@ -72,8 +73,8 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
         return self._lockstep.observations(finished)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._require_idle("step")
-        if len(self._environments.continuity.ever_reset) < self.num_envs:
+        if self.waiting or self._supervisor.closed or len(self._ever_reset) < self.num_envs:
+            self._require_idle("step")
             raise MisuseError("cannot step before the first reset. Call reset().")
         self._lockstep.begin_step(self._action_columns(actions) if self._nested_actions else (actions,))
         self.waiting = True
@@ -93,7 +94,7 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
             last["TimeLimit.truncated"] = truncated and not terminated
             last["terminal_observation"] = observation
             self.reset_infos[env] = dict(finished.reset_infos.get(env, ()))
-        slot = self._environments.store.slots[self._environments.store.current]
+        slot = self._store.slots[self._store.current]
         return (
             self._lockstep.observations(finished),
             slot.rewards.copy(),

@@ -10,10 +10,10 @@ from safevec._engine.script import encode_registry, plan_script
 from safevec._engine.seat import EnvRecord, Seat
 from safevec._errors import BadTypeError, BadValueError
 from safevec._system.affinity import home_cores
-from safevec._system.host import usable_cores
 from safevec._system.spawn import Surroundings, as_if_spawning, spawning_reducers
 from safevec._transport.codec import encode
 from safevec._transport.messages import Build, Identity, Setup
+from safevec._transport.spin import may_spin
 from safevec._worker.script import refuse_if_rerunning
 
 Factory = Callable[[], Any]
@@ -53,9 +53,7 @@ class Blueprint:
             self._encoded = self._encode_factories(groups)
         self.placement = Placement(len(groups), len(groups[0]), fds)
         rerun, imports = plan_script(options.rerun_main)
-        spin = (
-            options.backend == "local" and len(groups) <= int(__import__("os").environ.get("OVER", 1)) * usable_cores()
-        )
+        spin = options.backend == "local" and may_spin(len(groups))
         self._homes = home_cores(len(groups)) if options.backend == "local" else None
         self._setup = Setup(rerun, imports, encode_registry(), [], spin)
         self.setup = Request(self._setup, encode(self._setup))

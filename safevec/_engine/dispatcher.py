@@ -24,9 +24,11 @@ class RareEvents(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, backend: Backend, ledger: Ledger, rare: RareEvents, limits: dict[type, int]) -> None:
+    rare: RareEvents  # set by the owner, since it needs this dispatcher too
+
+    def __init__(self, backend: Backend, ledger: Ledger, limits: dict[type, int]) -> None:
         self.seat_of: dict[Link, Seat] = {}
-        self._backend, self._ledger, self._rare = backend, ledger, rare
+        self._backend, self._ledger = backend, ledger
         self._limits = limits  # how many workers may be on one type of message at once
 
     def submit(self, seat: Seat, request: Request) -> None:
@@ -72,12 +74,12 @@ class Dispatcher:
             if seat is None:
                 continue
             if not isinstance(event, tuple):
-                self._rare.died(seat, event)
+                self.rare.died(seat, event)
                 continue
             number, kind, payload = event
             request = seat.flight
             if seat.ending is not None:
-                self._rare.replied_unusually(seat, kind, salvage(payload) if kind == Kind.CLOSED else [])
+                self.rare.replied_unusually(seat, kind, salvage(payload) if kind == Kind.CLOSED else [])
             elif request is not None and number == seat.number:
                 try:
                     records = decode(payload) if payload else []
@@ -87,7 +89,7 @@ class Dispatcher:
                 if records:
                     self._ledger.absorb(records)
                 if kind != _DONE or request.listener is None or (records and type(records[-1]) is Retiring):
-                    self._rare.replied_unusually(seat, kind, records)
+                    self.rare.replied_unusually(seat, kind, records)
                 else:
                     request.listener.finished(seat, request, records)
                     self.complete(seat, request)
@@ -98,7 +100,7 @@ class Dispatcher:
             queue.popleft()
         seat.flight = None
         if request.listener is not None and not seat.served:
-            self._rare.served_first_call(seat)
+            self.rare.served_first_call(seat)
         if self._limits:
             self.advance_all()
         elif queue or seat.work:

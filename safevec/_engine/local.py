@@ -12,7 +12,7 @@ from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Surroundings
 from safevec._transport.channel import REPLY, ParentChannel
 from safevec._transport.messages import Phase
-from safevec._transport.spin import Spinner
+from safevec._transport.spin import Spinner, may_spin
 
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
@@ -85,9 +85,7 @@ class LocalBackend:
         self._surroundings, self._placement = surroundings, placement
         self._links: dict[int, LocalLink] = {}
         self.silent: list[LocalLink] = []  # asked, and not to ring when they answer
-        self._spinner = (
-            Spinner() if placement.workers <= int(__import__("os").environ.get("POVER", 1)) * usable_cores() else None
-        )
+        self._spinner = Spinner() if may_spin(placement.workers) else None
         self._next_roll_call = 0.0
 
     def launch(self, variables: dict[str, str]) -> LocalLink:

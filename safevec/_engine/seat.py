@@ -6,6 +6,7 @@ from typing import Any
 
 from safevec._engine.backend import Link, Request
 from safevec._engine.ending import Ending
+from safevec._engine.faults import Fault
 
 
 @dataclass(eq=False, slots=True)
@@ -40,3 +41,8 @@ class Seat:
     ever_built: bool = False
     served: bool = False
     source_files: dict[str, int] = field(default_factory=dict)
+
+    def end(self, fault: Fault | None = None, records: list[Any] | None = None) -> Ending:
+        assert self.link is not None
+        self.ending = Ending(self.link, fault, records)
+        return self.ending

@@ -79,7 +79,9 @@ class _End:
         """Wait for the bell. False if the other side is gone."""
         try:
             return bool(self._socket.recv(256))
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # not the socket's: a signal handler raised it
+                raise
             return False
 
 

@@ -4,8 +4,18 @@ import os
 from collections.abc import Sequence
 from time import perf_counter
 
-_BUDGET = float(os.environ.get("BUDGET", 500e-6))
+from safevec._system.host import cgroup_quota, orders_stores, usable_cores
+
+_BUDGET = 1e-3
 _MOST_SKIPPED = 1024
+_MOST_WORKERS_PER_CORE = 4
+
+
+def may_spin(workers: int) -> bool:
+    """Not with a crowd, whose turns add up, nor where spinning would use up a cgroup's CPU quota."""
+    cores = usable_cores()
+    rationed = cgroup_quota() <= cores
+    return orders_stores() and workers <= (cores - 1 if rationed else cores * _MOST_WORKERS_PER_CORE)
 
 
 class Spinner:

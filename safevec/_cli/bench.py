@@ -1,0 +1,121 @@
+"""``safevec bench ENV``: the user's environment under several ``n_workers``, beside the stock classes."""
+
+import argparse
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from safevec._cli.findings import show
+from safevec._cli.probing import run_probe
+from safevec._cli.target import Target
+from safevec._system.host import usable_cores
+
+_ROUND_SECONDS = 0.5
+_TIE = 0.95  # within this share of the best, more workers win: a crash then cuts fewer episodes short
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from safevec._cli.env_probes import life_cycle
+
+    target, count = Target(arguments.env), arguments.n_envs
+    findings = run_probe(functools.partial(life_cycle, target), 300, "Run `safevec doctor` on it.")
+    if broken := [finding for finding in findings if finding.status == "broken"]:
+        return show(broken, as_json=False)
+    cores = usable_cores()
+    packings = sorted({min(workers, count) for workers in (1, max(1, cores // 2), cores, 2 * cores, count)})
+    speeds = _race(_choices(target, count, packings), count, arguments.rounds)
+    _print_table(speeds, f"{target.text} x {count}, on {cores} cores")
+    medians = {workers: statistics.median(speeds[_label(workers)]) for workers in packings if _label(workers) in speeds}
+    if not medians:
+        return 1
+    best = max(workers for workers, speed in medians.items() if speed >= _TIE * max(medians.values()))
+    option = "" if best == count else f", n_workers={best}"
+    print(f"Paste this:\n\n    venv = SafeSubprocVecEnv([make_env] * {count}{option})")
+    return 0
+
+
+def _label(workers: int) -> str:
+    return f"safevec, n_workers={workers}"
+
+
+def _choices(target: Target, count: int, packings: list[int]) -> dict[str, Callable[[], Any]]:
+    from gymnasium.vector import AsyncVectorEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    from safevec import SafeSubprocVecEnv
+
+    factories: list[Any] = [target] * count
+    choices: dict[str, Callable[[], Any]] = {
+        _label(workers): functools.partial(SafeSubprocVecEnv, factories, n_workers=workers) for workers in packings
+    }
+    choices["SubprocVecEnv"] = functools.partial(SubprocVecEnv, factories)
+    choices["AsyncVectorEnv"] = functools.partial(AsyncVectorEnv, factories, context="spawn")
+    choices["DummyVecEnv"] = functools.partial(DummyVecEnv, factories)
+    return choices
+
+
+def _race(choices: dict[str, Callable[[], Any]], count: int, rounds: int) -> dict[str, list[float]]:
+    """In interleaved rounds, so that a slow moment of the machine falls on all alike."""
+    from tqdm import tqdm
+
+    with ExitStack() as stack:
+        running, speeds = {}, {}
+        for name, make in tqdm(choices.items(), "starting", leave=False, disable=None):
+            try:
+                envs = make()
+                stack.callback(_close_quietly, envs)
+                envs.reset()
+                running[name], speeds[name] = (envs, _actions(envs, count)), list[float]()
+            except Exception as error:
+                tqdm.write(f"{name} is left out: {error!r:.300}")
+        for name in tqdm(list(running) * rounds, "measuring", leave=False, disable=None):
+            if name in speeds:
+                try:
+                    speeds[name].append(count * _steps_per_second(*running[name]))
+                except Exception as error:
+                    tqdm.write(f"{name} is left out: {error!r:.300}")
+                    del speeds[name]
+        return speeds
+
+
+def _actions(envs: Any, count: int) -> Iterator[Any]:
+    if hasattr(envs, "single_action_space"):
+        return itertools.cycle([envs.action_space.sample() for _ in range(31)])
+    batches = [[envs.action_space.sample() for _ in range(count)] for _ in range(31)]
+    return itertools.cycle(batches if envs.action_space.shape is None else [np.array(batch) for batch in batches])
+
+
+def _steps_per_second(envs: Any, actions: Iterator[Any]) -> float:
+    steps, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < _ROUND_SECONDS:
+        envs.step(next(actions))
+        steps += 1
+    return steps / elapsed
+
+
+def _close_quietly(envs: Any) -> None:
+    try:
+        envs.close()
+    except (EOFError, OSError):  # a stock class whose worker has died
+        for process in envs.processes:
+            process.kill()
+
+
+def _print_table(speeds: dict[str, list[float]], title: str) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table("", "steps/s", "range", "x SubprocVecEnv", title=Text(title), box=box.SIMPLE_HEAD)
+    for name, values in speeds.items():
+        median, stock = statistics.median(values), speeds.get("SubprocVecEnv")
+        multiple = f"{median / statistics.median(stock):.1f}" if stock else ""
+        table.add_row(name, f"{median:,.0f}", f"{min(values):,.0f}-{max(values):,.0f}", multiple)
+    Console().print(table)

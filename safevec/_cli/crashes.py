@@ -1,0 +1,43 @@
+"""``safevec crashes LOG``."""
+
+import argparse
+import re
+import sys
+import textwrap
+from collections import defaultdict
+from typing import Any
+
+from safevec._engine import crash_log
+from safevec._engine.report import harmless, users_frames
+
+
+def run(arguments: argparse.Namespace) -> int:
+    entries, unreadable = crash_log.read(arguments.log)
+    for number in unreadable:
+        print(f"safevec: line {number} is cut short or damaged, and is left out", file=sys.stderr)
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    for entry in entries:
+        # Ports, addresses and ids differ between crashes that have one cause.
+        cause = re.sub(r"0x[0-9a-f]+|\d{3,}", "N", entry["cause"]) if ": " in entry["cause"] else entry["cause"]
+        groups[cause, entry["operation"]].append(entry)
+    print(f"{len(entries)} crash{'' if len(entries) == 1 else 'es'}")
+    for group in sorted(groups.values(), key=len, reverse=True):
+        print(harmless(_summary(group)))
+    return 0
+
+
+def _summary(group: list[dict[str, Any]]) -> str:
+    latest = group[-1]
+    envs = sorted({env for entry in group for env in (entry["envs"] if entry["env"] is None else [entry["env"]])})
+    lines = [
+        f"\n{len(group)} x {latest['cause']}, during {latest['operation']}",
+        f"  environments: {', '.join(map(str, envs))}",
+        f"  first {group[0]['time'][:19]}, last {latest['time'][:19]}",
+    ]
+    tail = "\n".join(latest["stderr"].splitlines()[-5:])
+    for title, text in (("latest stack", users_frames(latest["stack"])), ("latest output", tail)):
+        if text.strip():
+            lines += [f"  {title}:", textwrap.indent(text, "    ")]
+    if latest.get("hint"):
+        lines.append(f"  hint: {latest['hint']}")
+    return "\n".join(lines)

@@ -1,0 +1,174 @@
+"""Probes of the user's environment. Each runs in a process of its own."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+import psutil
+from gymnasium.utils.env_checker import data_equivalence
+
+from safevec._cli.findings import Finding
+from safevec._cli.probing import Begin
+from safevec._cli.target import Target
+from safevec._system import tree
+from safevec._transport.casting import cast, fit_shape
+from safevec._transport.codec import decode, encode
+from safevec._transport.layout import Layout, leaf_space
+from safevec._worker.returns import checked_reset, checked_step, explain_old_step
+
+Findings = Iterator[Begin | Finding]
+_STEPS, _SECONDS = 200, 5.0
+_LEAK_BYTES = 10 * 2**20
+
+
+def _play(env: gymnasium.Env, steps: int = _STEPS, seconds: float = _SECONDS) -> Iterator[tuple[Any, ...]]:
+    env.action_space.seed(0)
+    deadline = time.monotonic() + seconds
+    for _ in range(steps):
+        try:
+            result = checked_step(env.step(env.action_space.sample()), 0)
+        except ValueError as error:
+            explain_old_step(error, 0)
+            raise
+        yield result
+        if result[2] or result[3]:
+            env.reset()
+        if time.monotonic() > deadline:
+            return
+
+
+def life_cycle(target: Target) -> Findings:
+    yield Begin("build")
+    before, began = _relatives(), time.monotonic()
+    env = target()
+    yield Finding("build", "ok", f"{env.observation_space}, {env.action_space}; {time.monotonic() - began:.2f} s")
+    yield Begin("reset")
+    problem = _misfit(env.observation_space, checked_reset(env.reset(seed=0), 0)[0])
+    yield Finding("reset", "ok", "returns (observation, info)")
+    yield Begin("step")
+    steps = 0
+    for observation, reward, _, _, info in _play(env):
+        steps += 1
+        problem = problem or _misfit(env.observation_space, observation)
+        if not np.isfinite(reward):
+            problem = problem or Finding("observations", "broken", f"a reward is {reward}", "Return finite rewards.")
+        encode(info)
+    yield Finding("step", "ok", f"{steps} random steps; infos can be pickled")
+    yield problem or Finding("observations", "ok", "all lie in their space")
+    yield Begin("close")
+    env.close()
+    yield Finding("close", "ok", "returns")
+    yield _leftovers(before)
+
+
+def _misfit(space: gymnasium.Space, observation: Any) -> Finding | None:
+    layout = Layout(space)
+    try:
+        for leaf, part in zip(layout.leaves, layout.split(observation, "observation"), strict=True):
+            name = leaf.name("observation")
+            if leaf.shape is not None:
+                part, lost = cast(fit_shape(part, leaf, name), leaf.dtype)
+                if lost is not None:
+                    detail = f"{name} holds {lost!r}, which {leaf.dtype} cannot"
+                    return Finding("observations", "broken", detail, "Give the space a dtype that can hold it.")
+                if np.isnan(part).any():
+                    return Finding("observations", "broken", f"{name} holds NaN", "Find where the simulation diverges.")
+            if not leaf_space(space, leaf).contains(part):
+                detail = f"{name} lies outside {leaf_space(space, leaf)}: {part!r:.200}"
+                return Finding("observations", "warning", detail, "Widen the space, or clip the observation.")
+    except (ValueError, TypeError) as error:
+        return Finding("observations", "broken", str(error), "Return what observation_space describes.")
+    return None
+
+
+def _relatives() -> set[psutil.Process]:
+    """Including orphans, which carry this probe's marker."""
+    markers = [name for name in os.environ if name.startswith("SAFEVEC_WORKER_")]
+    return {*tree.descendants(), *(tree.marked(markers[-1]) if markers else ())}
+
+
+def _leftovers(before: set[psutil.Process]) -> Finding:
+    started = [each for each in _relatives() - before if "resource_tracker" not in _command(each)]
+    tree.wait_for(started, 2.0)
+    if left := [_command(process)[:80] for process in started if tree.running(process)]:
+        fix = "End them in the environment's close. Under safevec they are ended with the worker."
+        return Finding("leftover processes", "warning", f"still running after close: {'; '.join(left)}", fix)
+    return Finding("leftover processes", "ok", "none")
+
+
+def _command(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
+def render(target: Target) -> Findings:
+    yield Begin("render")
+    env = target(render=True)
+    if env.render_mode is None:
+        yield Finding("render", "skipped", "the factory sets no render_mode")
+        return
+    env.reset(seed=0)
+    try:
+        frames = [env.render() for _ in _play(env, 3)]
+    except gymnasium.error.DependencyNotInstalled as error:
+        yield Finding("render", "warning", str(error), "Install that, if you need to render.")
+        return
+    shape = getattr(frames[-1], "shape", None)
+    if env.render_mode == "rgb_array" and (shape is None or len(shape) != 3):
+        yield Finding("render", "broken", f"returned {frames[-1]!r:.80}", "Return a height x width x 3 array.")
+    else:
+        yield Finding("render", "ok", f"{env.render_mode}{f', {shape}' if shape else ''}")
+    env.close()
+
+
+def two_copies(target: Target) -> Findings:
+    yield Begin("two copies at once")
+    from safevec import SafeVectorEnv
+
+    with SafeVectorEnv([target] * 2, max_consecutive_restarts=0, observation_mode="different") as envs:
+        envs.reset(seed=0)
+        for _ in range(5):
+            envs.step(envs.action_space.sample())
+    yield Finding("two copies at once", "ok", "in two processes")
+
+
+def same_seed(target: Target) -> Findings:
+    yield Begin("the same seed twice")
+    env, runs = target(), []
+    for _ in range(2):
+        first = encode(env.reset(seed=1)[0])  # a snapshot, since the environment may reuse its arrays
+        runs.append([first, *(encode(step[:4]) for step in _play(env, 30))])
+    env.close()
+    pairs = enumerate(zip(*runs, strict=False))
+    differs = next((at for at, (one, other) in pairs if not data_equivalence(decode(one), decode(other), True)), None)
+    if differs is None:
+        yield Finding("the same seed twice", "ok", "gives the same steps")
+    else:
+        fix = "Call super().reset(seed=seed), and draw only from self.np_random."
+        yield Finding("the same seed twice", "warning", f"the two runs differ at step {differs}", fix)
+
+
+def memory(target: Target) -> Findings:
+    yield Begin("memory growth")
+    env = target()
+    env.reset(seed=0)
+    sizes, steps = [], 0
+    for _ in range(3):  # the first stretch only fills caches
+        steps = sum(1 for _ in _play(env, 5000, 2.0))
+        env.reset()
+        gc.collect()
+        sizes.append(tree.resident_bytes(os.getpid()))
+    env.close()
+    growth = min(sizes[1] - sizes[0], sizes[2] - sizes[1])
+    detail = f"{growth / 2**20:+.1f} MiB in {steps} steps, at {sizes[-1] / 2**20:.0f} MiB"
+    if growth > _LEAK_BYTES:
+        fix = "Have workers replaced between episodes: max_memory= or recycle_after=."
+        yield Finding("memory growth", "warning", detail, fix)
+    else:
+        yield Finding("memory growth", "ok", detail)

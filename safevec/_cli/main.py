@@ -1,0 +1,62 @@
+"""The command line. Each command imports its own code, so that ``--help`` is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import safevec
+from safevec._errors import SafeVecError
+
+_ENV_HELP = "a Gymnasium id, module:factory or file.py:factory"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="safevec", description=safevec.__doc__)
+    parser.add_argument("--version", action="version", version=f"safevec {safevec.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    doctor = commands.add_parser("doctor", help="check this installation, an environment, or a script that crashes")
+    doctor.add_argument("env", nargs="?", metavar="ENV", help=_ENV_HELP)
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    doctor.add_argument("--timeout", type=_positive, default=120, help="seconds for each probe (default: 120)")
+    doctor.add_argument(
+        "--script", nargs=argparse.REMAINDER, help="run a script, with its arguments, and explain a fatal signal"
+    )
+
+    bench = commands.add_parser("bench", help="find the fastest n_workers for an environment")
+    bench.add_argument("env", metavar="ENV", help=_ENV_HELP)
+    bench.add_argument("--n-envs", type=_positive, default=8, help="default: 8")
+    bench.add_argument("--rounds", type=_positive, default=5, help="of half a second for each choice (default: 5)")
+
+    demo = commands.add_parser("demo", help="train PPO on CartPole while workers segfault")
+    demo.add_argument("--steps", type=_positive, default=60_000, help="default: 60000")
+    demo.add_argument("--seed", type=_positive, default=1, help="default: 1")
+    demo.add_argument("--no-faults", action="store_true", help="leave the segfaults out")
+
+    crashes = commands.add_parser("crashes", help="summarise a crash log by cause")
+    crashes.add_argument("log", metavar="LOG")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 if all is well, 1 if something was found broken, 2 if the command was mistaken."""
+    arguments = _parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return import_module(f"safevec._cli.{arguments.command}").run(arguments)
+    except SafeVecError as error:
+        print(f"safevec: {error}", file=sys.stderr)
+        return 1 if hasattr(error, "report") else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # piped into `head`
+        sys.stdout = None
+        return 0

@@ -1,0 +1,35 @@
+"""The native libraries in a process, and what they say about a crash."""
+
+import os
+import re
+from collections.abc import Iterable
+
+_OPENMP = re.compile(r"^(libiomp5|libomp|libgomp|vcomp)", re.IGNORECASE)
+_NOTABLE = re.compile(
+    r"omp|mkl|blas|libtorch|libcud|nvidia|libE?GL|mesa|gallium|glfw|SDL|mujoco|grpc|cv2|Qt|tensorflow|jaxlib",
+    re.IGNORECASE,
+)
+
+
+def is_library(path: str) -> bool:
+    return bool(re.search(r"\.(so(\.\d+)*|dylib|dll|pyd)$", path))
+
+
+def openmp_runtimes(paths: Iterable[str]) -> list[str]:
+    return sorted({path for path in paths if _OPENMP.match(os.path.basename(path))})
+
+
+def runtimes_clash(runtimes: list[str]) -> bool:
+    """Copies of GNU's runtime get along. Intel's and LLVM's abort beside each other, and are unsafe beside GNU's."""
+    return len(runtimes) > 1 and not all("gomp" in os.path.basename(path) for path in runtimes)
+
+
+def notable(paths: Iterable[str]) -> list[str]:
+    """The usual suspects, and whatever does not come from the system or an installed package."""
+    usual_places = ("-packages", "lib-dynload", "/usr/lib", "/lib/", "/System/", "\\Windows\\")
+    return sorted(
+        path
+        for path in set(paths)
+        if "lib-dynload" not in path
+        and (_NOTABLE.search(os.path.basename(path)) or not any(place in path for place in usual_places))
+    )
