@@ -19,7 +19,7 @@ lint: $(VENV)/.dev  ## ruff and mypy
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity  ## ViZDoom, SUMO, Unity's client, MuJoCo
+test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity $(VENV)/.openmp  ## ViZDoom, SUMO, Unity, MuJoCo, OpenMP
 	$(BIN)/pytest -q -m simulators
 
 test-ray: $(VENV)/.dev $(VENV)/.ray  ## a two-node Ray cluster, in a network namespace with loopback alone
@@ -52,6 +52,11 @@ $(VENV)/.dev $(VENV)/.bench $(VENV)/.simulators $(VENV)/.ray: $(VENV)/.%: $(VENV
 # mlagents-envs pins old versions of Python, numpy and protobuf, so it gets a folder of its own.
 $(VENV)/.unity: $(VENV)/.core
 	$(BIN)/pip install -q --upgrade --target $(VENV)/unity --no-deps --ignore-requires-python \
-		mlagents-envs==1.1.0 protobuf==3.20.3
+		mlagents-envs==1.1.0 protobuf==3.20.3 pettingzoo==1.15.0
 	$(BIN)/pip install -q grpcio pyyaml
+	touch $@
+
+# Intel's OpenMP runtime, out of everyone's way, for the doctor's test of a real clash.
+$(VENV)/.openmp: $(VENV)/.core
+	$(BIN)/pip install -q --prefix $(VENV)/openmp --no-deps --ignore-installed intel-openmp
 	touch $@

@@ -80,6 +80,6 @@ def _say_if_still_running(process: subprocess.Popen[bytes]) -> None:
 
 def _loaded(log: Path) -> list[str]:
     with contextlib.suppress(OSError):
-        paths = re.findall(r"(?:calling init: |^dyld\S* .*?)(/.*)$", log.read_text(errors="replace"), re.MULTILINE)
+        paths = re.findall(r"(?:calling init: |^dyld\S* [^/]*)(.+)$", log.read_text(errors="replace"), re.MULTILINE)
         return sorted({os.path.realpath(path) for path in paths if native.is_library(path)})
     return []

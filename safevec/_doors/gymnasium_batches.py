@@ -16,7 +16,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, concaten
 from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.casting import untensor
 from safevec._transport.layout import Leaf, leaf_space
-from safevec._transport.messages import Description, Ended
+from safevec._transport.messages import CRASH_MARKER, Description, Ended
 
 Infos = dict[int, dict[str, Any]]
 
@@ -117,6 +117,9 @@ def batch_infos(count: int, infos: Infos, reset_infos: Infos, ended: Sequence[En
         if len(infos) == count and (uniform := _batch_uniform([infos[env] for env in range(count)])):
             return uniform
     finals = {last.env: {"final_obs": last.observation, "final_info": last.info} for last in ended}
+    for last in ended:
+        if CRASH_MARKER in last.info:  # where the other modes have it, too
+            finals[last.env][CRASH_MARKER] = True
     batcher: Any = _InfoBatcher(count)
     batch: dict[str, Any] = {}
     for env in sorted({*infos, *reset_infos, *finals}):

@@ -89,4 +89,5 @@ def _checked_column(leaf: Leaf, column: Any, count: int, envs: Sequence[int] | N
 
 
 def _is_numpy(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.number | np.bool_)
+    """Whether a row of an array would be of the same type."""
+    return isinstance(value, np.number | np.bool_) or (type(value) is np.ndarray and value.ndim > 0)

@@ -37,10 +37,10 @@ class LocalLink:
         self._remains: Remains | None = None
 
     def send(self, number: int, request: Request) -> None:
-        silent = request.lockstep and self.channel.ordered
-        if silent:
-            self._backend.silent.append(self)
-        self.channel.send(number, request.kind, request.payload, not silent)
+        channel = self.channel
+        silent = request.lockstep and channel.ordered
+        if channel.send(number, request.kind, request.payload, not silent) or silent:
+            self._backend.silent[self] = channel
 
     def progress(self) -> Progress:
         words = self.process.blackbox.words
@@ -84,7 +84,7 @@ class LocalBackend:
         self.readiness = Readiness()
         self._surroundings, self._placement = surroundings, placement
         self._links: dict[int, LocalLink] = {}
-        self.silent: list[LocalLink] = []  # asked, and not to ring when they answer
+        self.silent: dict[LocalLink, ParentChannel] = {}  # asked, and not to ring when they answer
         self._spinner = Spinner() if may_spin(placement.workers) else None
         self._next_roll_call = 0.0
 
@@ -108,16 +108,16 @@ class LocalBackend:
         silent = self.silent
         while silent:
             # The last to be asked is likely the last to answer, so one wake-up serves for all.
-            channel = silent[-1].channel
+            link, channel = silent.popitem()
             if channel.words[REPLY] == channel.seen:
                 spun = seconds and self._spinner and self._spinner.until_changed(channel.words, REPLY, channel.seen)
                 if not spun and channel.ask_for_bell():
+                    silent[link] = channel
                     break
             if reply := channel.receive():
-                events.append((silent[-1], reply))
-            silent.pop()
+                events.append((link, reply))
         if silent or not events:
-            self._listen(0 if events and not silent else seconds, events)
+            self._listen(seconds, events)
         if time.monotonic() >= self._next_roll_call:
             self._call_the_roll(events)
         return events
@@ -130,12 +130,11 @@ class LocalBackend:
                 # A last reply counts, and the death shows again in the next wait.
                 if event := link.channel.receive() or (None if alive or link in answered else link.remains()):
                     events.append((link, event))
-        for link in self.silent:
-            if reply := link.channel.receive():
+                    self.silent.pop(link, None)
+        for link, channel in list(self.silent.items()):
+            if reply := channel.receive():
                 events.append((link, reply))
-        if self.silent:
-            answered = {link for link, _ in events}
-            self.silent[:] = [link for link in self.silent if link not in answered]
+                del self.silent[link]
 
     def _call_the_roll(self, events: Events) -> None:
         """Find replies whose bell an interrupt swallowed, and deaths whose socket some fork holds open."""
@@ -148,9 +147,10 @@ class LocalBackend:
                 exited = link.process.has_exited()
                 if event := link.channel.receive() or (link.remains() if exited else None):
                     events.append((link, event))
+                    self.silent.pop(link, None)
 
     def forget(self, link: LocalLink) -> None:
-        self.silent[:] = [other for other in self.silent if other is not link]
+        self.silent.pop(link, None)
         if self._links.get(link.fd) is link:
             del self._links[link.fd]
             self.readiness.remove(link.fd)

@@ -49,7 +49,7 @@ def plan_script(rerun_main: bool | str) -> tuple[dict[str, str] | None, list[str
 def _read(main: Any, path: str | None) -> list[tuple[str, Findings]]:
     if path is not None:
         sources = {path: "".join(linecache.getlines(path))}
-    elif "-c" in sys.orig_argv[:-1] and sys.argv[:1] == ["-c"]:
+    elif "_ih" not in vars(main) and "-c" in sys.orig_argv[:-1] and sys.argv[:1] == ["-c"]:
         sources = {"<string>": sys.orig_argv[sys.orig_argv.index("-c") + 1]}
     else:  # IPython keeps the cells that have run; a prompt and stdin keep nothing
         cells = [cell for cell in vars(main).get("_ih", ()) if _parses(cell)]

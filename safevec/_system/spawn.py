@@ -83,6 +83,11 @@ def spawn_with_prelude(
 
 def spawn_portably(target: Callable[[], None], surroundings: Surroundings) -> Spawned:
     """Any system: ``multiprocess``'s own launcher, with its inputs swapped while it runs."""
+    if sys.platform != "win32":
+        from multiprocess import resource_tracker
+
+        # Now, or it would inherit the worker's marker and be ended with that worker.
+        resource_tracker.ensure_running()
     with _patching, _environ(surroundings.environ):
         spawn.get_preparation_data = lambda name: _without_main(surroundings)
         try:

@@ -91,7 +91,8 @@ class ParentChannel(_End):
         self.seen = 0  # the word of the last reply that was taken
         self.words[_RING_WORKER] = 1
 
-    def send(self, number: int, kind: int, payload: bytes, ring_back: bool) -> None:
+    def send(self, number: int, kind: int, payload: bytes, ring_back: bool) -> bool:
+        """True if this repeats a request whose reply is there already: an interrupt lost it, and its bell."""
         words, word = self.words, number << _KIND_BITS | kind
         words[_RING_PARENT] = ring_back
         if words[_REQUEST] != word:
@@ -101,11 +102,13 @@ class ParentChannel(_End):
             else:
                 self._write(0, payload)
             words[_REQUEST] = word
-        elif words[REPLY] >> _KIND_BITS == number:  # a repeat after an interrupt, which lost the reply
+        elif words[REPLY] >> _KIND_BITS == number:
             self.seen = 0
+            return True
         with self._fence:
             if words[_RING_WORKER]:
                 self._ring()
+        return False
 
     def send_close(self) -> None:
         self.words[_RING_PARENT] = self.words[_CLOSING] = 1

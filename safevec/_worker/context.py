@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from safevec._system.ports import lease_ports
 
@@ -36,6 +37,13 @@ class PortLease:
             else:
                 self._announce(first)
         return self._ports
+
+    def __deepcopy__(self, memo: dict) -> "PortLease":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An environment that keeps its context can still be pickled. The lease stays here."""
+        return PortLease, (self.base, self._start, self._count), {"_ports": self._ports}
 
     def __del__(self) -> None:
         self._held.close()

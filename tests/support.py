@@ -1,0 +1,155 @@
+"""What many tests need."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+from hypothesis import strategies as st
+
+from safevec._system.tree import running
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.01)
+    return result
+
+
+def alive(pid):
+    try:
+        return running(psutil.Process(pid))
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill_and_wait(pid):
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not alive(pid))
+
+
+def environ(**more):
+    return {**os.environ, "PYTHONPATH": str(ROOT), **more}
+
+
+def write_script(folder, source, name="train.py"):
+    (folder / name).write_text(textwrap.dedent(source), encoding="utf-8")
+    return folder / name
+
+
+def run_python(folder, *arguments, expect=0, timeout=110, **settings):
+    settings.setdefault("env", environ())
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True, timeout=timeout, **settings
+    )
+    assert done.returncode == expect, f"{done.stdout}\n{done.stderr}"
+    return done
+
+
+def run_script(folder, source, **settings):
+    return run_python(folder, write_script(folder, source), **settings)
+
+
+@contextmanager
+def started_script(folder, source, **more_environ):
+    process = subprocess.Popen(
+        [sys.executable, write_script(folder, source)],
+        cwd=folder,
+        env=environ(**more_environ),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+        for stream in (process.stdin, process.stdout, process.stderr):
+            stream.close()
+
+
+@contextmanager
+def interrupt_after(seconds):
+    """A real ``KeyboardInterrupt``, between whichever two lines are running then."""
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
+    try:
+        timer.start()
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+def assert_same(ours, theirs):
+    """Equal in value, type and dtype."""
+    assert type(ours) is type(theirs), (ours, theirs)
+    if isinstance(ours, dict):
+        assert ours.keys() == theirs.keys()
+        for key in ours:
+            assert_same(ours[key], theirs[key])
+    elif isinstance(ours, tuple | list) or (isinstance(ours, np.ndarray) and ours.dtype == object):
+        for one, other in zip(ours, theirs, strict=True):
+            assert_same(one, other)
+    elif isinstance(ours, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    else:
+        assert ours == theirs
+
+
+_shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
+_dtypes = st.sampled_from([np.float32, np.float64, np.float16, np.uint8, np.int16, np.int64])
+fixed_spaces = st.one_of(
+    st.builds(lambda shape, dtype: spaces.Box(0, 100, shape, dtype), _shapes, _dtypes),
+    st.builds(lambda n, start: spaces.Discrete(n, start=start), st.integers(1, 5), st.integers(-2, 2)),
+    st.builds(spaces.MultiDiscrete, st.sampled_from([[2, 3], [[2, 3], [4, 5]]])),
+    st.builds(spaces.MultiBinary, st.sampled_from([3, [2, 2]])),
+)
+LOOSE_SPACES = {
+    "text": spaces.Text(6),
+    "graph": spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
+    "sequence": spaces.Sequence(spaces.Discrete(3)),
+    "one_of": spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+}
+
+
+def containers_of(parts):
+    return st.one_of(
+        st.lists(parts, min_size=1, max_size=3).map(spaces.Tuple),
+        st.dictionaries(st.sampled_from("abc"), parts, min_size=1).map(spaces.Dict),
+    )
+
+
+any_spaces = st.recursive(fixed_spaces | st.sampled_from(list(LOOSE_SPACES.values())), containers_of, max_leaves=5)
+
+
+def code_blocks(page):
+    """The page's runnable Python examples, each with the heading above it."""
+    heading, blocks = "", []
+    for found in re.finditer(r"^#+ ([^\n]*)|^(<!-- not run -->\n)?```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+        heading = found[1] or heading
+        if found[3] == "python" and not found[2]:
+            blocks.append((heading, found[4]))
+    return blocks
+
+
+def recipe(page, heading):
+    """What an example defines, as if it stood in the user's script."""
+    names = {"__name__": "__main__"}
+    exec(compile(dict(code_blocks(ROOT / "docs" / page))[heading], page, "exec"), names)
+    return names

@@ -1,0 +1,156 @@
+import gc
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from safevec import SafeVectorEnv
+from tests.envs import Counter, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
+from tests.support import alive, kill_and_wait, run_script, started_script, wait_until
+
+HANGING_TRAINER = """
+    from safevec import SafeVectorEnv
+    from tests.envs import Fault, WithSimulator
+
+    envs = SafeVectorEnv([lambda: WithSimulator(Fault("hang", "step", envs=(0,)))] * 2)
+    envs.reset()
+    print(*envs.pids, *envs.get_attr("simulator"), flush=True)
+    envs.step([0, 0])
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=["kill -9", "Ctrl-C"])
+def test_a_trainers_end_takes_hung_workers_and_their_simulators_along(tmp_path, either_system, ending):
+    (tmp_path / "tmp").mkdir()
+    with started_script(tmp_path, HANGING_TRAINER, TMPDIR=str(tmp_path / "tmp")) as trainer:
+        pids = list(map(int, trainer.stdout.readline().split()))
+        assert trainer.stderr.readline() == "last words\n"
+        pids += [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
+        os.killpg(trainer.pid, ending)
+        wait_until(lambda: not any(map(alive, pids)), 10)
+        assert trainer.stderr.read().count("Traceback") == (ending == signal.SIGINT)
+    assert not list((tmp_path / "tmp").iterdir())
+
+
+def test_exit_without_close_closes_the_environments(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import os, pathlib
+        from safevec import SafeVectorEnv
+        from tests.envs import Scripted
+
+        envs = SafeVectorEnv([lambda: Scripted(close=pathlib.Path("closed").touch)])
+        if os.fork() == 0:
+            raise SystemExit  # a fork's exit must leave the workers alone
+        os.wait()
+        envs.reset()
+        assert not os.path.exists("closed") and not envs.crashes
+        """,
+    )
+    assert (tmp_path / "closed").exists()
+
+
+def test_dropping_environments_in_a_loop_leaks_nothing(either_system):
+    def use_and_drop():
+        envs = SafeVectorEnv([Counter])
+        envs.reset()
+        return envs.pids[0]
+
+    use_and_drop()
+    gc.collect()
+    before = psutil.Process().num_fds()
+    pids = [use_and_drop() for _ in range(3)]
+    assert not any(map(alive, pids))
+    gc.collect()
+    assert psutil.Process().num_fds() <= before
+
+
+def test_what_a_worker_started_dies_with_it_and_nothing_else_does(either_system):
+    bystander = subprocess.Popen(["sleep", "600"])
+    try:
+        with SafeVectorEnv([lambda: WithSimulator(clean_environ=either_system == "linux")] * 2) as envs:
+            first, neighbours = envs.get_attr("simulator")
+            kill_and_wait(envs.pids[0])
+            second = envs.get_attr("simulator")[0]
+            assert (alive(first), alive(neighbours), alive(second)) == (False, True, True)
+        assert not alive(second) and not alive(neighbours)
+        assert bystander.poll() is None
+    finally:
+        bystander.kill()
+        bystander.wait()
+
+
+def test_a_killed_keeper_is_a_crash_like_any_other():
+    with SafeVectorEnv([WithSimulator]) as envs:
+        envs.reset()
+        (simulator,), worker = envs.get_attr("simulator"), envs.pids[0]
+        kill_and_wait(psutil.Process(worker).ppid())
+        wait_until(lambda: not alive(worker))
+        assert envs.step([0])[4]["safevec.crash"][0]
+        assert not alive(simulator)
+
+
+def test_a_death_is_seen_though_a_fork_holds_the_socket(either_system):
+    def fork_and_die(action):
+        if os.fork() == 0:
+            time.sleep(600)
+        os.abort()
+
+    with SafeVectorEnv([lambda: Scripted(step=fork_and_die)]) as envs:
+        envs.reset()
+        assert envs.step([0])[3][0]
+        assert envs.crashes[0].cause == "SIGABRT"
+
+
+def test_all_workers_are_asked_to_close_at_once(tmp_path):
+    def meet(index):
+        (tmp_path / str(index)).touch()
+        wait_for_file(tmp_path / str(1 - index))
+        (tmp_path / f"met {index}").touch()
+
+    envs = SafeVectorEnv([lambda index=index: Scripted(close=lambda: meet(index)) for index in range(2)])
+    envs.close()
+    envs.close()
+    assert len(list(tmp_path.glob("met *"))) == 2 and envs.closed and envs.pids == [None, None]
+
+
+def test_a_close_that_hangs_warns_and_is_killed():
+    envs = SafeVectorEnv([lambda: Scripted(close=hang_holding_the_gil)], close_timeout=0.2)
+    pid = envs.pids[0]
+    with pytest.warns(UserWarning, match="environment 0 did not close in time.*close_timeout"):
+        envs.close()
+    assert not alive(pid)
+
+
+def test_a_worker_busy_with_an_abandoned_call_does_not_hold_up_close(tmp_path):
+    envs = SafeVectorEnv([lambda: Gated(tmp_path / "never")], close_timeout=None)
+    envs.reset()
+    pid = envs.pids[0]
+    envs.step_async([1])
+    with pytest.warns(UserWarning, match="pending call"):
+        envs.close()
+    assert not alive(pid) and not envs.crashes
+
+
+def test_an_exception_in_close_is_raised_after_everything_has_ended():
+    envs = SafeVectorEnv([lambda: Counter(Fault("bug", "close"))] * 2)
+    pids = envs.pids
+    with pytest.raises(KeyError, match="missing"):
+        envs.close()
+    assert not any(map(alive, pids))
+
+
+def test_idle_workers_sleep():
+    with SafeVectorEnv([Counter] * 2) as envs:
+        envs.reset()
+        for _ in range(50):
+            envs.step([0, 0])
+        workers = [psutil.Process(pid) for pid in envs.pids]
+        wait_until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
+        switches = [worker.num_ctx_switches() for worker in workers]
+        SafeVectorEnv([Counter]).close()  # something that takes a while
+        assert [worker.num_ctx_switches() for worker in workers] == switches
