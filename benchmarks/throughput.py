@@ -33,7 +33,7 @@ def busy_cores():
             hog.wait()
 
 
-def measure(rows=ROWS, only=None, rounds=9, seconds=0.7, busy=False):
+def measure(rows=ROWS, only=None, rounds=15, seconds=0.25, busy=False):
     results = {}
     for row in rows:
         work, count = row.split(":")
@@ -65,7 +65,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=ROWS, help="such as cartpole:8")
     parser.add_argument("--only", nargs="+", choices=list(CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=0.7)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=0.25)
     parser.add_argument("--busy", action="store_true", help="with a busy process on every core")
     measure(**vars(parser.parse_args()))

@@ -28,6 +28,26 @@ class Frames(gymnasium.Env):
         self.frame.flat[0] = self.steps
         return self.frame, 0.0, False, self.steps == 200, {}
 
+    def action_masks(self):
+        return np.ones(2, bool)
+
+
+class Stamped(gymnasium.Env):
+    """Fills its frame with one number, which follows from the last, so that a torn or stale frame shows."""
+
+    observation_space = spaces.Box(0, 2**31 - 1, (256, 256), np.int32)
+    action_space = spaces.Discrete(2)
+    LENGTH = 7
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.frame = np.full((256, 256), 100 * self.np_random.integers(1, 10**7), np.int32)
+        return self.frame, {}
+
+    def step(self, action):
+        self.frame += 1
+        return self.frame, 1.0, bool(self.frame[0, 0] % 100 == self.LENGTH), False, {}
+
 
 class Waiting(gymnasium.Wrapper):
     """Waits in some of its steps, as a simulator in another process makes its client do."""

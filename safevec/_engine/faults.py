@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from safevec._engine.backend import Remains
+from safevec._engine.hints import hint_from_text
 from safevec._engine.policy import Cause
 from safevec._errors import SafeVecError
 from safevec._transport.codec import decode
@@ -87,6 +88,8 @@ def users_error(failure: Failure, where: str) -> BaseException:
     error.__cause__ = WorkerTraceback(f"in {where}:\n{failure.traceback.rstrip()}")
     if hasattr(error, "add_note") and not isinstance(error, SafeVecError):
         error.add_note(f"(raised in {where}; its traceback is above)")
+        if hint := hint_from_text(failure.text):
+            error.add_note(f"hint: {hint}")
     return error
 
 

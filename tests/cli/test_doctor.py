@@ -6,7 +6,6 @@ from safevec._cli.system_probes import bad_mixes
 from tests.cli.support import findings, safevec
 from tests.support import write_script
 
-
 INTEL_OPENMP = f"{sys.prefix}/openmp/lib/libiomp5.so"
 
 

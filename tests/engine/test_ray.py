@@ -3,7 +3,6 @@
 import functools
 import os
 import socket
-import sys
 
 import gymnasium
 import numpy as np
@@ -85,7 +84,12 @@ def test_crashes_are_recovered_and_reported_as_they_are_locally(cluster, kind):
         faults = Fault(kind, "step", 2), Fault(kind, "reset", 2, lives=(1,))
         factory = lambda faults=faults: (env_context().port, Counter(*faults))[1]  # noqa: E731
         with SafeSubprocVecEnv([factory] * 2, backend=backend, seed=0, step_timeout=2) as venv:
-            runs.append([venv.reset(), *([*step[:3], [dict(i) for i in step[3]]] for step in map(venv.step, np.zeros((9, 2), int)))])
+            runs.append(
+                [
+                    venv.reset(),
+                    *([*step[:3], [dict(i) for i in step[3]]] for step in map(venv.step, np.zeros((9, 2), int))),
+                ]
+            )
     assert_same(*runs)
     assert [report.operation for report in venv.crashes] == ["step", "autoreset"]
     report = venv.crashes[0]

@@ -60,11 +60,15 @@ def test_sumo(tmp_path):
     assert report.cause.startswith("FatalTraCIError") and None not in report.new_ports != report.old_ports
 
 
-@pytest.mark.parametrize(("fault", "cause"), [(signal.SIGABRT, "UnityEnvironmentException"), (signal.SIGSTOP, "time-out")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(signal.SIGABRT, "UnityEnvironmentException"), (signal.SIGSTOP, "time-out")]
+)
 def test_unity(fault, cause, tmp_path, monkeypatch):
     client = f"{sys.prefix}/unity"
     player = tmp_path / "Player.x86_64"
-    player.write_text(f'#!/bin/sh\nPYTHONPATH={client} exec {sys.executable} {Path(__file__).parent}/unity_player.py "$@"')
+    player.write_text(
+        f'#!/bin/sh\nPYTHONPATH={client} exec {sys.executable} {Path(__file__).parent}/unity_player.py "$@"'
+    )
     player.chmod(0o755)
     monkeypatch.syspath_prepend(client)
     factory = functools.partial(recipe("simulators.md", "Unity")["make_unity"], str(player))
@@ -95,6 +99,6 @@ def test_mujoco_without_an_off_screen_setting_is_explained(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     with recipe("simulators.md", "MuJoCo with no display")["make_cheetahs"]("glfw") as venv:
         venv.reset()
-        with pytest.warns(UserWarning, match="turned off"):
-            assert not venv.render().any()
-        assert "MUJOCO_GL" in venv.crashes[0].hint and venv.step(np.zeros((2, 6)))[2].all()
+        with pytest.raises(Exception, match="hint: There is no display.*MUJOCO_GL"):
+            venv.render()
+        assert not venv.step(np.zeros((2, 6)))[2].any()

@@ -1,0 +1,40 @@
+"""The examples in the README, the docs and examples/ run as written."""
+
+import dataclasses
+import re
+
+import pytest
+
+import safevec
+from safevec._engine.options import Options
+from tests.support import ROOT, code_blocks, run_python, run_script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Ray's example and the simulators' recipes run with the tests that have those.
+RUN_HERE = [page for page in PAGES if code_blocks(page) and page.name != "ray.md"]
+
+
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order_as_one_script(page, tmp_path):
+    done = run_script(tmp_path, "\n".join(code for _, code in code_blocks(page)))
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["ppo_through_crashes", "policy_gradient"])
+def test_an_example_learns(name, tmp_path):
+    output = run_python(tmp_path, ROOT / "examples" / f"{name}.py").stdout
+    assert max(map(int, re.findall(r"mean return (\d+)", output))) > 100  # random actions score 22
+
+
+def test_the_reference_has_every_public_name_option_and_field():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    fields = [
+        field.name for cls in (Options, safevec.CrashReport, safevec.Episode) for field in dataclasses.fields(cls)
+    ]
+    assert [name for name in (*safevec.__all__, *fields) if f"`{name}" not in reference] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
