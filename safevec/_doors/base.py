@@ -1,7 +1,7 @@
 """What every door has."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,9 +15,12 @@ class Door:
     _supervisor: Supervisor
 
     @contextmanager
-    def _starting(self, supervisor: Supervisor) -> Iterator[None]:
+    def _starting(self, supervisor: Supervisor, factories: Sequence[Any]) -> Iterator[None]:
         """Own the workers from now on: until ``close``, garbage collection, exit, or a failure in here."""
         self._supervisor = supervisor
+        # They own the events and queues that a restart needs. In the supervisor, which the finalizer holds,
+        # a bound method would keep this door's owner, and so this door, alive for ever.
+        self._factories = factories
         self._finalizer = weakref.finalize(self, supervisor.close, quietly=True)
         try:
             yield

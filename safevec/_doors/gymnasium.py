@@ -82,7 +82,7 @@ class SafeVectorEnv(Door, VectorEnv):
         parsed = Options.parse({**options, "copy": copy}, ("batch_size", "device", "autoreset_mode"))
         mode = Autoreset(self.autoreset_mode.value)
         self._environments = Environments(self.env_fns, parsed, mode, self.max_concurrency)
-        with self._starting(self._environments.supervisor):
+        with self._starting(self._environments.supervisor, self.env_fns):
             self._start()
 
     def _start(self) -> None:

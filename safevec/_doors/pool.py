@@ -42,7 +42,7 @@ class EpisodePool(Door):
         factories = checked_factories([env_fn]) * (count_workers(parsed) or 1)
         self._next_seed = secrets.randbits(30) if parsed.seed is None else parsed.seed
         self._tasks = TaskPool(factories, replace(parsed, n_workers=None))
-        with self._starting(self._tasks.supervisor):
+        with self._starting(self._tasks.supervisor, factories):
             self._supervisor.start()
 
     def collect(

@@ -39,11 +39,12 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
     ) -> None:
         if start_method is not None:
             multiprocessing.get_context(start_method)
-        self._environments = Environments(checked_factories(env_fns), Options.parse(options), Autoreset.SAME_STEP)
+        factories = checked_factories(env_fns)
+        self._environments = Environments(factories, Options.parse(options), Autoreset.SAME_STEP)
         self.waiting = False
         self._all = tuple(range(self._environments.count))
         self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
-        with self._starting(self._environments.supervisor):
+        with self._starting(self._environments.supervisor, factories):
             descriptions = self._supervisor.start()
             _require_same_shapes(descriptions)
             first = descriptions[0]

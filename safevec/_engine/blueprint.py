@@ -47,10 +47,9 @@ class Blueprint:
         refuse_if_rerunning()
         self.surroundings = Surroundings.capture()
         self._options = options
-        self._factories = factories  # they own the descriptors that workers inherit
         self._early_imports: dict[str, None] = {}
         with as_if_spawning() as fds:
-            self._encoded = self._encode_factories(groups)
+            self._encoded = self._encode_factories(factories, groups)
         self.placement = Placement(len(groups), len(groups[0]), fds)
         rerun, imports = plan_script(options.rerun_main)
         spin = options.backend == "local" and may_spin(len(groups))
@@ -93,22 +92,22 @@ class Blueprint:
         )
         return Request(build, encode(build))
 
-    def _encode_factories(self, groups: list[range]) -> list[bytes]:
+    def _encode_factories(self, factories: Sequence[Factory], groups: list[range]) -> list[bytes]:
         """One pickle for each worker, so that neighbours share what they would share in one process."""
         known: dict[tuple[int, ...], bytes] = {}
-        keys = [tuple(id(self._factories[index]) for index in group) for group in groups]
+        keys = [tuple(id(factories[index]) for index in group) for group in groups]
         for key, group in zip(keys, groups, strict=True):
             if key not in known:
-                known[key] = self._encode(group)
+                known[key] = self._encode(factories, group)
         return [known[key] for key in keys]
 
-    def _encode(self, group: range) -> bytes:
+    def _encode(self, factories: Sequence[Factory], group: range) -> bytes:
         try:
-            factories = [self._factories[index] for index in group]
-            return encode(factories, refresh=True, reducers=spawning_reducers(), modules=self._early_imports)
+            own = [factories[index] for index in group]
+            return encode(own, refresh=True, reducers=spawning_reducers(), modules=self._early_imports)
         except Exception as error:
             for index in group if len(group) > 1 else ():
-                self._encode(range(index, index + 1))
+                self._encode(factories, range(index, index + 1))
             raise BadTypeError(
                 f"environment {group[0]}: its factory cannot be pickled ({error}). It captures something that "
                 "lives only in this process, such as a running environment. Create that inside the factory: "

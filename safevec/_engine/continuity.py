@@ -20,6 +20,7 @@ class Continuity:
         self._reset_infos: dict[int, Info] = {}
         self._final_infos: dict[int, Info] = {}
         self._owed: dict[int, Ended] = {}  # real last steps that are not delivered yet
+        self._reward_owed: dict[Seat, float] = {}  # for a step that must be invented
         self.has_leftovers = False  # if not, a step that brings no records need not be noted
 
     def note(self, envs: Sequence[int], results: Results | None, ended: Sequence[Ended], stepped: bool) -> None:
@@ -39,7 +40,8 @@ class Continuity:
                 self._store.loose[env] = parts
         self.has_leftovers = bool(self._owed or self._step_infos)
 
-    def salvage(self, records: list[Any], crashed: bool) -> None:
+    def salvage(self, seat: Seat, records: list[Any], crashed: bool) -> None:
+        self._reward_owed[seat] = self._crash_reward if crashed else 0.0
         for record in records:
             if type(record) is Ended:
                 marker = {CRASH_MARKER: True} if crashed else {}
@@ -54,7 +56,7 @@ class Continuity:
         observation, done = self._store.last_good(seat, env)
         if done and self._autoreset is Autoreset.NEXT_STEP:
             return Revival(None, ever_reset=True)
-        invented = Ended(env, observation, self._crash_reward, False, True, self._crash_info(env))
+        invented = Ended(env, observation, self._reward_owed[seat], False, True, self._crash_info(env))
         return Revival(invented, ever_reset=True)
 
     def _crash_info(self, env: int) -> Info:

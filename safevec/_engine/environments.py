@@ -72,7 +72,7 @@ class Environments:
 
     def interrupted(self, seat: Seat, fault: Fault | None, records: list[Any]) -> dict[str, Any]:
         if self._attached:
-            self.continuity.salvage(records, crashed=fault is not None)
+            self.continuity.salvage(seat, records, crashed=fault is not None)
         if fault is None or fault.position is None or not seat.work:
             return {}
         culprit, request = seat.envs[fault.position], seat.work[0]

@@ -1,6 +1,7 @@
 """Reads the user's script to find what a worker would miss by not running it. Pure: source in, findings out."""
 
 import ast
+import builtins
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -64,6 +65,7 @@ class _Reader:
         self.findings = Findings()
         self._origins: dict[str, str] = {}  # a name in the script -> the dotted path that it stands for
         self._functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+        self._own = {*dir(builtins), *filter(None, map(_name_bound_by, ast.walk(tree)))}
         registered = {
             id(argument)
             for node in ast.walk(tree)
@@ -81,6 +83,8 @@ class _Reader:
                 bare_calls.add(node.value)
             elif isinstance(node, ast.Assign) and (origin := self._path(node.value)):
                 self._origins.update({name.id: origin for name in node.targets if isinstance(name, ast.Name)})
+            elif isinstance(node, ast.AnnAssign) and node.value and (origin := self._path(node.value)):
+                self._origins[ast.unparse(node.target)] = origin
             elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
                 self._note(node, self._path(node), certain=True, guarded=guarded)
             elif isinstance(node, ast.Call):
@@ -109,7 +113,12 @@ class _Reader:
         if name in ("setattr", "delattr") and call.args:
             self._note(call, self._path(call.args[0]), certain=True, guarded=guarded)
         elif name in self._functions:
-            self.read(self._functions.pop(name).body, guarded)
+            function, outside = self._functions.pop(name), dict(self._origins)
+            passed = [*zip((each.arg for each in function.args.args), call.args, strict=False)]
+            passed += [(keyword.arg or "", keyword.value) for keyword in call.keywords]
+            self._origins.update({key: path for key, value in passed if (path := self._path(value))})
+            self.read(function.body, guarded)
+            self._origins = outside
         elif path := self._path(call.func):
             foreign = _package(path) not in _FAMILIAR
             if bare or foreign:
@@ -124,7 +133,9 @@ class _Reader:
     def _path(self, node: ast.expr) -> str | None:
         """The dotted path of something that was imported, or that lies inside such a thing."""
         if isinstance(node, ast.Name):
-            return self._origins.get(node.id)
+            if node.id in self._origins or node.id in self._own or "*" not in self._origins:
+                return self._origins.get(node.id)
+            return self._origins["*"].replace("*", node.id)
         if isinstance(node, ast.Subscript):
             return self._path(node.value)
         if isinstance(node, ast.Attribute) and (parent := self._path(node.value)):
@@ -140,6 +151,12 @@ def _executed(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.AST]:
             yield from _executed(list[ast.AST](node.decorator_list))
         elif not isinstance(node, _DEFINITIONS):
             yield from _executed(list(ast.iter_child_nodes(node)))
+
+
+def _name_bound_by(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return node.id
+    return node.arg if isinstance(node, ast.arg) else getattr(node, "name", None)
 
 
 def _is_guard(test: ast.expr) -> bool:

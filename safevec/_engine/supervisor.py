@@ -83,12 +83,16 @@ class Supervisor:
     def pump(self, seconds: float = 1.0) -> None:
         """Wait for something to happen, at most ``seconds``, and deal with it."""
         until_check = self._next_check - time.monotonic()
-        if until_check > 0:
-            self._dispatcher.pump(until_check if until_check < seconds else seconds)
-        else:
-            self._dispatcher.pump(0)  # first, so that no reply is taken for a hang
-            with uninterrupted():
-                self._check(time.monotonic())
+        try:
+            if until_check > 0:
+                self._dispatcher.pump(until_check if until_check < seconds else seconds)
+            else:
+                self._dispatcher.pump(0)  # first, so that no reply is taken for a hang
+                with uninterrupted():
+                    self._check(time.monotonic())
+        except (OSError, ValueError):
+            self.require_open("go on")  # a signal handler may have closed us in mid-wait
+            raise
         if self._recovery.fatal is not None and not self.closed:
             self.close(f"it was closed by a {type(self._recovery.fatal).__name__}", quietly=True)
             raise self._recovery.fatal

@@ -7,6 +7,7 @@ from typing import Any
 
 from safevec._engine.backend import Request, Traffic
 from safevec._engine.blueprint import Factory
+from safevec._engine.ending import BUSY_GRACE
 from safevec._engine.faults import Fault
 from safevec._engine.options import Options
 from safevec._engine.seat import Seat
@@ -77,7 +78,11 @@ class TaskPool:
             self._queue.clear()
             self._cancel(True)
             self.supervisor.find_place_again()
-            while any(seat.work for seat in self._seats):
+            patience = time.monotonic() + BUSY_GRACE
+            while busy := [seat for seat in self._seats if seat.work]:
+                for seat in busy if time.monotonic() > patience else ():
+                    if seat.link is not None and seat.ending is None:  # it never steps, so it cannot be told
+                        seat.end().kill(time.monotonic())
                 self.supervisor.pump()
                 self._cancel(True)
             self._cancel(False)

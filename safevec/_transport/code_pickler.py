@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import cloudpickle
+import gymnasium
 
 # Modules that need no torch themselves, in packages whose ``__init__`` imports it.
 _STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
@@ -77,7 +78,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _fill_class(cls: type, delivery: tuple[str, bool, Callable[[type, Any], Any], Any]) -> None:
     token, refresh, set_state, state = delivery
-    if cls not in _tokens or (refresh and cls in _received):
+    # An environment is alive here, and new methods would part it from the globals that it has set.
+    if cls not in _tokens or (refresh and cls in _received and not issubclass(cls, gymnasium.Env)):
         set_state(cls, state)
         _tokens[cls], _classes[token] = token, cls
         _received.add(cls)

@@ -51,13 +51,14 @@ class Actor:
         self._torch: Any = sys.modules.get("torch")
         self._is_module = self._torch is not None and isinstance(policy, self._torch.nn.Module)
         self._dtypes = self._tensor_dtypes() if self._torch is not None else []
+        self._has_reset = _takes_no_arguments(getattr(policy, "reset", None))
         self._act: Callable[[list[Any]], Any] = self._act_first
 
     def begin_episode(self, seed: int) -> None:
         if self._policy is None:
             self._env.action_space.seed(seed)
-        elif callable(reset := getattr(self._policy, "reset", None)):
-            reset()
+        elif self._has_reset:
+            self._policy.reset()
         self._act = self._act_first
 
     def act(self, leaves: list[Any]) -> Any:
@@ -109,6 +110,16 @@ class Actor:
             else own
             for leaf in self._layout.leaves
         ]
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    except ValueError:  # a native method with no signature
+        pass
+    return True
 
 
 def _plain(action: Any) -> Any:

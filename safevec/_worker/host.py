@@ -77,11 +77,11 @@ class Host:
         self.envs.append(env)
         if global_seed is not None and not had_torch and "torch" in sys.modules:
             sys.modules["torch"].manual_seed(global_seed)
-        keepsakes.restore(env, identity.keepsakes)
-        if (state := keepsakes.save(env)) is not None:
-            self._outbox.post(Keepsakes(identity.env, state))
         for encoded in identity.replays:
             calls.perform(env, decode(encoded)[0])
+        keepsakes.restore(env, identity.keepsakes)  # last, since they are newer than any that were set
+        if (state := keepsakes.save(env)) is not None:
+            self._outbox.post(Keepsakes(identity.env, state))
 
 
 def as_gymnasium(env: Any, source: str) -> gymnasium.Env:

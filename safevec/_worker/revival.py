@@ -25,3 +25,7 @@ class Revived:
         if self._beginning is None:
             self._beginning = self._env.reset(seed=self.seed)
         return self._beginning
+
+    def begin_again(self) -> None:
+        """A call has changed the environment, and the next episode must start from that."""
+        self._beginning = None

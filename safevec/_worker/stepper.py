@@ -1,5 +1,6 @@
 """Steps, resets and calls a worker's environments, and writes the results to shared memory."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -64,6 +65,8 @@ class Stepper:
         self._restless = {position for position in self._positions if host.contexts[position].restarts}
         self._steps_until_calm = CALM_STEPS * len(self._envs)
         self._retiring = False
+        # Until its reset, the learner may still read or render a finished episode.
+        self._retires_at_reset = not self._same_step and len(self._envs) == 1
         self._settled: set[int] = set()  # in this step: posted as ended, or only reset
 
     def step(self, request: Step) -> Results | Retiring | None:
@@ -81,6 +84,8 @@ class Stepper:
         for position, action in zip(positions, actions):  # noqa: B905
             words[POSITION] = position
             if reset_due[position]:
+                if self._retiring and self._retires_at_reset:
+                    return Retiring()
                 self._settled.add(position)
                 rows.write_reset(position, self._autoreset(position, infos))
                 continue
@@ -107,7 +112,7 @@ class Stepper:
                 infos[first + position] = info
         if self._restless:
             self._count_calm_steps(len(positions))
-        if self._retiring:
+        if self._retiring and not self._retires_at_reset:
             return self._retire(positions, rows)
         return self._results if any(self._results) else None
 
@@ -115,11 +120,14 @@ class Stepper:
         for table in (*self._results, self._settled):
             table.clear()
 
-    def reset(self, request: Reset) -> Results:
+    def reset(self, request: Reset) -> Results | Retiring:
+        if self._retiring and self._retires_at_reset:
+            return Retiring()
         rows = self._slots[request.slot]
         self._start_afresh()
         self._words[PHASE] = Phase.RESET
-        for index, arguments in request.arguments.items():
+        for index, given in request.arguments.items():
+            arguments = copy.deepcopy(given) if given.get("options") else given  # neighbours share nothing
             position = self._words[POSITION] = index - self._first
             if arguments["seed"] is not None:
                 self._host.note_seed(position, arguments["seed"])
@@ -145,7 +153,13 @@ class Stepper:
                 revived.begin()
             rendering = request.name == "render" and request.access in _READS
             self._words[PHASE] = Phase.RENDER if rendering else Phase.CALL
-            value = calls.perform(self._envs[position], request)
+            changes = bool(request.args or request.kwargs)
+            own = copy.deepcopy(request) if changes and len(request.envs) > 1 else request
+            value = calls.perform(self._envs[position], own)
+            if changes and revived is not None:
+                revived.begin_again()
+            if changes:
+                self._post_statistics(position)
             # Neighbours' renderers may share one frame buffer.
             values.append(value.copy() if rendering and isinstance(value, np.ndarray) else value)
         return Values(values)
@@ -156,8 +170,7 @@ class Stepper:
             if position in self._restless:
                 self._calm([position])
             self._retiring |= self._host.recycler.due_after_episode()
-            if self._normalising[position]:
-                self._outbox.post(Keepsakes(index, keepsakes.save(self._envs[position])))
+            self._post_statistics(position)
         if self._same_step:
             self._settled.add(position)
             self._outbox.post(Ended(index, observation, *rows.outcome(position), info))
@@ -167,6 +180,10 @@ class Stepper:
         self._reset_due[position] = self._next_step
         if info:
             self._results.infos[index] = info
+
+    def _post_statistics(self, position: int) -> None:
+        if self._normalising[position]:
+            self._outbox.post(Keepsakes(self._first + position, keepsakes.save(self._envs[position])))
 
     def _autoreset(self, position: int, infos: dict[int, dict[str, Any]]) -> Any:
         self._words[PHASE] = _AUTORESET
@@ -198,8 +215,7 @@ class Stepper:
         """Leave each environment's real step for the successor to deliver, as the last of its episode."""
         for position in positions:
             index = self._first + position
-            if self._normalising[position]:
-                self._outbox.post(Keepsakes(index, keepsakes.save(self._envs[position])))
+            self._post_statistics(position)
             if position not in self._settled:
                 reward, terminated, truncated = rows.outcome(position)
                 info = self._results.infos.get(index, {})

@@ -22,6 +22,7 @@ from safevec._worker.returns import Conformer, checked_reset, checked_step, expl
 from safevec._worker.seeding import seed_globals
 
 _TIME_SLICE = 0.02  # after this long, the rest of a handful goes back for whichever worker is free
+_TASK, _CLOSE = int(Phase.TASK), int(Phase.CLOSE)
 _words: Any = [0] * (CANCELLED + 1)
 
 
@@ -30,6 +31,8 @@ class _Cancelled(BaseException):
 
 
 def _tick(phase: int) -> None:
+    if _words[PHASE] == _CLOSE:  # the environment's own close may step or reset it
+        return
     if _words[CANCELLED]:
         raise _Cancelled
     _words[TICKS] += 1
@@ -51,9 +54,6 @@ class _Ticking:
         result = self._method(*args, **kwargs)
         _tick(_TASK)
         return result
-
-
-_TASK = int(Phase.TASK)
 
 
 class TaskRunner:

@@ -262,3 +262,11 @@ def test_tensors_go_in_and_come_out_by_value(device):
     assert torch.equal(observations["state"], 2 * actions) and observations["name"] == ("abc", "abc")
     assert (rewards.tolist(), rewards.dtype, terminated.dtype) == ([6, 14], torch.float64, torch.bool)
     assert info["state"][1].tolist() == [6, 8] and (device == "cuda" or not info["state"][1].is_shared())
+
+
+def test_packed_neighbours_share_no_argument():
+    with SafeVectorEnv([Counter] * 2, n_workers=1) as envs:
+        envs.reset(options={"levels": []})
+        envs.set_attr("level", {})
+        first, second = envs.get_attr("unwrapped")  # one reply, so what they share is still shared
+        assert first.level is not second.level and first.options["levels"] is not second.options["levels"]

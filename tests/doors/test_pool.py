@@ -207,3 +207,29 @@ def test_recycling_replaces_workers_between_episodes():
     with EpisodePool(Counter, None, 1, recycle_after=2) as pool:
         pids = pool.map(lambda *_: os.getpid(), range(5))
     assert pids[0] == pids[1] != pids[2] == pids[3] != pids[4] and not pool.crashes
+
+
+def test_a_policy_that_names_the_environments_class_leaves_its_globals_alone():
+    class Mine(Counter):
+        GREEDY = 1
+
+        def __init__(self):
+            global SIMULATOR
+            SIMULATOR = [7]
+            super().__init__()
+
+        def observe(self):
+            return super().observe() * 0 + SIMULATOR[0]
+
+        def close(self):
+            self.reset()  # back to the home pose
+
+    with EpisodePool(Mine, lambda observation: Mine.GREEDY, 1) as pool:
+        assert (pool.collect(1)[0].observations == 7).all()
+
+
+def test_an_abandoned_task_that_never_steps_is_not_waited_for(tmp_path):
+    with EpisodePool(Counter, None, 2) as pool:
+        with pytest.raises(ZeroDivisionError):
+            pool.map(lambda env, policy, task: 1 / task and wait_for_file(tmp_path / "never", 600), [1, 0])
+        assert len(pool.collect(2)) == 2 and not pool.crashes

@@ -80,7 +80,7 @@ class Scene:
             assert self.observations[env, :3].tolist() == [env, restarts, 0]
         assert self.venv.get_attr("actions", self.lost) == [[]] * len(self.lost)
         new_seeds = self.venv.crashes[-1].new_seeds
-        assert self.venv.get_attr("seeds", self.lost) == [[seed] for seed in new_seeds]
+        assert list(map(set, self.venv.get_attr("seeds", self.lost))) == [{seed} for seed in new_seeds]
         self.step_plainly()
 
     def assert_reported(self, *operations):

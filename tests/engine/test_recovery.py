@@ -338,3 +338,44 @@ def test_recovery_works_without_linux_features(monkeypatch):
         venv.reset()
         assert step(venv)[3][0][MARKER]
         assert "in strike" in venv.crashes[0].stack and venv.crashes[0].stderr == "last words\n"
+
+
+def test_a_call_between_episodes_shapes_the_new_environments_first_episode():
+    def levelled():
+        env = Counter(length=1)
+        return gymnasium.wrappers.TransformObservation(env, lambda observation: observation + env.level, None)
+
+    with SafeVectorEnv([levelled]) as envs:
+        envs.reset()
+        step(envs)
+        kill_and_wait(envs.pids[0])
+        envs.call("set_level", 100)
+        assert step(envs)[0][0, :3].tolist() == [100, 101, 100]
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
+def test_a_finished_episode_can_be_read_until_its_reset_though_it_is_due_for_recycling(mode):
+    with make(count=1, length=2, door=SafeVectorEnv, autoreset_mode=mode, recycle_after=1) as envs:
+        envs.reset()
+        step(envs, 2)
+        assert envs.get_attr("steps") == (2,)
+
+
+def test_recycling_never_pays_the_crash_reward():
+    factories = [functools.partial(Counter, length=length) for length in (1, 100)]
+    with SafeVectorEnv(factories, n_workers=1, recycle_after=1, crash_reward=-99, batch_size=1) as envs:
+        envs.async_reset()
+        envs.recv(), envs.recv()
+        for env in (0, 0, 0, 1):
+            envs.send([0], [env])
+            _, rewards, _, truncated, _ = envs.recv()
+        assert (rewards[0], truncated[0], envs.crashes) == (0, True, [])
+
+
+def test_statistics_that_were_set_do_not_overwrite_newer_ones():
+    with SafeVectorEnv([lambda: gymnasium.wrappers.NormalizeObservation(Counter())]) as envs:
+        envs.reset()
+        envs.set_attr("obs_rms", envs.get_attr("obs_rms"))
+        step(envs, 5)
+        kill_and_wait(envs.pids[0])
+        assert round(envs.get_attr("obs_rms")[0].count) == 7  # six, and the new environment's reset

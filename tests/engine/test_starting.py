@@ -93,7 +93,8 @@ def gravity_script(top="", guarded=True, inside="pass", option=""):
             "if __name__ == '__main__':" if guarded else "if True:",
             f"    {inside}",
             f"    envs = safevec.SafeVectorEnv([Counter], {option})",
-            "    print(*envs.call('run', lambda: (simlib.GRAVITY, '__mp_main__' == __import__('__main__').__name__))[0])",
+            "    look = lambda: (simlib.GRAVITY, __import__('__main__').__name__ == '__mp_main__')",
+            "    print(*envs.call('run', look)[0])",
         ]
     )
 

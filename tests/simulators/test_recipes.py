@@ -99,6 +99,6 @@ def test_mujoco_without_an_off_screen_setting_is_explained(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     with recipe("simulators.md", "MuJoCo with no display")["make_cheetahs"]("glfw") as venv:
         venv.reset()
-        with pytest.raises(Exception, match="hint: There is no display.*MUJOCO_GL"):
+        with pytest.raises(Exception, match=r"hint: There is no display.*MUJOCO_GL"):
             venv.render()
         assert not venv.step(np.zeros((2, 6)))[2].any()

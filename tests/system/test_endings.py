@@ -154,3 +154,32 @@ def test_idle_workers_sleep():
         switches = [worker.num_ctx_switches() for worker in workers]
         SafeVectorEnv([Counter]).close()  # something that takes a while
         assert [worker.num_ctx_switches() for worker in workers] == switches
+
+
+def test_an_owner_whose_method_is_the_factory_can_be_collected():
+    class Trainer:
+        def make(self):
+            return Counter()
+
+    trainer = Trainer()
+    trainer.envs = SafeVectorEnv([trainer.make])
+    (pid,) = trainer.envs.pids
+    del trainer
+    gc.collect()
+    assert not alive(pid)
+
+
+def test_a_signal_handler_may_close_in_mid_step():
+    def ask_the_trainer_to_stop(action, trainer=os.getpid()):  # noqa: B008
+        time.sleep(0.2)
+        os.kill(trainer, signal.SIGUSR1)
+        hang_holding_the_gil()
+
+    envs = SafeVectorEnv([lambda: Scripted(ask_the_trainer_to_stop)])
+    envs.reset()
+    previous = signal.signal(signal.SIGUSR1, lambda *_: envs.close(terminate=True))
+    try:
+        with pytest.raises(RuntimeError, match="it is closed"):
+            envs.step([0])
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
