@@ -144,7 +144,7 @@ def raising(module, name, text, base=Exception):
         (raising("grpc", "RpcError", ""), (), True),
         (raising("pybullet", "error", "Not connected to physics server."), (), True),
         (raising("pybullet", "error", "getLinkState failed."), (), False),
-        (raising("mine", "Odd", "", OSError), (), False),
+        (raising("mine", "Odd", "failed", OSError), (), False),
         (raising("mine", "Odd", "", OSError), OSError, True),
         (raising("mine", "Odd", "", OSError), [KeyError, OSError], True),
         (raising("mine", "Odd", "diverged"), lambda error: "diverged" in str(error), True),
@@ -154,7 +154,7 @@ def raising(module, name, text, base=Exception):
 def test_which_exceptions_are_crashes(factory, restart_on, is_crash):
     with SafeVectorEnv([factory], restart_on=restart_on, spares=0) as envs:
         envs.reset()
-        with contextlib.nullcontext() if is_crash else pytest.raises(Exception, match=r"failed|typo|environment 0"):
+        with contextlib.nullcontext() if is_crash else pytest.raises(Exception, match=r"failed|typo"):
             envs.step([0])
         assert len(envs.crashes) == is_crash
 
