@@ -12,11 +12,11 @@ def untensor(value: Any) -> Any:
     """A torch tensor on any device as a numpy array; anything else as it is. torch is never imported."""
     if not (hasattr(value, "detach") and hasattr(value, "cpu")):
         return value
-    value = value.detach().cpu()
     try:
         return value.numpy()
-    except TypeError:  # bfloat16 and other types that numpy lacks
-        return value.float().numpy()
+    except (TypeError, RuntimeError):  # it has a gradient, another device, or a type that numpy lacks
+        value = value.detach().cpu()
+    return (value.float() if "bfloat" in str(value.dtype) or "float8" in str(value.dtype) else value).numpy()
 
 
 def as_numbers(value: Any, name: str) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -52,46 +51,51 @@ class Actor:
         self._is_module = self._torch is not None and isinstance(policy, self._torch.nn.Module)
         self._dtypes = self._tensor_dtypes() if self._torch is not None else []
         self._has_reset = _takes_no_arguments(getattr(policy, "reset", None))
-        self._act: Callable[[list[Any]], Any] = self._act_first
+        plain = str(self._dtypes[0]) if self._dtypes and not observations.nested else ""
+        self._numpy_dtype = {"torch.float32": np.float32, "torch.float64": np.float64}.get(plain)
+        self._takes_tensors: bool | None = None
 
     def begin_episode(self, seed: int) -> None:
         if self._policy is None:
             self._env.action_space.seed(seed)
         elif self._has_reset:
             self._policy.reset()
-        self._act = self._act_first
+        # Each episode finds out anew, so that none depends on an earlier one.
+        self._takes_tensors = True if self._is_module else None
 
     def act(self, leaves: list[Any]) -> Any:
-        return _plain(self._act(leaves))
+        if self._takes_tensors:
+            action = self._policy(self._tensors(leaves))
+        elif self._policy is None:
+            return self._env.action_space.sample()
+        elif self._takes_tensors is None:
+            action = self._act_first(leaves)
+        else:
+            action = self._policy(self._arrays(leaves))
+        return _plain(action)
 
     def _act_first(self, leaves: list[Any]) -> Any:
-        """Find out what the policy takes. Each episode asks anew, so that none depends on an earlier one."""
-        if self._policy is None:
-            self._act = lambda _: self._env.action_space.sample()
-        elif self._is_module:
-            self._act = self._act_on_tensors
-        else:
-            self._act = self._act_on_arrays
-            try:
-                return self._act(leaves)
-            except (TypeError, AttributeError) as error:
-                if self._torch is None or not any(word in str(error) for word in ("Tensor", "numpy.")):
-                    raise
-                self._act = self._act_on_tensors
-                return self._act(leaves)  # in here, so that a second failure shows the first
-        return self._act(leaves)
+        self._takes_tensors = False
+        try:
+            return self._policy(self._arrays(leaves))
+        except (TypeError, AttributeError) as error:
+            if self._torch is None or not any(word in str(error) for word in ("Tensor", "numpy.")):
+                raise
+            self._takes_tensors = True
+            return self._policy(self._tensors(leaves))  # in here, so that a second failure shows the first
 
-    def _act_on_arrays(self, leaves: list[Any]) -> Any:
-        parts = [part.copy()[()] if isinstance(part, np.ndarray) else part for part in leaves]
-        return self._policy(self._layout.join(parts))
+    def _arrays(self, leaves: list[Any]) -> Any:
+        return self._layout.join([part.copy()[()] if isinstance(part, np.ndarray) else part for part in leaves])
 
-    def _act_on_tensors(self, leaves: list[Any]) -> Any:
+    def _tensors(self, leaves: list[Any]) -> Any:
         from_numpy = self._torch.from_numpy
+        if self._numpy_dtype is not None:  # numpy converts far quicker than torch
+            return from_numpy(leaves[0].astype(self._numpy_dtype))
         parts = [
             part if dtype is None else from_numpy(part.copy()).to(dtype)
             for part, dtype in zip(leaves, self._dtypes, strict=True)
         ]
-        return self._policy(self._layout.join(parts))
+        return self._layout.join(parts)
 
     def _tensor_dtypes(self) -> list[Any]:
         """The policy's own float type, except where whole numbers can only be meant as indices."""
@@ -128,7 +132,9 @@ def _plain(action: Any) -> Any:
     if type(action) is tuple:
         return tuple(map(_plain, action))
     action = untensor(action)
-    return action.copy()[()] if isinstance(action, np.ndarray) else action
+    if isinstance(action, np.ndarray):
+        return action.copy() if action.ndim else action[()]
+    return action
 
 
 def rebuild_tensor(raw: np.ndarray | None, dtype: Any, shape: tuple[int, ...], parameter: bool, grad: bool) -> Any:

@@ -9,6 +9,7 @@ from safevec._transport.casting import as_scalar, cast, fit_shape
 from safevec._transport.layout import Layout, Leaf
 from safevec._worker.outbox import Outbox
 
+NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 _STEP_FIX = (
     "Gymnasium's step returns (observation, reward, terminated, truncated, info). "
     "If this is the old API, split `done` into terminated and truncated."
@@ -16,9 +17,11 @@ _STEP_FIX = (
 
 
 def checked_step(result: Any, index: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-    if not isinstance(result, tuple | list) or len(result) != 5:
+    if not isinstance(result, (tuple, list)) or len(result) != 5:
         raise BadValueError(f"environment {index}: step returned {_count(result)}. {_STEP_FIX}")
     observation, reward, terminated, truncated, info = result
+    if type(reward) in NUMBERS and type(terminated) is type(truncated) is bool and type(info) is dict:
+        return observation, float(reward), terminated, truncated, info
     return (
         observation,
         float(as_scalar(reward, f"environment {index}: the reward")),

@@ -27,13 +27,12 @@ from safevec._transport.messages import (
 from safevec._worker import calls, keepsakes
 from safevec._worker.host import Host
 from safevec._worker.outbox import Outbox
-from safevec._worker.returns import Conformer, checked_reset, checked_step, explain_old_step
+from safevec._worker.returns import NUMBERS, Conformer, checked_reset, checked_step, explain_old_step
 from safevec._worker.revival import Revived
 from safevec._worker.rows import ActionRows, ResultRows
 
 CALM_STEPS = 10_000
 _STEP, _AUTORESET = int(Phase.STEP), int(Phase.AUTORESET)
-_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 _FLAGS = frozenset({bool, np.bool_})
 _READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
 
@@ -98,7 +97,7 @@ class Stepper:
                 result = checked_step(result, first + position)
             observation, reward, terminated, truncated, info = result
             if not (
-                type(reward) in _NUMBERS
+                type(reward) in NUMBERS
                 and type(terminated) in _FLAGS
                 and type(truncated) in _FLAGS
                 and type(info) is dict

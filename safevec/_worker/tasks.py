@@ -23,6 +23,7 @@ from safevec._worker.seeding import seed_globals
 
 _TIME_SLICE = 0.02  # after this long, the rest of a handful goes back for whichever worker is free
 _TASK, _CLOSE = int(Phase.TASK), int(Phase.CLOSE)
+_IMMUTABLE = (np.generic, int, float, str)
 _words: Any = [0] * (CANCELLED + 1)
 
 
@@ -56,16 +57,22 @@ class _Ticking:
         return result
 
 
+def _make_tick(env: Any) -> None:
+    if not isinstance(env.step, _Ticking):
+        vars(env).update(step=_Ticking(env.step, Phase.STEP), reset=_Ticking(env.reset, Phase.RESET))
+
+
 class TaskRunner:
     def __init__(self, host: Host, shared: SharedFile, outbox: Outbox) -> None:
         global _words
         _words = host.words
         self._host, self._shared, self._outbox = host, shared, outbox
         (self._env,) = host.envs
-        for env in {id(env): env for env in (self._env, self._env.unwrapped)}.values():
-            vars(env).update(step=_Ticking(env.step, Phase.STEP), reset=_Ticking(env.reset, Phase.RESET))
+        _make_tick(self._env)
         self._observations = Layout(self._env.observation_space)
         self._actions = Layout(self._env.action_space)
+        first = None if self._observations.nested else self._observations.leaves[0]
+        self._plain_form = first and (first.shape, first.dtype)
         self._conformer = Conformer(self._observations, outbox)
         self._normalising = keepsakes.has_statistics(self._env)
         self._version = 0
@@ -96,6 +103,8 @@ class TaskRunner:
         (self._job,) = decode(self._shared.read(0, request.job_size))
         if isinstance(self._job.policy, ModelPolicy):
             self._job.policy.env = self._env
+        if self._job.function is not None:
+            _make_tick(self._env.unwrapped)  # which that function may step directly
         self._actor = Actor(self._job.policy, self._env, self._observations)
         self._version = request.job_version
 
@@ -135,6 +144,8 @@ class TaskRunner:
         )
 
     def _keep(self, observation: Any) -> list[Any]:
+        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain_form:
+            return [observation.copy()]
         return list(map(_snapshot, self._conformer.leaves(observation, self._host.first_index)))
 
 
@@ -142,7 +153,7 @@ def _snapshot(value: Any) -> Any:
     """Environments reuse their arrays, and may write into an action."""
     if type(value) is np.ndarray:
         return value.copy()
-    return value if isinstance(value, int | float | str | np.generic) else copy.deepcopy(value)
+    return value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value)
 
 
 def _stack(layout: Layout, steps: list[list[Any]]) -> Any:
