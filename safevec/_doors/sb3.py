@@ -85,7 +85,7 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
             self._supervisor.require_open("step")
             raise MisuseError("there is no step to wait for. Call step_async(actions) first.")
         self.waiting = False
-        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in self._all]  # while workers step
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in self._all]
         finished = self._lockstep.wait()
         assert finished is not None
         for env, info in finished.infos.items():

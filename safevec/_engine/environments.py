@@ -168,6 +168,8 @@ class Environments:
     def note_call(self, request: Request) -> None:
         """Remember what a successor must be told again."""
         call: Call = request.message
+        if not (call.args or call.kwargs or self._render_crashes or self.options.replay_methods):
+            return
         if call.name == "render":
             for env in call.envs:
                 self._render_crashes.pop(env, None)

@@ -15,10 +15,11 @@ import numpy as np
 from safevec._system.shared_file import Bytes
 from safevec._transport import shorthand
 from safevec._transport.code_pickler import CodePickler
-from safevec._transport.messages import Ended, Results
+from safevec._transport.messages import Ended, Results, Values
 
 _HEADER = struct.Struct("<QQ")  # size of the pickle, number of buffers after it
-_INFOS, _ENDED = 2**63, 2**63 + 1  # in place of that number: the shorthand forms
+_INFOS, _ENDED, _ARRAYS = range(2**28, 2**28 + 3)  # in place of that number: the shorthand forms
+_UNPACKERS = {_INFOS: shorthand.unpack_infos, _ENDED: shorthand.unpack_ended, _ARRAYS: shorthand.unpack_arrays}
 _ALIGNMENT = 16
 _LARGE = 16 * 1024
 
@@ -89,8 +90,10 @@ class ReplyEncoder:
             if kind is Results and not value.reset_infos and not value.loose:
                 if data := shorthand.pack_infos(value.infos):
                     return _frame(data, _INFOS)
-            elif kind is Ended and (flat := shorthand.flatten_ended(value)):
-                return _frame(pickle.dumps(flat, 5), _ENDED)
+            elif kind is Ended and (data := shorthand.pack_ended(value[0], value[1], value[2:])):
+                return _frame(data, _ENDED)
+            elif kind is Values and (data := shorthand.pack_arrays(value.values)):
+                return _frame(data, _ARRAYS)
             return self._encoder.encode(self._pickler, value)
         except Exception:
             return encode_chunks(value, replying=True)
@@ -113,23 +116,20 @@ def encode(value: Any, **settings: Any) -> bytes:
 def decode(payload: Bytes) -> list[Any]:
     """Large arrays in the result use ``payload``'s memory, unless that is read-only."""
     view = memoryview(payload)
-    values, offset = [], 0
-    while offset < len(view):
+    values, offset, end = [], 0, len(view)
+    while offset < end:
         size, count = _HEADER.unpack_from(view, offset)
         offset += _HEADER.size + size
-        data, buffers = view[offset - size : offset], []
-        if count >= _INFOS:
-            quick = shorthand.unpack_infos(data) if count == _INFOS else shorthand.restore_ended(*pickle.loads(data))
-            values.append(quick)
-            offset += -offset % _ALIGNMENT
-            continue
-        if count:
-            sizes = struct.unpack_from(f"<{count}Q", view, offset)
+        data = view[offset - size : offset]
+        if count in _UNPACKERS:
+            values.append(_UNPACKERS[count](data))
+        else:
+            buffers, sizes = [], struct.unpack_from(f"<{count}Q", view, offset)
             offset += 8 * count
             for size in sizes:
                 offset += -offset % _ALIGNMENT + size
                 buffer = view[offset - size : offset]
                 buffers.append(bytearray(buffer) if view.readonly else buffer)
+            values.append(pickle.loads(data, buffers=buffers))
         offset += -offset % _ALIGNMENT
-        values.append(pickle.loads(data, buffers=buffers))
     return values

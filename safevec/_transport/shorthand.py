@@ -1,19 +1,21 @@
-"""Quick forms of the two records that ordinary steps produce. pickle would cost more than a small step."""
+"""Quick forms of the records that ordinary steps produce. pickle would cost more than a small step."""
 
 import functools
+import itertools
 import pickle
 import struct
 from typing import Any
 
 import numpy as np
 
-from safevec._transport.messages import Ended, Results
+from safevec._transport.messages import Ended, Results, Values
 
 _CODES = {
     **{bool: "?", int: "q", float: "d"},
     **{np.bool_: "?", np.uint8: "B", np.int32: "i", np.int64: "q", np.float32: "f", np.float64: "d"},
 }
 _SMALL = 16 * 1024
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLefd"))
 _SIZE = struct.Struct("<I")
 _new = tuple.__new__
 
@@ -53,13 +55,28 @@ def _struct(types: tuple[type, ...]) -> struct.Struct:
     return struct.Struct("<" + "".join(_CODES[kind] for kind in types))
 
 
-def flatten_ended(ended: Ended) -> tuple[Any, ...] | None:
+def _is_small_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.nbytes < _SMALL and value.dtype in _PLAIN_DTYPES
+
+
+def pack_ended(env: int, array: Any, outcome: tuple[Any, ...]) -> bytes | None:
     """With a small array as its observation, in a form that names no class."""
-    array = ended.observation
-    if type(array) is np.ndarray and array.nbytes < _SMALL and array.dtype.kind in "biuf":
-        return ended.env, array.shape, array.dtype.str, bytearray(array.tobytes()), ended[2:]
+    if _is_small_array(array):
+        return pickle.dumps((env, array.shape, array.dtype.char, bytearray(array.tobytes()), outcome), 5)
     return None
 
 
-def restore_ended(env: int, shape: tuple[int, ...], dtype: str, raw: bytearray, rest: tuple[Any, ...]) -> Ended:
-    return _new(Ended, (env, np.ndarray(shape, dtype, raw), *rest))
+def unpack_ended(data: memoryview) -> Ended:
+    env, shape, dtype, raw, outcome = pickle.loads(data)
+    return _new(Ended, (env, np.ndarray(shape, dtype, raw), *outcome))
+
+
+def pack_arrays(values: list[Any]) -> bytes | None:
+    """Action masks and the like."""
+    if all(map(_is_small_array, values)):
+        return pickle.dumps([(array.shape, array.dtype.char, bytearray(array.tobytes())) for array in values], 5)
+    return None
+
+
+def unpack_arrays(data: memoryview) -> Values:
+    return _new(Values, (list(itertools.starmap(np.ndarray, pickle.loads(data))),))

@@ -32,7 +32,7 @@ from safevec._worker.revival import Revived
 from safevec._worker.rows import ActionRows, ResultRows
 
 CALM_STEPS = 10_000
-_STEP, _AUTORESET = int(Phase.STEP), int(Phase.AUTORESET)
+_STEP, _AUTORESET, _CALL, _RENDER = map(int, (Phase.STEP, Phase.AUTORESET, Phase.CALL, Phase.RENDER))
 _FLAGS = frozenset({bool, np.bool_})
 _READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
 
@@ -62,6 +62,7 @@ class Stepper:
             self._reset_due[position] = revival.owed is None
         self._normalising = [keepsakes.has_statistics(env) for env in self._envs]
         self._restless = {position for position in self._positions if host.contexts[position].restarts}
+        self._counts_episodes = bool(self._restless) or any(self._normalising) or host.recycler.active
         self._steps_until_calm = CALM_STEPS * len(self._envs)
         self._retiring = False
         # Until its reset, the learner may still read or render a finished episode.
@@ -140,38 +141,40 @@ class Stepper:
         return self._results
 
     def call(self, request: Call) -> Values:
+        access, name, envs, args, kwargs, muted = request
+        reads, changes = access in _READS, bool(args or kwargs)
+        rendering = reads and name == "render"
         values: list[Any] = []
-        for index in request.envs:
+        for index in envs:
             position = self._words[POSITION] = index - self._first
-            if index in request.muted:
+            if index in muted:
                 values.append(None)
                 continue
             revived = self._revived.get(position)
-            if revived is not None and revived.ever_reset and request.access in _READS:
+            if revived is not None and revived.ever_reset and reads:
                 self._words[PHASE] = Phase.RESET
                 revived.begin()
-            rendering = request.name == "render" and request.access in _READS
-            self._words[PHASE] = Phase.RENDER if rendering else Phase.CALL
-            changes = bool(request.args or request.kwargs)
-            own = copy.deepcopy(request) if changes and len(request.envs) > 1 else request
+            self._words[PHASE] = _RENDER if rendering else _CALL
+            own = copy.deepcopy(request) if changes and len(envs) > 1 else request  # neighbours share nothing
             value = calls.perform(self._envs[position], own)
-            if changes and revived is not None:
-                revived.begin_again()
             if changes:
                 self._post_statistics(position)
+                if revived is not None:
+                    revived.begin_again()
             # Neighbours' renderers may share one frame buffer.
             values.append(value.copy() if rendering and isinstance(value, np.ndarray) else value)
         return Values(values)
 
     def _end_episode(self, position: int, observation: Any, info: dict[str, Any], rows: ResultRows) -> None:
         index = self._first + position
-        if position not in self._revived:
+        if self._counts_episodes and position not in self._revived:
             if position in self._restless:
                 self._calm([position])
             self._retiring |= self._host.recycler.due_after_episode()
             self._post_statistics(position)
         if self._same_step:
-            self._settled.add(position)
+            if self._counts_episodes:
+                self._settled.add(position)
             self._outbox.post(Ended(index, observation, *rows.outcome(position), info))
             if not self._retiring:
                 rows.write(position, self._autoreset(position, self._results.reset_infos))
@@ -189,7 +192,8 @@ class Stepper:
         revived = self._revived.get(position)
         result = self._envs[position].reset() if revived is None else revived.begin()
         observation, info = checked_reset(result, self._first + position)
-        self._begin_episode(position)
+        if revived is not None or self._next_step:
+            self._begin_episode(position)
         self._words[PHASE] = _STEP
         if info:
             infos[self._first + position] = info

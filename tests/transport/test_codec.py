@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from safevec._transport.codec import ReplyEncoder, decode
-from safevec._transport.messages import Ended, Results
+from safevec._transport.messages import Ended, Results, Values
 from tests.support import assert_same
 
 numbers = st.one_of(
@@ -32,6 +32,7 @@ def test_records_keep_their_values_and_types(numeric_infos, observation, info):
         Results(numeric_infos, {}, {}),
         Results({3: info}, {}, {}),
     ]
+    records.append(Values([observation, observation.T]))
     assert_same(through(*records), records)
 
 
