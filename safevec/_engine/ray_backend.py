@@ -6,6 +6,7 @@ from that file, and brings back what they wrote.
 
 import itertools
 import math
+import pickle
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -185,7 +186,7 @@ class RayBackend:
             if node.exchange is None and expecting:
                 with uninterrupted():
                     node.exchanges += 1
-                    node.exchange = node.agent.exchange.remote(node.exchanges, node.commands)
+                    node.exchange = node.agent.exchange.remote(node.exchanges, pickle.dumps(node.commands, 5))
                     node.commands = []
 
     def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]:
@@ -218,7 +219,7 @@ class RayBackend:
 
     def _collect(self, node: _Node, seconds: float) -> None:
         try:
-            news: News = self.ray.get(node.exchange, timeout=seconds)
+            news: News = pickle.loads(self.ray.get(node.exchange, timeout=seconds))
         except self.ray.exceptions.GetTimeoutError:
             return
         except self.ray.exceptions.RayError as error:
