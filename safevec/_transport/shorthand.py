@@ -1,7 +1,6 @@
 """Quick forms of the records that ordinary steps produce. pickle would cost more than a small step."""
 
 import functools
-import itertools
 import pickle
 import struct
 from typing import Any
@@ -79,4 +78,4 @@ def pack_arrays(values: list[Any]) -> bytes | None:
 
 
 def unpack_arrays(data: memoryview) -> Values:
-    return _new(Values, (list(itertools.starmap(np.ndarray, pickle.loads(data))),))
+    return _new(Values, ([np.ndarray(*parts) for parts in pickle.loads(data)],))
