@@ -70,8 +70,8 @@ def survive(kills):
         for number in range(kills):
             if number == kills // 10:
                 warm = settled_footprint()
-            victim = luck.choice(envs.pids)
-            seen.update(envs.pids)
+            victim = luck.choice([pid for pid in envs.pids if pid])  # one that is still starting has none
+            seen.update(filter(None, envs.pids))
             killer = threading.Timer(luck.uniform(0, 0.02), os.kill, (victim, luck.choice(SIGNALS)))
             killer.start()
             while victim in envs.pids:
