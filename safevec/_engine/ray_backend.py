@@ -6,7 +6,6 @@ from that file, and brings back what they wrote.
 
 import itertools
 import math
-import pickle
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -186,7 +185,7 @@ class RayBackend:
             if node.exchange is None and expecting:
                 with uninterrupted():
                     node.exchanges += 1
-                    node.exchange = node.agent.exchange.remote(node.exchanges, pickle.dumps(node.commands, 5))
+                    node.exchange = node.agent.exchange.remote(node.exchanges, node.commands)
                     node.commands = []
 
     def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]:
@@ -219,7 +218,7 @@ class RayBackend:
 
     def _collect(self, node: _Node, seconds: float) -> None:
         try:
-            news: News = pickle.loads(self.ray.get(node.exchange, timeout=seconds))
+            news: News = self.ray.get(node.exchange, timeout=seconds)
         except self.ray.exceptions.GetTimeoutError:
             return
         except self.ray.exceptions.RayError as error:

@@ -1,7 +1,6 @@
 """The Ray actor on each node. It drives the local back end there on the trainer's behalf."""
 
 import os
-import pickle
 import socket
 import time
 from collections.abc import Sequence
@@ -41,7 +40,7 @@ class Control(NamedTuple):
 class News(NamedTuple):
     events: list[tuple[int, Reply | Remains]]
     outputs: list[Piece]
-    states: dict[int, tuple[Progress, Sequence[int]]]  # only those that changed
+    states: dict[int, tuple[Progress, Sequence[int]]]
 
 
 def locate() -> tuple[str, str | None]:
@@ -64,16 +63,11 @@ class NodeAgent:
         self._bell.setblocking(False)
         self._backend.readiness.add(self._bell.fileno())
         self._woken = 0
-        self._outputs: list[Span] = []
-        self._states: dict[int, tuple[Progress, Sequence[int]]] = {}
 
-    def exchange(self, number: int, commands: bytes) -> bytes:
-        """Carry out commands, and wait briefly for ``News``. The trainer has one such call open at a time.
-
-        Both go as plain pickles, since Ray's own serialiser is slow for many small objects.
-        """
+    def exchange(self, number: int, commands: list[Launch | Send | Control]) -> News:
+        """Carry out commands, and wait briefly for replies. The trainer has one such call open at a time."""
         news = News([], [], {})
-        for command in pickle.loads(commands):
+        for command in commands:
             self._apply(command, news)
         deadline = time.monotonic() + _LONGEST_EXCHANGE
         while True:
@@ -84,21 +78,8 @@ class NodeAgent:
                 break
             self._silence_bell()
         self._silence_bell()
-        states = {key: (link.progress(), link.ports()) for key, link in self._links.items()}
-        news.states.update({key: state for key, state in states.items() if state != self._states.get(key)})
-        self._states = states
-        return pickle.dumps(news._replace(outputs=self._read(self._outputs)), 5)
-
-    def _read(self, spans: list[Span]) -> list[Piece]:
-        """Neighbouring workers' rows adjoin, and go as one piece."""
-        merged: list[list[int]] = []
-        for offset, size in sorted(spans):
-            if merged and sum(merged[-1]) == offset:
-                merged[-1][1] += size
-            else:
-                merged.append([offset, size])
-        spans.clear()
-        return [(offset, self._backend.shared.read(offset, size)) for offset, size in merged]
+        news.states.update({key: (link.progress(), link.ports()) for key, link in self._links.items()})
+        return news
 
     def wake(self, number: int) -> None:
         """Make an open exchange return, since the trainer has more to send."""
@@ -142,4 +123,5 @@ class NodeAgent:
             del self._ids[link]
             link.release()
         elif key in self._awaited and self._awaited[key].number == event[0]:
-            self._outputs += self._awaited.pop(key).outputs
+            spans = self._awaited.pop(key).outputs
+            news.outputs.extend((offset, self._backend.shared.read(offset, size)) for offset, size in spans)
