@@ -79,7 +79,8 @@ def describe_exit(code: int | None) -> str:
 def serve(endpoints: Endpoints) -> None:
     os.dup2(2, 1)  # the doctor's own output may be JSON
     channel = WorkerChannel(endpoints.socket, endpoints.box.channel, endpoints.mailbox)
-    (probe,) = decode(channel.receive()[1])
+    channel.receive()
+    (probe,) = decode(channel.payload())
     check = "start"
 
     def post(item: Any) -> None:

@@ -19,8 +19,9 @@ from safevec._doors.gymnasium_batches import batch_infos, batch_loose, choose_sp
 from safevec._engine.blueprint import checked_factories
 from safevec._engine.environments import Environments
 from safevec._engine.first_ready import FirstReady
-from safevec._engine.lockstep import Lockstep, Round
+from safevec._engine.lockstep import Lockstep
 from safevec._engine.options import Options, whole_number
+from safevec._engine.round import Round
 from safevec._errors import BadValueError, MisuseError
 from safevec._transport.casting import untensor
 from safevec._transport.layout import leaf_space
@@ -96,8 +97,7 @@ class SafeVectorEnv(Door, VectorEnv):
         self._environments.attach(self.single_observation_space, self.single_action_space, batch)
         self._store = self._environments.store
         self._lockstep, self._first_ready = Lockstep(self._environments), FirstReady(self._environments)
-        layout = self._environments.action_layout
-        self._plain_actions = not layout.nested and layout.leaves[0].shape is not None
+        self._plain_actions = self._environments.action_layout.plain
 
     def _checked_batch_size(self, batch_size: int | None) -> int:
         size = whole_number(1, None).check("batch_size", batch_size) or self.num_envs

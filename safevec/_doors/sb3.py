@@ -43,6 +43,7 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
         self._environments = Environments(factories, Options.parse(options), Autoreset.SAME_STEP)
         self.waiting = False
         self._all = tuple(range(self._environments.count))
+        self._none_done = np.zeros(len(self._all), bool)
         self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
         with self._starting(self._environments.supervisor, factories):
             descriptions = self._supervisor.start()
@@ -90,18 +91,15 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
         assert finished is not None
         for env, info in finished.infos.items():
             infos[env] = {**info, "TimeLimit.truncated": False}
+        dones = self._none_done.copy()
         for env, observation, _, terminated, truncated, info in finished.ended:
+            dones[env] = True
             infos[env] = last = _CrashInfo(info) if CRASH_MARKER in info else dict(info)
             last["TimeLimit.truncated"] = truncated and not terminated
             last["terminal_observation"] = observation
             self.reset_infos[env] = dict(finished.reset_infos.get(env, ()))
-        slot = self._store.slots[self._store.current]
-        return (
-            self._lockstep.observations(finished),
-            slot.rewards.copy(),
-            slot.terminated | slot.truncated,
-            infos,
-        )
+        rewards = self._store.slots[self._store.current].rewards.copy()
+        return self._lockstep.observations(finished), rewards, dones, infos
 
     def close(self) -> None:
         self.waiting = False

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from safevec._system.shared_file import Bytes, SharedFile
 from safevec._transport.buffers import Span
 from safevec._transport.channel import Kind
+from safevec._transport.convoy import Convoy
 from safevec._transport.messages import Phase
 
 
@@ -94,6 +95,9 @@ class Backend(Protocol):
 
     def flush(self) -> None:
         """Deliver what was sent."""
+
+    def convoy(self, links: Sequence[Any]) -> Convoy | None:
+        """A direct way to these idle workers, if there is one and spinning pays."""
 
     def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]: ...
 

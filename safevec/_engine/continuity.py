@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from safevec._engine.round import Round
 from safevec._engine.seat import Seat
 from safevec._engine.store import Store
 from safevec._transport.messages import CRASH_MARKER, Autoreset, Ended, Results, Revival
@@ -39,6 +40,14 @@ class Continuity:
             for env, parts in results.loose.items():
                 self._store.loose[env] = parts
         self.has_leftovers = bool(self._owed or self._step_infos)
+
+    def note_step_of_all(self, finished: Round) -> None:
+        """``note``, where nothing was owed and no observation is loose."""
+        self._step_infos = finished.infos
+        self._reset_infos |= finished.reset_infos
+        for last in finished.ended:
+            self._final_infos[last.env] = last.info
+        self.has_leftovers = bool(finished.infos)
 
     def salvage(self, seat: Seat, records: list[Any], crashed: bool) -> None:
         self._reward_owed[seat] = self._crash_reward if crashed else 0.0

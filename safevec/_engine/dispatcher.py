@@ -1,4 +1,4 @@
-"""Sends each worker its next request, and passes each reply to whoever asked. This is the hot path."""
+"""Sends each worker its next request, and passes each reply to whoever asked."""
 
 import math
 from typing import Any, Protocol
@@ -37,14 +37,8 @@ class Dispatcher:
 
     def submit_all(self, requests: list[tuple[Seat, Request]]) -> None:
         for seat, request in requests:
-            link, work = seat.link, seat.work
-            if work or seat.boot or link is None or seat.ending or self._limits:
-                self.submit(seat, request)
-            else:  # ``submit``, where nothing stands in the way
-                work.append(request)
-                seat.number += 1
-                seat.flight = request
-                link.send(seat.number, request)
+            seat.work.append(request)
+            self.advance(seat)
         self._backend.flush()
 
     def advance(self, seat: Seat) -> None:

@@ -102,12 +102,13 @@ class Environments:
         self,
         seat: Seat,
         listener: Listener,
+        slot: int,
         dtypes: Dtypes,
         envs: Sequence[int] | None = None,
         loose: dict[int, list[Any]] | None = None,
     ) -> Request:
         whole = envs is None or list(envs) == list(seat.envs)
-        step = Step(1 - self.store.current, dtypes, None if whole else tuple(envs or ()), loose or None)
+        step = Step(slot, dtypes, None if whole else tuple(envs or ()), loose or None)
         traffic = functools.partial(self._traffic, step.slot, step.envs or seat.envs, actions=True)
         return self._request(step, listener, traffic, Kind.MESSAGE if loose else Kind.ROUTINE)
 

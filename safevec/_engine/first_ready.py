@@ -50,12 +50,13 @@ class FirstReady:
         self._submit({seat: self._step(seat, envs, rows, dtypes, loose) for seat, rows in rows_by_seat.items()}, envs)
 
     def _step(self, seat: Seat, envs: list[int], rows: list[int], dtypes: Dtypes, loose: dict[int, Any]) -> Request:
+        slot = 1 - self._store.current
         if loose or len(rows) < len(seat.envs):
             own = {leaf: [column[row] for row in rows] for leaf, column in loose.items()}
-            return self._environments.step_request(seat, self, dtypes, [envs[row] for row in rows], own)
-        key = (seat, self._store.current, dtypes)
+            return self._environments.step_request(seat, self, slot, dtypes, [envs[row] for row in rows], own)
+        key = (seat, slot, dtypes)
         if key not in self._routine_steps:
-            self._routine_steps[key] = self._environments.step_request(seat, self, dtypes)
+            self._routine_steps[key] = self._environments.step_request(seat, self, slot, dtypes)
         return self._routine_steps[key]
 
     def _submit(self, requests: dict[Seat, Request], envs: list[int]) -> None:

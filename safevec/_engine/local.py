@@ -1,6 +1,7 @@
 """The local back end: workers are processes on this machine."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from safevec._engine.backend import Link, Placement, Progress, Remains, Reply, Request
@@ -11,6 +12,7 @@ from safevec._system.readiness import Readiness
 from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Surroundings
 from safevec._transport.channel import REPLY, ParentChannel
+from safevec._transport.convoy import Convoy
 from safevec._transport.messages import Phase
 from safevec._transport.spin import Spinner, may_spin
 
@@ -103,6 +105,11 @@ class LocalBackend:
     def flush(self) -> None:
         """Local requests leave as they are sent."""
 
+    def convoy(self, links: Sequence[LocalLink]) -> Convoy | None:
+        if self._spinner is None or self._spinner.to_skip:
+            return None
+        return Convoy([link.channel for link in links], self._spinner)
+
     def wait(self, seconds: float) -> Events:
         events: Events = []
         silent = self.silent
@@ -139,7 +146,7 @@ class LocalBackend:
     def _call_the_roll(self, events: Events) -> None:
         """Find replies whose bell an interrupt swallowed, and deaths whose socket some fork holds open."""
         self._next_roll_call = time.monotonic() + _ROLL_CALL_INTERVAL
-        if not events or not any(isinstance(event, Remains) for _, event in events):
+        if not any(isinstance(event, Remains) for _, event in events):
             self._listen(0, events)
         heard = {link for link, _ in events}
         for link in self._links.values():

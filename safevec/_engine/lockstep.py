@@ -6,31 +6,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from safevec._engine.actions import Dtypes
 from safevec._engine.backend import Request
+from safevec._engine.blanks import Blanks
 from safevec._engine.environments import Environments
+from safevec._engine.express import Express
+from safevec._engine.round import Round
 from safevec._engine.seat import Seat
-from safevec._transport.messages import Access, Call, Ended
+from safevec._system.interrupts import uninterrupted
+from safevec._transport.messages import Access, Call
 
 _OVERLAP_BYTES = 256 * 1024
 _MOST_ROUTINE_CALLS = 256
-
-
-class Round:
-    """What one call has brought so far. The tables are by environment, and leave out empty infos."""
-
-    __slots__ = ("copied", "ended", "errors", "infos", "reset_infos", "slot", "values")
-
-    def __init__(self, slot: int | None) -> None:
-        self.slot = slot
-        self.infos: dict[int, dict[str, Any]] = {}
-        self.reset_infos: dict[int, dict[str, Any]] = {}
-        self.ended: list[Ended] = []
-        self.values: dict[int, list[Any]] = {}
-        self.errors: dict[int, BaseException] = {}
-        self.copied: list[Any] | None = None
 
 
 class Lockstep:
@@ -45,29 +32,49 @@ class Lockstep:
         self._deferred: Callable[[], None] | None = None
         self._routine_steps: dict[tuple[int, Dtypes], list[tuple[Seat, Request]]] = {}
         self._routine_calls: dict[tuple[Any, ...], list[tuple[Seat, Request]]] = {}
-        size = sum(array.nbytes for array in self._store.slots[0].observations if array is not None)
+        arrays = self._store.slots[0].observations
+        self._blanks = [None if array is None else Blanks(array) for array in arrays]
+        size = sum(array.nbytes for array in arrays if array is not None)
         self._overlap = self._copy and size >= _OVERLAP_BYTES and len(self._seats) > 1
         self.lockstep = not self._overlap and not environments.limited
+        self._express: Express | None = None
+        self._suits_express = self.lockstep and self._store.layout.fixed
+        self._repeatable: Dtypes | None = None  # of the last call, if it was a step that the express can repeat
+        self._supervisor.recall = self._recall
 
     def begin_step(self, columns: Sequence[Any]) -> None:
-        if self._round is not None:
+        express = self._express
+        if (express is None or express.in_flight) and self._is_occupied():
             return self._defer(self.begin_step, columns)
         dtypes, loose = self._environments.actions.write(columns)
+        if dtypes == self._repeatable:
+            if self._express is None:
+                self._express = Express.form(self._environments)
+            if self._express is not None and self._express.depart():
+                return
+        self._recall()
         slot = 1 - self._store.current
-        requests = None if loose else self._routine_steps.get((slot, dtypes))
-        if requests is None:
-            requests = [(seat, self._step_request(seat, dtypes, loose)) for seat in self._seats]
-            if not loose:
-                self._routine_steps[slot, dtypes] = requests
+        requests = self._step_requests(slot, dtypes, loose) if loose else self._routine_step(slot, dtypes)
         self._begin(slot, requests, self._overlap)
+        if self._suits_express and not loose:
+            self._repeatable = dtypes
 
-    def _step_request(self, seat: Seat, dtypes: Dtypes, loose: dict[int, Any]) -> Request:
-        own = {leaf: list(column[seat.envs.start : seat.envs.stop]) for leaf, column in loose.items()}
-        return self._environments.step_request(seat, self, dtypes, loose=own)
+    def _routine_step(self, slot: int, dtypes: Dtypes) -> list[tuple[Seat, Request]]:
+        requests = self._routine_steps.get((slot, dtypes))
+        if requests is None:
+            requests = self._routine_steps[slot, dtypes] = self._step_requests(slot, dtypes, {})
+        return requests
+
+    def _step_requests(self, slot: int, dtypes: Dtypes, loose: dict[int, Any]) -> list[tuple[Seat, Request]]:
+        requests = []
+        for seat in self._seats:
+            own = {leaf: list(column[seat.envs.start : seat.envs.stop]) for leaf, column in loose.items()}
+            requests.append((seat, self._environments.step_request(seat, self, slot, dtypes, loose=own)))
+        return requests
 
     def begin_reset(self, arguments: dict[int, dict[str, Any]]) -> None:
         """Reset the environments that have ``arguments``. The others keep their observations."""
-        if self._round is not None:
+        if self._is_occupied():
             return self._defer(self.begin_reset, arguments)
         requests = self._environments.reset_requests(self, arguments)
         if others := [env for env in range(self._environments.count) if env not in arguments]:
@@ -77,7 +84,7 @@ class Lockstep:
     def begin_call(
         self, access: Access, name: str, envs: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        if self._round is not None:
+        if self._is_occupied():
             return self._defer(self.begin_call, access, name, envs, args, kwargs)
         routine = None if args or kwargs or name == "render" else (access, name, envs)
         requests = None if routine is None else self._routine_calls.get(routine)
@@ -95,7 +102,7 @@ class Lockstep:
 
     def begin_sets(self, access: Access, name: str, values: Sequence[Any]) -> None:
         """Set an attribute to a different value in each environment."""
-        if self._round is not None:
+        if self._is_occupied():
             return self._defer(self.begin_sets, access, name, values)
         calls = [Call(access, name, (env,), (value,), {}) for env, value in enumerate(values)]
         seat_of = self._environments.seat_of
@@ -106,15 +113,32 @@ class Lockstep:
         return self.values(self.wait(), envs)
 
     def _begin(self, slot: int | None, requests: list[tuple[Seat, Request]], overlap: bool = False) -> None:
-        self._deferred = None
+        self._deferred = self._repeatable = None
         self._round = started = Round(slot)
         if overlap:
-            arrays = self._store.slots[0].observations
-            started.copied = [None if array is None else np.empty_like(array) for array in arrays]
+            started.copied = [None if blanks is None else blanks.take() for blanks in self._blanks]
         self._unanswered = len(requests)
         self._supervisor.submit_all(requests)
 
+    def _is_occupied(self) -> bool:
+        self._recall()
+        return self._round is not None
+
+    def _recall(self) -> None:
+        """Disband the express. A step that it has in flight becomes the round."""
+        if self._express is None:
+            return
+        with uninterrupted():
+            express, self._express = self._express, None
+            requests = []
+            if express.in_flight:
+                assert self._repeatable is not None
+                requests = self._routine_step(express.slot, self._repeatable)
+                self._round, self._unanswered = Round(express.slot), len(requests)
+            express.disband(requests)
+
     def _defer(self, begin: Callable[..., None], *arguments: Any) -> None:
+        self._repeatable = None
         try:
             arguments = copy.deepcopy(arguments)  # the caller is free to reuse its arrays
         except Exception:
@@ -124,6 +148,7 @@ class Lockstep:
 
     def settle(self, deadline: float = math.inf) -> bool:
         """Let an abandoned call finish, and drop what it brought."""
+        self._recall()
         if self._round is not None:
             self._supervisor.find_place_again()
             # Not by the count, which an interrupt may have spoilt.
@@ -135,6 +160,10 @@ class Lockstep:
 
     def wait(self, timeout: float | None = None) -> Round | None:
         """The finished call, or None if ``timeout`` ran out first."""
+        if self._express is not None:
+            if timeout is None and (arrived := self._express.arrive()):
+                return arrived
+            self._recall()
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if self._deferred is not None:
             begin, self._deferred = self._deferred, None

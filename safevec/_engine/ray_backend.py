@@ -188,6 +188,9 @@ class RayBackend:
                     node.exchange = node.agent.exchange.remote(node.exchanges, node.commands)
                     node.commands = []
 
+    def convoy(self, links: Sequence[RayLink]) -> None:
+        """The workers' memory is out of reach."""
+
     def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]:
         self.flush()
         unplaced = {link.location: link for link in self._links if link.location is not None and not link.remains}

@@ -42,6 +42,10 @@ class Seat:
     served: bool = False
     source_files: dict[str, int] = field(default_factory=dict)
 
+    def is_idle(self) -> bool:
+        """Whether its worker has served before, and waits for more."""
+        return self.served and self.flight is None and self.ending is None and not self.boot and not self.work
+
     def end(self, fault: Fault | None = None, records: list[Any] | None = None) -> Ending:
         assert self.link is not None
         self.ending = Ending(self.link, fault, records)

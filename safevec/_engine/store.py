@@ -20,7 +20,7 @@ class Store:
         self.loose: list[list[Any]] = [[None] * len(layout.leaves)] * count
         self._batch_loose = batch_loose
         self._arrays = [slot.arrays() for slot in self.slots]
-        self._plain = not layout.nested and layout.leaves[0].shape is not None
+        self._plain = layout.plain
 
     def carry(self, rows: Any, source: int) -> None:
         """Copy some environments' results to the other slot."""
@@ -32,6 +32,11 @@ class Store:
         if self.good[seat.index] != slot:
             self.carry(slice(seat.envs.start, seat.envs.stop), 1 - slot)
             self.good[seat.index] = slot
+
+    def show_all(self, slot: int) -> None:
+        """Every worker has filled ``slot``."""
+        self.good = [slot] * len(self.good)
+        self.current = slot
 
     def observations(self, copy: bool, copied: list[Any] | None = None) -> Any:
         arrays = copied or self.slots[self.current].observations

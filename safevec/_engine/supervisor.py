@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from safevec._engine import ray_cluster
 from safevec._engine.backend import Backend, Remains
@@ -54,7 +54,7 @@ class Supervisor:
         self.backend = _connect(blueprint, options)
         self.closed, self._closed_because = False, ""
         self._options, self._owner = options, os.getpid()
-        self._watchdog, self._next_check = Watchdog(options), 0.0
+        self._watchdog, self.next_check = Watchdog(options), 0.0
         # On Ray an unasked-for spare would hold resources that the user has not offered.
         self._spares = Spares(0 if options.resources and options.spares == "auto" else options.spares, self.seats)
         self._dispatcher = Dispatcher(self.backend, self.ledger, limits)
@@ -63,6 +63,7 @@ class Supervisor:
         self._dispatcher.rare = self._recovery
         self.submit, self.submit_all = self._dispatcher.submit, self._dispatcher.submit_all
         self.find_place_again = self._dispatcher.repeat_requests
+        self.recall: Callable[[], None] = lambda: None  # brings a step that went past the queues back to them
 
     def start(self) -> list[Description]:
         """Build every environment. The caller closes us if this fails."""
@@ -82,7 +83,7 @@ class Supervisor:
 
     def pump(self, seconds: float = 1.0) -> None:
         """Wait for something to happen, at most ``seconds``, and deal with it."""
-        until_check = self._next_check - time.monotonic()
+        until_check = self.next_check - time.monotonic()
         try:
             if until_check > 0:
                 self._dispatcher.pump(until_check if until_check < seconds else seconds)
@@ -105,7 +106,7 @@ class Supervisor:
         return None if seat.link is None else seat.link.progress().pid or None
 
     def _check(self, now: float) -> None:
-        self._next_check = now + self._watchdog.interval
+        self.next_check = now + self._watchdog.interval
         for seat in [*self.seats, *self._spares.seats]:
             if seat.ending is not None:
                 if now >= seat.ending.deadline:
@@ -141,6 +142,7 @@ class Supervisor:
         try:
             self.closed = self._recovery.closing = True
             self._closed_because = reason
+            self.recall()
             self._dispatcher.pump(0)
             self._ask_all_to_close(min((limit for limit in limits if limit is not None), default=None))
             while self._dispatcher.seat_of:

@@ -1,6 +1,6 @@
-"""Spreads workers over the cores when there is one for each.
+"""Spreads workers over the cores when they divide evenly.
 
-Linux often leaves two of them on one core and the waiting parent alone on another, which halves the speed.
+Linux counts the waiting parent as one of them, and so often gives one core more workers than another.
 Pinning them for good would also pin the threads and simulators that they start, so a worker is tied to its
 core only while it waits.
 """
@@ -12,11 +12,14 @@ from typing import TypeVar
 from safevec._system.host import portable
 
 _T = TypeVar("_T")
+_MOST_PER_CORE = 4  # in a larger crowd an uneven spread costs less than these system calls
 
 
 def home_cores(workers: int) -> list[int] | None:
     cores = [] if portable() else sorted(os.sched_getaffinity(0))
-    return cores if len(cores) == workers > 1 else None
+    if len(cores) < 2 or workers % len(cores) or workers > _MOST_PER_CORE * len(cores):
+        return None
+    return cores * (workers // len(cores))
 
 
 def on_core(core: int, action: Callable[[], _T]) -> _T:

@@ -90,7 +90,7 @@ class ReplyEncoder:
             if kind is Results and not value.reset_infos and not value.loose:
                 if data := shorthand.pack_infos(value.infos):
                     return _frame(data, _INFOS)
-            elif kind is Ended and (data := shorthand.pack_ended(value[0], value[1], value[2:])):
+            elif kind is Ended and (data := shorthand.pack_ended(value)):
                 return _frame(data, _ENDED)
             elif kind is Values and (data := shorthand.pack_arrays(value.values)):
                 return _frame(data, _ARRAYS)

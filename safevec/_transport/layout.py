@@ -47,6 +47,15 @@ class Layout:
     def nested(self) -> bool:
         return not isinstance(self._tree, Leaf)
 
+    @property
+    def fixed(self) -> bool:
+        return all(leaf.shape is not None for leaf in self.leaves)
+
+    @property
+    def plain(self) -> bool:
+        """Whether one array is all there is."""
+        return self.fixed and not self.nested
+
     def shapes(self) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
         return {leaf.path: leaf.shape for leaf in self.leaves}
 

@@ -1,6 +1,7 @@
 """Quick forms of the records that ordinary steps produce. pickle would cost more than a small step."""
 
 import functools
+import marshal
 import pickle
 import struct
 from typing import Any
@@ -58,16 +59,19 @@ def _is_small_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.nbytes < _SMALL and value.dtype in _PLAIN_DTYPES
 
 
-def pack_ended(env: int, array: Any, outcome: tuple[Any, ...]) -> bytes | None:
-    """With a small array as its observation, in a form that names no class."""
-    if _is_small_array(array):
-        return pickle.dumps((env, array.shape, array.dtype.char, bytearray(array.tobytes()), outcome), 5)
-    return None
+def pack_ended(ended: Ended) -> bytes | None:
+    """With a small array as its observation."""
+    env, array, reward, terminated, truncated, info = ended
+    if not _is_small_array(array):
+        return None
+    outcome = float(reward), bool(terminated), bool(truncated), pickle.dumps(info, 5) if info else None
+    return marshal.dumps((env, array.shape, array.dtype.char, array.tobytes(), *outcome))
 
 
 def unpack_ended(data: memoryview) -> Ended:
-    env, shape, dtype, raw, outcome = pickle.loads(data)
-    return _new(Ended, (env, np.ndarray(shape, dtype, raw), *outcome))
+    env, shape, dtype, raw, reward, terminated, truncated, info = marshal.loads(data)
+    array = np.ndarray(shape, dtype, bytearray(raw))
+    return _new(Ended, (env, array, reward, terminated, truncated, pickle.loads(info) if info else {}))
 
 
 def pack_arrays(values: list[Any]) -> bytes | None:

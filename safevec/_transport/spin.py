@@ -6,7 +6,7 @@ from time import perf_counter
 
 from safevec._system.host import cgroup_quota, orders_stores, usable_cores
 
-_BUDGET = 1e-3
+_BUDGET = 2e-3  # less than the turn that Linux gives a busy job, so that one shows as a miss
 _MOST_SKIPPED = 1024
 _MOST_WORKERS_PER_CORE = 4
 
@@ -26,19 +26,20 @@ class Spinner:
     """
 
     def __init__(self) -> None:
-        self._to_skip = 0
+        self.to_skip = 0
         self._penalty = 0
 
     def until_changed(self, words: Sequence[int], index: int, old: int) -> bool:
-        if self._to_skip:
-            self._to_skip -= 1
+        if self.to_skip:
+            self.to_skip -= 1
             return False
         deadline = perf_counter() + _BUDGET
         while words[index] == old:
             os.sched_yield()
             if perf_counter() > deadline:
-                self._to_skip = self._penalty
+                self.to_skip = self._penalty
                 self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
                 return False
-        self._penalty -= self._penalty + 7 >> 3
+        if self._penalty:
+            self._penalty -= self._penalty + 7 >> 3
         return True

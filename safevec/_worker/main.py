@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -34,7 +34,8 @@ from safevec._worker.stepper import Stepper
 if TYPE_CHECKING:
     from safevec._worker.tasks import TaskRunner
 
-_IDLE, _ROUTINE, _CLOSE, _DONE = map(int, (Phase.IDLE, Kind.ROUTINE, Kind.CLOSE, Kind.DONE))
+_IDLE = int(Phase.IDLE)
+_ROUTINE, _CLOSE, _DONE, _STEP_AGAIN = map(int, (Kind.ROUTINE, Kind.CLOSE, Kind.DONE, Kind.STEP_AGAIN))
 _MOST_ROUTINES = 256
 
 
@@ -43,6 +44,8 @@ def serve(endpoints: Endpoints) -> None:
 
 
 class _Worker:
+    _stepper: Stepper  # once it is attached
+
     def __init__(self, endpoints: Endpoints) -> None:
         self._endpoints, self._words, self._pid = endpoints, endpoints.box.words, os.getpid()
         self._channel = WorkerChannel(endpoints.socket, endpoints.box.channel, endpoints.mailbox)
@@ -58,19 +61,25 @@ class _Worker:
         }
 
     def serve(self) -> None:
-        receive, reply, routines, words = self._channel.receive, self._channel.reply, self._routines, self._words
-        while True:
-            kind, payload = receive()
-            if kind == _CLOSE:
-                return self._close()
+        receive, reply, post, words = self._channel.receive, self._channel.reply, self._outbox.post, self._words
+        while (kind := receive()) != _CLOSE:
             try:
-                handler, request = (kind == _ROUTINE and routines.get(payload)) or self._interpret(kind, payload)
-                record = handler(request)
-                chunks, outcome = () if record is None else self._encode(request, record), _DONE
+                if kind < _STEP_AGAIN:
+                    self._handle(kind, self._channel.payload())
+                elif record := self._stepper.step_again(kind - _STEP_AGAIN):
+                    post(record)
+                outcome = _DONE
             except BaseException as error:
-                chunks, outcome = self._outbox.encode(self._failure(error)), Kind.FAILED
+                post(self._failure(error))
+                outcome = Kind.FAILED
             words[PHASE] = _IDLE
-            reply(outcome, chunks)
+            reply(outcome)
+        self._close()
+
+    def _handle(self, kind: int, payload: Bytes) -> None:
+        handler, request = (kind == _ROUTINE and self._routines.get(payload)) or self._interpret(kind, payload)
+        if (record := handler(request)) is not None:
+            self._post(request, record)
 
     def _interpret(self, kind: int, payload: Bytes) -> tuple[Callable[[Any], Any], Any]:
         (request,) = decode(payload)
@@ -81,9 +90,9 @@ class _Worker:
             self._routines[payload] = meaning
         return meaning
 
-    def _encode(self, request: Any, record: Any) -> Sequence[Bytes]:
+    def _post(self, request: Any, record: Any) -> None:
         try:
-            return self._outbox.encode(record)
+            self._outbox.post(record)
         except Exception:
             if isinstance(record, Values):
                 for index, value in zip(request.envs, record.values, strict=True):
@@ -100,7 +109,7 @@ class _Worker:
 
     def _attach(self, attach: Attach) -> None:
         self._channel.free_overflow()  # factories and spaces can be large
-        stepper = Stepper(self._host, attach, self._endpoints.shared, self._outbox)
+        stepper = self._stepper = Stepper(self._host, attach, self._endpoints.shared, self._outbox)
         self._handlers.update({Step: stepper.step, Reset: stepper.reset, Call: stepper.call})
 
     def _run_tasks(self, request: RunTasks) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from safevec._errors import BadTypeError
-from safevec._system.shared_file import Bytes
 from safevec._transport.channel import WorkerChannel
 from safevec._transport.codec import ReplyEncoder
 from safevec._transport.messages import Built, Ended, Notice, Results, TaskDone
@@ -18,20 +17,18 @@ class Outbox:
         self.refresh = self._encoder.refresh
 
     def post(self, record: Any) -> None:
-        self._channel.post(self.encode(record))
+        try:
+            chunks = self._encoder.encode(record)
+        except Exception:
+            for name, value in _parts(record):
+                self.require_picklable(name, value)
+            raise
+        self._channel.post(chunks)
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._topics:
             self._topics.add(topic)
             self.post(Notice(topic, text))
-
-    def encode(self, record: Any) -> list[Bytes]:
-        try:
-            return self._encoder.encode(record)
-        except Exception:
-            for name, value in _parts(record):
-                self.require_picklable(name, value)
-            raise
 
     def require_picklable(self, name: str, value: Any) -> None:
         try:

@@ -10,6 +10,7 @@ from safevec._transport.layout import Layout, Leaf
 from safevec._worker.outbox import Outbox
 
 NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
+_FLAGS = frozenset({bool, np.bool_})
 _STEP_FIX = (
     "Gymnasium's step returns (observation, reward, terminated, truncated, info). "
     "If this is the old API, split `done` into terminated and truncated."
@@ -20,8 +21,8 @@ def checked_step(result: Any, index: int) -> tuple[Any, float, bool, bool, dict[
     if not isinstance(result, (tuple, list)) or len(result) != 5:
         raise BadValueError(f"environment {index}: step returned {_count(result)}. {_STEP_FIX}")
     observation, reward, terminated, truncated, info = result
-    if type(reward) in NUMBERS and type(terminated) is type(truncated) is bool and type(info) is dict:
-        return observation, float(reward), terminated, truncated, info
+    if type(reward) in NUMBERS and type(terminated) in _FLAGS and type(truncated) in _FLAGS and type(info) is dict:
+        return observation, reward, terminated, truncated, info
     return (
         observation,
         float(as_scalar(reward, f"environment {index}: the reward")),

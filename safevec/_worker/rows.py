@@ -1,6 +1,6 @@
 """A worker's own rows of the shared buffers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from safevec._transport.buffers import Buffers, Slot
 from safevec._transport.layout import Layout
 from safevec._transport.messages import Step
 from safevec._worker.returns import Conformer
+
+_ALL = slice(None)
 
 
 class ResultRows:
@@ -21,11 +23,22 @@ class ResultRows:
         self.rewards: Any = slot.rewards[mine].data
         self.terminated: Any = slot.terminated[mine].data
         self.truncated: Any = slot.truncated[mine].data
-        self._arrays = [None if array is None else array[mine] for array in slot.observations]
+        self._arrays: list[Any] = [None if array is None else array[mine] for array in slot.observations]
         self._first, self._layout, self._conformer = mine.start, layout, conformer
         self._loose = loose
-        self._has_loose = any(array is None for array in self._arrays)
-        self.write = self._write_leaves if layout.nested or self._has_loose else self._array_writer()
+        self._has_loose = not layout.fixed
+        self._no_flags = np.zeros(len(self.rewards), bool).data
+        self.write = self._array_writer() if layout.plain else self._write_leaves
+        if layout.plain and self._arrays[0].ndim == 2:
+            self._vectors = [row.data for row in self._arrays[0]]
+            self.write = self._write_vector
+
+    def clear_flags(self, positions: Sequence[int]) -> None:
+        if type(positions) is range:
+            self.terminated[_ALL] = self.truncated[_ALL] = self._no_flags
+        else:
+            for position in positions:
+                self.terminated[position] = self.truncated[position] = False
 
     def write_reset(self, position: int, observation: Any) -> None:
         self.write(position, observation)
@@ -39,6 +52,15 @@ class ResultRows:
         return self._layout.join(
             [loose[leaf] if array is None else array[position] for leaf, array in enumerate(self._arrays)]
         )
+
+    def _write_vector(self, position: int, observation: Any) -> None:
+        try:
+            self._vectors[position][_ALL] = observation  # a memoryview refuses any other length or dtype
+        except Exception:
+            self.write = self._array_writer()  # more of its kind will follow
+        else:
+            return
+        self.write(position, observation)
 
     def _array_writer(self) -> Callable[[int, Any], None]:
         array: Any = self._arrays[0]
@@ -69,18 +91,22 @@ class ActionRows:
     def __init__(self, buffers: Buffers, mine: slice, layout: Layout) -> None:
         self._buffers, self._mine, self._layout, self._nested = buffers, mine, layout, layout.nested
         self._views: dict[tuple[str | None, ...], list[Any]] = {}
-        self.plain_views: dict[tuple[str | None, ...], np.ndarray] = {}  # where one array is all there is
 
-    def read(self, request: Step, positions: Sequence[int]) -> Iterable[Any]:
+    def plain_view(self, request: Step) -> np.ndarray | None:
+        """The actions in shared memory, if they are one whole array."""
+        return None if self._nested or request.envs is not None else self._views_of(request.dtypes)[0]
+
+    def read(self, request: Step, positions: Sequence[int]) -> list[Any]:
         """The actions, in memory that an environment may keep."""
-        views = self._views.get(request.dtypes)
-        if views is None:
-            views = self._views[request.dtypes] = [
-                None if dtype is None else self._buffers.actions(leaf, dtype)[self._mine]
-                for leaf, dtype in enumerate(request.dtypes)
-            ]
-            if not self._nested and views[0] is not None:
-                self.plain_views[request.dtypes] = views[0]
-        loose = request.loose or {}
+        loose, views = request.loose or {}, self._views_of(request.dtypes)
         columns = [loose[leaf] if view is None else view[list(positions)] for leaf, view in enumerate(views)]
         return [self._layout.join([column[row] for column in columns]) for row in range(len(positions))]
+
+    def _views_of(self, dtypes: tuple[str | None, ...]) -> list[Any]:
+        views = self._views.get(dtypes)
+        if views is None:
+            views = self._views[dtypes] = [
+                None if dtype is None else self._buffers.actions(leaf, dtype)[self._mine]
+                for leaf, dtype in enumerate(dtypes)
+            ]
+        return views

@@ -33,11 +33,14 @@ from safevec._worker.rows import ActionRows, ResultRows
 
 CALM_STEPS = 10_000
 _STEP, _AUTORESET, _CALL, _RENDER = map(int, (Phase.STEP, Phase.AUTORESET, Phase.CALL, Phase.RENDER))
-_FLAGS = frozenset({bool, np.bool_})
 _READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
 
 
 class Stepper:
+    _last_step: Step
+    _last_positions: Sequence[int]
+    _plain_actions: np.ndarray | None
+
     def __init__(self, host: Host, attach: Attach, shared: SharedFile, outbox: Outbox) -> None:
         self._host, self._outbox, self._words = host, outbox, host.words
         self._envs, self._first = host.envs, host.first_index
@@ -70,16 +73,20 @@ class Stepper:
         self._settled: set[int] = set()  # in this step: posted as ended, or only reset
 
     def step(self, request: Step) -> Results | Retiring | None:
-        slot, dtypes, envs, _ = request
-        words, steps, reset_due, first = self._words, self._steps, self._reset_due, self._first
-        rows = self._slots[slot]
-        write, rewards, terminations, truncations = rows.write, rows.rewards, rows.terminated, rows.truncated
-        positions = self._positions if envs is None else [index - first for index in envs]
-        plain = self._actions.plain_views.get(dtypes) if envs is None else None
-        actions = self._actions.read(request, positions) if plain is None else plain.copy()
-        if self._settled or any(self._results):
+        positions = self._positions if request.envs is None else [index - self._first for index in request.envs]
+        self._last_step, self._plain_actions = request, self._actions.plain_view(request)
+        self._last_positions = positions
+        return self.step_again(request.slot)
+
+    def step_again(self, slot: int) -> Results | Retiring | None:
+        """Like the last step, with the actions that lie in shared memory now. This is the hot path."""
+        positions, plain, rows = self._last_positions, self._plain_actions, self._slots[slot]
+        actions = self._actions.read(self._last_step, positions) if plain is None else plain.copy()
+        words, steps, reset_due = self._words, self._steps, self._reset_due
+        infos, reset_infos, loose = self._results
+        if infos or reset_infos or loose or self._settled:
             self._start_afresh()
-        infos = self._results.infos
+        rows.clear_flags(positions)
         words[PHASE] = _STEP
         for position, action in zip(positions, actions):  # noqa: B905
             words[POSITION] = position
@@ -92,29 +99,28 @@ class Stepper:
             try:
                 result = steps[position](action)
             except ValueError as error:
-                explain_old_step(error, first + position)
+                explain_old_step(error, self._first + position)
                 raise
-            if type(result) is not tuple or len(result) != 5:
-                result = checked_step(result, first + position)
-            observation, reward, terminated, truncated, info = result
-            if not (
-                type(reward) in NUMBERS
-                and type(terminated) in _FLAGS
-                and type(truncated) in _FLAGS
-                and type(info) is dict
-            ):
-                observation, reward, terminated, truncated, info = checked_step(result, first + position)
-            rewards[position], terminations[position], truncations[position] = reward, terminated, truncated
-            write(position, observation)
+            try:
+                observation, reward, terminated, truncated, info = result
+                usual = terminated is False and truncated is False and type(reward) in NUMBERS and type(info) is dict
+            except (TypeError, ValueError):
+                usual = False
+            if not usual:
+                observation, reward, terminated, truncated, info = checked_step(result, self._first + position)
+                rows.terminated[position], rows.truncated[position] = terminated, truncated
+            rows.rewards[position] = reward
+            rows.write(position, observation)
             if terminated or truncated:
                 self._end_episode(position, observation, info, rows)
             elif info:
-                infos[first + position] = info
-        if self._restless:
-            self._count_calm_steps(len(positions))
-        if self._retiring and not self._retires_at_reset:
-            return self._retire(positions, rows)
-        return self._results if any(self._results) else None
+                infos[self._first + position] = info
+        if self._counts_episodes:
+            if self._restless:
+                self._count_calm_steps(len(positions))
+            if self._retiring and not self._retires_at_reset:
+                return self._retire(positions, rows)
+        return self._results if infos or reset_infos or loose else None
 
     def _start_afresh(self) -> None:
         for table in (*self._results, self._settled):
