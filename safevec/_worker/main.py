@@ -66,7 +66,7 @@ class _Worker:
             try:
                 if kind < _STEP_AGAIN:
                     self._handle(kind, self._channel.payload())
-                elif record := self._stepper.step_again(kind - _STEP_AGAIN):
+                elif (record := self._stepper.step_again(kind - _STEP_AGAIN)) is not None:
                     post(record)
                 outcome = _DONE
             except BaseException as error:

@@ -60,6 +60,14 @@ def test_harmless_variations_are_accepted_without_a_word(venv):
     assert observations[1].tolist() == [np.float32(0.1), 2] and (rewards[1], dones[1]) == (1, False)
 
 
+def test_a_vector_keeps_its_values_however_it_lies_in_memory():
+    forms = [lambda: np.float32([2, 0, 1])[::-2], lambda: np.array([1, 2], ">f4"), lambda: np.int32([1, 2])]
+    factories = [lambda form=form: Scripted(lambda action: (form(), 0, False, False, {})) for form in forms]
+    with SafeSubprocVecEnv(factories) as venv:
+        venv.reset()
+        assert venv.step([0] * 3)[0].tolist() == [[1, 2]] * 3
+
+
 def test_a_lossy_cast_warns_once_and_a_nested_mistake_names_its_key():
     factory = functools.partial(Scripted, lambda _: ({"arm": ([0.5, 1],)}, 0, False, False, {}), None, NESTED)
     with SafeSubprocVecEnv([factory] * 2) as venv:
