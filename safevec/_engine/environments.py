@@ -25,6 +25,7 @@ from safevec._transport.messages import Access, Attach, Autoreset, Call, Ended, 
 _SETS = (Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
 _RENDER_CRASHES_TOLERATED = 2
 _LARGEST_ROUTINE = 16 * 1024
+_LARGE_BATCH_BYTES = 256 * 1024
 
 
 class Environments:
@@ -52,6 +53,9 @@ class Environments:
         self.store = Store(self._buffers, observations, self.count, len(self.seats), batch)
         self.actions = ActionWriter(self._buffers, self.action_layout, self.count)
         self.continuity = Continuity(self.store, self._autoreset, self.options.crash_reward)
+        size = sum(array.nbytes for array in self.store.slots[0].observations if array is not None)
+        # Then each worker's rows are copied while the others still step.
+        self.overlap = self.options.copy and size >= _LARGE_BATCH_BYTES and len(self.seats) > 1
         self._attached = True
         for seat in self.seats:
             if seat.link is not None:
@@ -67,7 +71,7 @@ class Environments:
             return []
         reborn = self.supervisor.ledger.of(seat)[0].lives > 0
         revivals = {env: self.continuity.revival(seat, env) for env in seat.envs} if reborn else {}
-        attach = Attach(self.count, self.store.layout, self.action_layout, self._autoreset, revivals)
+        attach = Attach(self.count, self.store.layout, self.action_layout, self._autoreset, revivals, self.overlap)
         return [Request(attach, encode(attach))]
 
     def interrupted(self, seat: Seat, fault: Fault | None, records: list[Any]) -> dict[str, Any]:

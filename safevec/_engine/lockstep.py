@@ -16,7 +16,6 @@ from safevec._engine.seat import Seat
 from safevec._system.interrupts import uninterrupted
 from safevec._transport.messages import Access, Call
 
-_OVERLAP_BYTES = 256 * 1024
 _MOST_ROUTINE_CALLS = 256
 
 
@@ -34,8 +33,7 @@ class Lockstep:
         self._routine_calls: dict[tuple[Any, ...], list[tuple[Seat, Request]]] = {}
         arrays = self._store.slots[0].observations
         self._blanks = [None if array is None else Blanks(array) for array in arrays]
-        size = sum(array.nbytes for array in arrays if array is not None)
-        self._overlap = self._copy and size >= _OVERLAP_BYTES and len(self._seats) > 1
+        self._overlap = environments.overlap
         self.lockstep = not self._overlap and not environments.limited
         self._express: Express | None = None
         self._suits_express = self.lockstep and self._store.layout.fixed

@@ -168,6 +168,7 @@ class Attach(NamedTuple):
     actions: Layout
     autoreset: Autoreset
     revivals: dict[int, Revival]
+    parent_works_too: bool  # during a step, at copying large observations
 
 
 class Reset(NamedTuple):

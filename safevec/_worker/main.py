@@ -109,6 +109,8 @@ class _Worker:
 
     def _attach(self, attach: Attach) -> None:
         self._channel.free_overflow()  # factories and spaces can be large
+        if attach.parent_works_too:
+            self._channel.home_core = None  # an even spread would leave it no room
         stepper = self._stepper = Stepper(self._host, attach, self._endpoints.shared, self._outbox)
         self._handlers.update({Step: stepper.step, Reset: stepper.reset, Call: stepper.call})
 
