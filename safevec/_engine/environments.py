@@ -113,7 +113,7 @@ class Environments:
     ) -> Request:
         whole = envs is None or list(envs) == list(seat.envs)
         step = Step(slot, dtypes, None if whole else tuple(envs or ()), loose or None)
-        traffic = functools.partial(self._traffic, step.slot, step.envs or seat.envs, actions=True)
+        traffic = functools.cache(functools.partial(self._traffic, step.slot, step.envs or seat.envs, actions=True))
         return self._request(step, listener, traffic, Kind.MESSAGE if loose else Kind.ROUTINE)
 
     def reset_requests(self, listener: Listener, arguments: dict[int, dict[str, Any]]) -> dict[Seat, Request]:

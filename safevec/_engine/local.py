@@ -3,8 +3,9 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
-from safevec._engine.backend import Link, Placement, Progress, Remains, Reply, Request
+from safevec._engine.backend import Link, Placement, Progress, Remains, Reply
 from safevec._system import blackbox
 from safevec._system.host import usable_cores
 from safevec._system.process import WorkerProcess
@@ -29,6 +30,19 @@ _ROLL_CALL_INTERVAL = 0.25
 Events = list[tuple[Link, Reply | Remains]]
 
 
+class Sendable(Protocol):
+    """A request, or what a node is told of one."""
+
+    @property
+    def kind(self) -> int: ...
+
+    @property
+    def payload(self) -> bytes: ...
+
+    @property
+    def lockstep(self) -> bool: ...
+
+
 class LocalLink:
     node: str | None = None
 
@@ -38,7 +52,7 @@ class LocalLink:
         self._backend, self._envs = backend, envs
         self._remains: Remains | None = None
 
-    def send(self, number: int, request: Request) -> None:
+    def send(self, number: int, request: Sendable) -> None:
         channel = self.channel
         silent = request.lockstep and channel.ordered
         if channel.send(number, request.kind, request.payload, not silent) or silent:

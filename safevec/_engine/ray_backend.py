@@ -6,6 +6,7 @@ from that file, and brings back what they wrote.
 
 import itertools
 import math
+import pickle
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,13 +16,15 @@ from typing import Any
 from safevec._engine import ray_cluster
 from safevec._engine.backend import Link, Placement, Progress, Remains, Reply, Request
 from safevec._engine.options import Options
-from safevec._engine.ray_node import Control, Launch, News, NodeAgent, Send, locate
+from safevec._engine.ray_node import Control, Launch, News, NodeAgent, Send, locate, read_pieces
 from safevec._errors import BadTypeError
 from safevec._system.interrupts import uninterrupted
 from safevec._system.shared_file import SharedFile
+from safevec._transport.buffers import Span
 from safevec._transport.messages import Phase
 
 _CALL_PATIENCE = 2.0
+_LONGEST_SILENCE = 30.0  # an agent answers ten times a second, and Ray can take minutes to give one up
 _DISTRUST_SECONDS = 120.0  # Ray goes on listing a dead node as alive for a while
 # Otherwise Ray kills the keepers at the trainer's death, before they can end the simulators.
 _AGENT_VARIABLES = {"RAY_kill_child_processes_on_worker_exit": "false"}
@@ -34,9 +37,14 @@ class _Node:
     agent: Any
     links: dict[int, "RayLink"] = field(default_factory=dict)
     commands: list[Launch | Send | Control] = field(default_factory=list)
+    inputs: list[Span] = field(default_factory=list)  # what those commands need of the shared file
     exchange: Any = None  # the open call
     exchanges: int = 0
+    silence: float = 0.0  # seconds spent waiting for the open call
     input_version: int | None = None
+
+    def has_business(self) -> bool:
+        return bool(self.commands) or any(link.awaited or link.doomed for link in self.links.values())
 
 
 class RayLink:
@@ -59,12 +67,9 @@ class RayLink:
             self.unsent = number, request
             return
         inputs, outputs, version = request.traffic() if request.traffic else ([], [], None)
-        if version is not None and version == self.host.input_version:
-            inputs = []
-        pieces: list[Any] = [(offset, self._backend.shared.read(offset, size)) for offset, size in inputs]
-        self.host.commands.append(
-            Send(self.key, number, int(request.kind), request.payload, pieces, outputs, request.lockstep)
-        )
+        if version is None or version != self.host.input_version:
+            self.host.inputs += inputs
+        self.host.commands.append(Send(self.key, number, int(request.kind), request.payload, outputs, request.lockstep))
         self.host.input_version = version or self.host.input_version
 
     def progress(self) -> Progress:
@@ -162,7 +167,11 @@ class RayBackend:
             address = next((node["NodeManagerAddress"] for node in nodes if node["NodeID"] == node_id), "?")
             there = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
             actor = self.ray.remote(
-                num_cpus=0, max_concurrency=3, scheduling_strategy=there, runtime_env={"env_vars": _AGENT_VARIABLES}
+                num_cpus=0,
+                max_concurrency=3,
+                scheduling_strategy=there,
+                runtime_env={"env_vars": _AGENT_VARIABLES},
+                enable_task_events=False,  # or the cluster's head would keep a record of every step
             )
             share = self._placement._replace(workers=math.ceil(self._placement.workers / max(1, len(nodes))))
             self._nodes[node_id] = _Node(node_id, f"{node_id[:8]} ({address})", actor(NodeAgent).remote(share))
@@ -180,13 +189,13 @@ class RayBackend:
             node.agent.wake.remote(node.exchanges)
         for node in waiting:
             self._collect(node, _CALL_PATIENCE / 20)  # if it takes longer, the commands go with the next wait
-        for node in self._nodes.values():
-            expecting = node.commands or any(link.awaited or link.doomed for link in node.links.values())
-            if node.exchange is None and expecting:
-                with uninterrupted():
+        if due := [node for node in self._nodes.values() if node.exchange is None and node.has_business()]:
+            with uninterrupted():
+                for node in due:
                     node.exchanges += 1
-                    node.exchange = node.agent.exchange.remote(node.exchanges, node.commands)
-                    node.commands = []
+                    orders = pickle.dumps((node.exchanges, read_pieces(self.shared, node.inputs), node.commands), 5)
+                    node.exchange = node.agent.exchange.remote(orders)
+                    node.commands, node.inputs, node.silence = [], [], 0.0
 
     def convoy(self, links: Sequence[RayLink]) -> None:
         """The workers' memory is out of reach."""
@@ -200,12 +209,15 @@ class RayBackend:
         if len(calls) == 1 and not unplaced:
             self._collect(next(iter(calls.values())), seconds)
         elif calls or unplaced:
+            began = time.monotonic()
             for ready in self.ray.wait([*calls, *unplaced], timeout=seconds)[0]:
                 if ready in calls:
-                    self._collect(calls[ready], _CALL_PATIENCE)
+                    self._collect(calls.pop(ready), _CALL_PATIENCE)
                 else:
                     with uninterrupted():
                         self._located(unplaced.pop(ready))
+            for node in calls.values():
+                self._note_silence(node, min(seconds, time.monotonic() - began))
         else:
             time.sleep(seconds)
         for link in unplaced.values():
@@ -221,9 +233,9 @@ class RayBackend:
 
     def _collect(self, node: _Node, seconds: float) -> None:
         try:
-            news: News = self.ray.get(node.exchange, timeout=seconds)
+            news: News = pickle.loads(self.ray.get(node.exchange, timeout=seconds))
         except self.ray.exceptions.GetTimeoutError:
-            return
+            return self._note_silence(node, seconds)
         except self.ray.exceptions.RayError as error:
             return self._lose(node, error)
         for offset, content in news.outputs:
@@ -239,6 +251,12 @@ class RayBackend:
                 link.awaited = None if link.awaited == event[0] else link.awaited
                 self._replies.append((link, event))
         node.exchange = None
+
+    def _note_silence(self, node: _Node, seconds: float) -> None:
+        node.silence += seconds
+        # The first call also starts the agent, which start_timeout bounds.
+        if node.silence > _LONGEST_SILENCE and node.exchanges > 1:
+            self._lose(node, TimeoutError(f"it has not answered for {node.silence:.0f} s"))
 
     def _lose(self, node: _Node, error: Exception) -> None:
         with uninterrupted():

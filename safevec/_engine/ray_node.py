@@ -1,19 +1,25 @@
 """The Ray actor on each node. It drives the local back end there on the trainer's behalf."""
 
 import os
+import pickle
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from safevec._engine.backend import Link, Placement, Progress, Remains, Reply, Request
-from safevec._engine.local import LocalBackend
-from safevec._system.shared_file import Bytes
+from safevec._engine.backend import Link, Placement, Progress, Remains, Reply
+from safevec._engine.local import LocalBackend, LocalLink
+from safevec._system.shared_file import Bytes, SharedFile
 from safevec._system.spawn import Surroundings
 from safevec._transport.buffers import Span
+from safevec._transport.channel import Kind
 
 _LONGEST_EXCHANGE = 0.1  # so that the trainer's watchdog sees fresh progress
+_ROUTINE = int(Kind.ROUTINE)
 Piece = tuple[int, Bytes]  # offset in the shared file, and content
+Events = list[tuple[int, Reply | Remains]]  # here and below, a link goes by its key
+States = dict[int, tuple[Progress, Sequence[int]]]  # with the leased ports
 
 
 class Launch(NamedTuple):
@@ -26,7 +32,6 @@ class Send(NamedTuple):
     number: int
     kind: int
     payload: bytes
-    inputs: list[Piece]
     outputs: list[Span]
     lockstep: bool
 
@@ -38,9 +43,20 @@ class Control(NamedTuple):
 
 
 class News(NamedTuple):
-    events: list[tuple[int, Reply | Remains]]
+    events: Events
     outputs: list[Piece]
-    states: dict[int, tuple[Progress, Sequence[int]]]
+    states: States  # empty after most ordinary steps
+
+
+def read_pieces(file: SharedFile, spans: list[Span]) -> list[Piece]:
+    """Neighbouring workers' rows adjoin, and go as one piece."""
+    merged: list[list[int]] = []
+    for offset, size in sorted(spans):
+        if merged and offset <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], offset + size)
+        else:
+            merged.append([offset, offset + size])
+    return [(start, file.read(start, end - start)) for start, end in merged]
 
 
 def locate() -> tuple[str, str | None]:
@@ -56,35 +72,48 @@ class NodeAgent:
         if surroundings.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray's word about this actor, not the workers
             del surroundings.environ["CUDA_VISIBLE_DEVICES"]
         self._backend = LocalBackend(surroundings, placement)
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, LocalLink] = {}
         self._ids: dict[Link, int] = {}
         self._awaited: dict[int, Send] = {}
         self._bell, self._bell_pull = socket.socketpair()
         self._bell.setblocking(False)
+        self._bell_pull.setblocking(False)
         self._backend.readiness.add(self._bell.fileno())
         self._woken = 0
+        self._states_due = 0.0
 
-    def exchange(self, number: int, commands: list[Launch | Send | Control]) -> News:
-        """Carry out commands, and wait briefly for replies. The trainer has one such call open at a time."""
-        news = News([], [], {})
+    def exchange(self, orders: bytes) -> bytes:
+        """Carry out commands, and wait briefly for ``News``. The trainer has one such call open at a time.
+
+        Both go as plain pickles, since Ray's own serialiser is slow for many small objects.
+        """
+        number, inputs, commands = pickle.loads(orders)
+        events: Events = []
+        written: list[Span] = []
+        for offset, content in inputs:
+            self._backend.shared.write(offset, content)
         for command in commands:
-            self._apply(command, news)
+            self._apply(command, events)
         deadline = time.monotonic() + _LONGEST_EXCHANGE
         while True:
-            for link, event in self._backend.wait(0 if self._woken >= number else _LONGEST_EXCHANGE):
-                self._note(self._ids[link], event, news)
-            enough = news.events and not any(each.lockstep for each in self._awaited.values())
+            arrived = self._backend.wait(0 if self._woken >= number else _LONGEST_EXCHANGE)
+            for link, event in arrived:
+                events.append((self._ids[link], event))
+                written += self._note(link, event)
+            if not arrived:
+                self._silence_bell()
+            enough = events and not any(each.lockstep for each in self._awaited.values())
             if enough or self._woken >= number or time.monotonic() >= deadline:
                 break
-            self._silence_bell()
-        self._silence_bell()
-        news.states.update({key: (link.progress(), link.ports()) for key, link in self._links.items()})
-        return news
+        routine = commands and all(type(each) is Send and each.kind == _ROUTINE for each in commands)
+        states = {} if routine and time.monotonic() < self._states_due else self._states()
+        return pickle.dumps(News(events, read_pieces(self._backend.shared, written), states), 5)
 
     def wake(self, number: int) -> None:
         """Make an open exchange return, since the trainer has more to send."""
         self._woken = max(self._woken, number)
-        self._bell_pull.send(b"!")
+        with suppress(BlockingIOError):  # it has bells enough
+            self._bell_pull.send(b"!")
 
     def stack(self, link: int) -> str:
         return self._links[link].stack() if link in self._links else ""
@@ -93,35 +122,35 @@ class NodeAgent:
         self._backend.close()
 
     def _silence_bell(self) -> None:
-        try:
+        with suppress(BlockingIOError):
             self._bell.recv(4096)
-        except BlockingIOError:
-            return
 
-    def _apply(self, command: Launch | Send | Control, news: News) -> None:
+    def _states(self) -> States:
+        self._states_due = time.monotonic() + _LONGEST_EXCHANGE
+        return {key: (link.progress(), link.ports()) for key, link in self._links.items()}
+
+    def _apply(self, command: Launch | Send | Control, events: Events) -> None:
         if isinstance(command, Launch):
             try:
                 link = self._links[command.link] = self._backend.launch(command.variables)
                 self._ids[link] = command.link
             except OSError as error:
-                news.events.append((command.link, Remains(lost=f"cannot start a process: {error}")))
+                events.append((command.link, Remains(lost=f"cannot start a process: {error}")))
+        elif command.link not in self._links:  # it has died, as the trainer is about to learn
+            return
         elif isinstance(command, Send):
-            for offset, content in command.inputs:  # other workers rely on them, even if this one is dead
-                self._backend.shared.write(offset, content)
-            if command.link in self._links:
-                self._awaited[command.link] = command._replace(payload=b"", inputs=[])
-                request = Request(None, command.payload, kind=command.kind, lockstep=command.lockstep)
-                self._links[command.link].send(command.number, request)
-        elif command.link in self._links:
+            self._awaited[command.link] = command
+            self._links[command.link].send(command.number, command)
+        else:
             getattr(self._links[command.link], command.method)(*command.arguments)
 
-    def _note(self, key: int, event: Reply | Remains, news: News) -> None:
-        news.events.append((key, event))
+    def _note(self, link: Link, event: Reply | Remains) -> list[Span]:
+        """Gives what the worker has written."""
+        key = self._ids[link]
         if isinstance(event, Remains):
             self._awaited.pop(key, None)
-            link = self._links.pop(key)
-            del self._ids[link]
+            del self._links[key], self._ids[link]
             link.release()
         elif key in self._awaited and self._awaited[key].number == event[0]:
-            spans = self._awaited.pop(key).outputs
-            news.outputs.extend((offset, self._backend.shared.read(offset, size)) for offset, size in spans)
+            return self._awaited.pop(key).outputs
+        return []

@@ -1,5 +1,6 @@
 """A real two-node cluster. `make test-ray` runs this in a network namespace with loopback alone."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -172,18 +173,27 @@ def test_a_killed_trainer_leaves_nothing_on_any_node(cluster, tmp_path):
         wait_until(lambda: not any(map(alive, pids)), 30)
 
 
+@pytest.fixture
+def doomed(cluster):
+    import ray
+
+    node = cluster.add_node(num_cpus=16)
+    cluster.wait_for_nodes()
+    yield node
+    cluster.remove_node(node)
+    wait_until(lambda: not any(each["Alive"] and each["NodeID"] == node.node_id for each in ray.nodes()), 90)
+
+
 @on_ray
 @pytest.mark.parametrize("resources", [None, {"CPU": 1}])
-def test_ppo_finishes_through_the_loss_of_a_node(cluster, resources, one_torch_thread):
-    doomed = cluster.add_node(num_cpus=16)
-    cluster.wait_for_nodes()
-
+def test_ppo_finishes_through_the_loss_of_a_node(doomed, resources, one_torch_thread):
     class KillsTheNode(BaseCallback):
         def _on_step(self):
             if self.n_calls == 40:
                 raylet = psutil.Process(doomed.all_processes["raylet"][0].process.pid)
                 for process in [raylet, *raylet.children(recursive=True)]:
-                    process.kill()
+                    with contextlib.suppress(psutil.NoSuchProcess):  # a keeper was quicker
+                        process.kill()
             return True
 
     with SafeSubprocVecEnv([lambda: gymnasium.make("CartPole-v1")] * 4, backend="ray", resources=resources) as venv:
@@ -192,7 +202,20 @@ def test_ppo_finishes_through_the_loss_of_a_node(cluster, resources, one_torch_t
         assert lost and model.num_timesteps == 512 and np.flatnonzero(venv.restarts).tolist() == lost
         assert not any(node.startswith(doomed.node_id[:8]) for node in nodes_of(venv))
     assert all(doomed.node_id[:8] in str(report) and report.new_seeds for report in venv.crashes)
-    cluster.remove_node(doomed)
+
+
+@on_ray
+def test_a_node_that_falls_silent_is_given_up_before_ray_notices(cluster, monkeypatch):
+    monkeypatch.setattr("safevec._engine.ray_backend._LONGEST_SILENCE", 4)
+    with SafeSubprocVecEnv([Counter] * 2, backend="ray", spares=0) as venv:
+        venv.reset()
+        (_, silent), worker = nodes_of(venv), venv.pids[1]
+        agent = next(each for each in psutil.Process(worker).parents() if "NodeAgent" in each.cmdline()[0])
+        agent.suspend()
+        assert venv.step(np.zeros(2, int))[2].tolist() == [False, True]
+        (report,) = venv.crashes
+        assert report.node == silent not in nodes_of(venv) and "has not answered" in str(report)
+        wait_until(lambda: not alive(worker) and not alive(agent.pid), 60)
 
 
 @on_ray
