@@ -26,13 +26,18 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _time_of(entry: dict[str, Any]) -> str:
+    """To the second, and with its offset: runs in several zones may share a log."""
+    return re.sub(r"\.\d+", "", entry["time"])
+
+
 def _summary(group: list[dict[str, Any]]) -> str:
     latest = group[-1]
     envs = sorted({env for entry in group for env in (entry["envs"] if entry["env"] is None else [entry["env"]])})
     lines = [
         f"\n{len(group)} x {latest['cause']}, during {latest['operation']}",
         f"  environments: {', '.join(map(str, envs))}",
-        f"  first {group[0]['time'][:19]}, last {latest['time'][:19]}",
+        f"  first {_time_of(group[0])}, last {_time_of(latest)}",
     ]
     tail = "\n".join(latest["stderr"].splitlines()[-5:])
     for title, text in (("latest stack", users_frames(latest["stack"])), ("latest output", tail)):

@@ -66,7 +66,7 @@ class Ledger:
     def renew(self, seat: Seat, ports: Sequence[int], crashed: bool) -> None:
         """New seeds and ports for the seat's next life."""
         options = self._options
-        for env, port in zip(self.of(seat), [*ports, *[0] * len(seat.envs)], strict=False):
+        for env, port in zip(self.of(seat), _ports_of(seat, ports), strict=True):
             env.lives += 1
             env.restarts += crashed
             env.port = port or env.port
@@ -83,7 +83,6 @@ class Ledger:
     def report(self, seat: Seat, fault: Fault, remains: Remains) -> CrashReport:
         envs, operation = self.of(seat), _operation(seat, fault)
         running = 0 if len(envs) == 1 else fault.position
-        ports = [*remains.ports, *[0] * len(envs)][: len(envs)]
         return CrashReport(
             envs=tuple(seat.envs),
             env=None if running is None else seat.envs[running],
@@ -94,11 +93,16 @@ class Ledger:
             time=datetime.now().astimezone(),
             pid=remains.progress.pid,
             old_seeds=tuple(env.seed for env in envs),
-            old_ports=tuple(port or None for port in ports),
+            old_ports=tuple(port or None for port in _ports_of(seat, remains.ports)),
             hint=hint_for(fault.summary, operation, remains.stderr),
             not_replayed=tuple(sorted({name for env in envs for name in env.not_replayed})),
             node=None if seat.link is None else seat.link.node,
         )
+
+
+def _ports_of(seat: Seat, known: Sequence[int]) -> list[int]:
+    """One for each environment, or 0."""
+    return [*known, *[0] * len(seat.envs)][: len(seat.envs)]
 
 
 def _operation(seat: Seat, fault: Fault) -> str:

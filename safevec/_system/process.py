@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -16,6 +16,7 @@ from safevec._system import blackbox
 from safevec._system.host import portable
 from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Spawned, Surroundings, spawn_portably, spawn_with_prelude
+from safevec._system.waiting import wait_until
 
 _KEEPER_PATIENCE = 6.0
 
@@ -145,35 +146,27 @@ class WorkerProcess:
         if not self.blackbox.words[blackbox.EXITED]:
             if self._kept:
                 self.kill()
-                _wait_until(self.has_exited, _KEEPER_PATIENCE)
+                wait_until(self.has_exited, _KEEPER_PATIENCE)
             else:
-                _wait_until(self.has_exited, 0.5)  # its socket closes a moment before it has an exit code
+                wait_until(self.has_exited, 0.5)  # its socket closes a moment before it has an exit code
         words = self.blackbox.words
         if words[blackbox.EXITED]:
             return words[blackbox.EXIT_CODE]
         from safevec._system import tree  # there was no keeper, or it was killed too
 
         tree.end(lambda: tree.marked(self._marker))
-        _wait_until(self.has_exited, 1.0)
+        wait_until(self.has_exited, 1.0)
         if not self._kept and words[blackbox.PID]:
-            _wait_until(lambda: self.blackbox.words[blackbox.DRAINED], 1.0)
+            wait_until(lambda: self.blackbox.words[blackbox.DRAINED], 1.0)
         return self._child.poll()
 
     def release(self) -> None:
         if not self._finished:
             self.finish()
-        _wait_until(self.has_exited, _KEEPER_PATIENCE)
+        wait_until(self.has_exited, _KEEPER_PATIENCE)
         self._resources.close()
 
     def _signal(self, number: int) -> None:
         if not self.has_exited():  # until we reap it, no other process can have its id
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(self._child.pid, number)
-
-
-def _wait_until(condition: Callable[[], object], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    pause = 0.0002
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(1.2 * pause, 0.02)

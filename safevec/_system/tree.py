@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import psutil
 
+from safevec._system.waiting import wait_until
+
 _TERMINATE_GRACE = 1.0
 _KILL_PATIENCE = 3.0
 # Files that a simulator removes only in an orderly close. Any other mapped file may be the user's data.
@@ -37,9 +39,7 @@ def running(process: psutil.Process) -> bool:
 
 
 def wait_for(processes: list[psutil.Process], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while any(map(running, processes)) and time.monotonic() < deadline:
-        time.sleep(0.005)
+    wait_until(lambda: not any(map(running, processes)), seconds)
 
 
 def end(find: Callable[[], list[psutil.Process]]) -> None:

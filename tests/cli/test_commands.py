@@ -43,6 +43,7 @@ def summary(tmp_path, capsys, data, expect=0):
 def test_crashes_are_grouped_by_cause_and_printed_harmlessly(tmp_path, capsys):
     text = summary(tmp_path, capsys, LOG.encode()).out
     assert text.startswith("3 crashes\n\n2 x SIGSEGV, during step\n  environments: 0, 1\n")
+    assert "first 2026-12-25T10:02:51+00:00, last" in text
     assert "1 x ConnectionResetError" in text and "\\x1b[2Jcleared ünï" in text and "\x1b" not in text
 
 
