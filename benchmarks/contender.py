@@ -92,7 +92,7 @@ def pufferlib(work, count):
     return lockstep(envs, envs.single_action_space, count)
 
 
-def run_freely(work, count, pipe):
+def own_steps(work, count):
     envs = [workloads.factory(work)() for _ in range(count)]
     actions = sample_actions(envs[0].action_space, count)
     for env in envs:
@@ -105,12 +105,18 @@ def run_freely(work, count, pipe):
                 env.reset()
         return count
 
+    return step
+
+
+def run_freely(work, count, pipe):
+    step = own_steps(work, count)
     while True:
         pipe.send(repeat(step)(pipe.recv()))
 
 
 def ceiling(work, count):
     """The same environments, stepping freely in one process for each core, with nothing sent."""
+    workloads.factory(work)()  # a missing simulator fails here, and not where nobody would hear of it
     pipes = [multiprocessing.Pipe() for _ in range(CORES)]
     for _, theirs in pipes:
         multiprocessing.Process(target=run_freely, args=(work, count // CORES, theirs), daemon=True).start()
@@ -122,6 +128,34 @@ def ceiling(work, count):
         return sum(steps for steps, _ in results), max(elapsed for _, elapsed in results)
 
     return run
+
+
+def follow(work, count, shared, core):
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
+    step, turns = own_steps(work, count), memoryview(shared).cast("B").cast("q")
+    while True:
+        while turns[core] == turns[-1]:
+            os.sched_yield()
+        step()
+        turns[core] += 1
+
+
+def bare_lockstep(work, count):
+    """The ceiling's processes, but a parent starts each step and waits for all. Still nothing is sent."""
+    workloads.factory(work)()  # a missing simulator fails here, and not where nobody would hear of it
+    shared = multiprocessing.RawArray("q", CORES + 1)
+    for core in range(CORES):
+        multiprocessing.Process(target=follow, args=(work, count // CORES, shared, core), daemon=True).start()
+    turns = memoryview(shared).cast("B").cast("q")
+
+    def step():
+        turns[-1] += 1
+        while min(turns) < turns[-1]:
+            os.sched_yield()
+        return count
+
+    return repeat(step)
 
 
 CONTENDERS = {
@@ -137,6 +171,7 @@ CONTENDERS = {
     "AsyncVectorEnv": functools.partial(gym, "AsyncVectorEnv"),
     "EnvPool": envpool,
     "PufferLib": pufferlib,
+    "bare lockstep": bare_lockstep,
     "ceiling": ceiling,
 }
 
