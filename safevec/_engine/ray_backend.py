@@ -24,7 +24,7 @@ from safevec._transport.buffers import Span
 from safevec._transport.messages import Phase
 
 _CALL_PATIENCE = 2.0
-_LONGEST_SILENCE = 30.0  # an agent answers ten times a second, and Ray can take minutes to give one up
+_LONGEST_SILENCE = 30.0  # an agent answers ten times a second, but may freeze on a node that Ray finds healthy
 _DISTRUST_SECONDS = 120.0  # Ray goes on listing a dead node as alive for a while
 # Otherwise Ray kills the keepers at the trainer's death, before they can end the simulators.
 _AGENT_VARIABLES = {"RAY_kill_child_processes_on_worker_exit": "false"}
