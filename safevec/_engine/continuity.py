@@ -42,7 +42,8 @@ class Continuity:
         self.has_leftovers = bool(self._owed or self._step_infos)
 
     def note_step_of_all(self, finished: Round) -> None:
-        """``note``, where nothing was owed and no observation is loose."""
+        """``note``, where no observation is loose."""
+        self._owed.clear()
         self._step_infos = finished.infos
         self._reset_infos |= finished.reset_infos
         for last in finished.ended:

@@ -17,7 +17,7 @@ from safevec._transport.messages import Ended, Results
 
 class Express:
     def __init__(self, environments: Environments, convoy: Convoy) -> None:
-        self.in_flight, self.slot = False, 0
+        self.in_flight, self.slot, self.longest_wait = False, 0, convoy.longest_wait
         self._convoy, self._seats, self._supervisor = convoy, environments.seats, environments.supervisor
         self._store, self._continuity = environments.store, environments.continuity
         self._number = max(seat.number for seat in self._seats)
@@ -39,14 +39,18 @@ class Express:
         self.slot = 1 - self._store.current
         self._number += 1
         self.in_flight = True
-        self._convoy.send(self._number, self.slot)
+        try:
+            self._convoy.send(self._number, self.slot)
+        except ValueError:
+            self._supervisor.require_open("go on")  # a signal handler may have closed us
+            raise
         return True
 
     def arrive(self) -> Round | None:
         try:
             payload = self._convoy.gather(self._number)
         except ValueError:
-            self._supervisor.require_open("go on")  # a signal handler may have closed us in mid-wait
+            self._supervisor.require_open("go on")
             raise
         if payload is None:
             return None

@@ -147,6 +147,7 @@ class Lockstep:
     def settle(self, deadline: float = math.inf) -> bool:
         """Let an abandoned call finish, and drop what it brought."""
         self._recall()
+        self._repeatable = None  # first-ready batches may now give the workers other steps
         if self._round is not None:
             self._supervisor.find_place_again()
             # Not by the count, which an interrupt may have spoilt.
@@ -158,11 +159,11 @@ class Lockstep:
 
     def wait(self, timeout: float | None = None) -> Round | None:
         """The finished call, or None if ``timeout`` ran out first."""
-        if self._express is not None:
-            if timeout is None and (arrived := self._express.arrive()):
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if (express := self._express) is not None:
+            if (timeout is None or timeout > express.longest_wait) and (arrived := express.arrive()):
                 return arrived
             self._recall()
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
         if self._deferred is not None:
             begin, self._deferred = self._deferred, None
             if not self.settle(deadline):

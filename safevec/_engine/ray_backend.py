@@ -256,7 +256,11 @@ class RayBackend:
         node.silence += seconds
         # The first call also starts the agent, which start_timeout bounds.
         if node.silence > _LONGEST_SILENCE and node.exchanges > 1:
-            self._lose(node, TimeoutError(f"it has not answered for {node.silence:.0f} s"))
+            try:
+                self.ray.get(node.agent.wake.remote(0), timeout=_CALL_PATIENCE)
+                node.silence = 0.0  # it is only busy, perhaps with ending many simulators
+            except self.ray.exceptions.RayError:
+                self._lose(node, TimeoutError(f"it has not answered for {node.silence:.0f} s"))
 
     def _lose(self, node: _Node, error: Exception) -> None:
         with uninterrupted():

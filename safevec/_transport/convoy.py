@@ -25,6 +25,7 @@ class Convoy:
     def __init__(self, channels: Sequence[ParentChannel], spinner: Spinner) -> None:
         self._members = [(channel.words, channel) for channel in channels]
         self._spinner, self._fence = spinner, threading.RLock()
+        self.longest_wait = len(channels) * spinner.budget
         for words, _ in self._members:
             words[RING_PARENT] = 0
 

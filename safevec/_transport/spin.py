@@ -26,14 +26,14 @@ class Spinner:
     """
 
     def __init__(self) -> None:
-        self.to_skip = 0
+        self.budget, self.to_skip = _BUDGET, 0
         self._penalty = 0
 
     def until_changed(self, words: Sequence[int], index: int, old: int) -> bool:
         if self.to_skip:
             self.to_skip -= 1
             return False
-        deadline = perf_counter() + _BUDGET
+        deadline = perf_counter() + self.budget
         while words[index] == old:
             os.sched_yield()
             if perf_counter() > deadline:

@@ -100,6 +100,29 @@ def test_a_worker_may_retire(mode):
         assert len(pids) == 4 and not envs.crashes
 
 
+def test_it_does_not_repeat_a_step_of_first_ready_batches():
+    with SafeVectorEnv([functools.partial(Counter, length=100)] * 4, n_workers=2) as envs:
+        envs.reset()
+        envs.step(np.zeros(4, int))
+        envs.async_reset()
+        envs.recv()
+        envs.send(ZEROS, [0, 2])
+        with pytest.raises(ValueError, match="seed"):
+            envs.reset(seed=-1)
+        assert envs.step(np.zeros(4, int))[0][:, 2].tolist() == [2, 1, 2, 1]
+
+
+def test_a_last_step_that_an_exception_swallowed_is_not_shown_at_the_next_crash():
+    faults = Fault("abort", "reset", 2), Fault("bug", "reset", lives=(1,)), Fault("abort", "step", 3, lives=(1,))
+    with SafeVectorEnv([functools.partial(Counter, *faults)] * 2, autoreset_mode="SameStep", spares=0) as envs:
+        envs.reset()
+        with pytest.raises(KeyError):
+            for _ in range(5):
+                envs.step(ZEROS)
+        _, _, terminated, truncated, info = [envs.step(ZEROS) for _ in range(4)][-1]
+        assert (terminated[1], truncated[1], info["final_obs"][1][:3].tolist()) == (False, True, [1, 1, 2])
+
+
 def test_a_late_reply_is_not_taken_for_the_next(tmp_path):
     with SafeVectorEnv([functools.partial(Gated, tmp_path / "gate")] * 2) as envs:
         steps = board(envs)[0, 2]

@@ -15,7 +15,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
-from tests.envs import Counter, Fault, Gated, Sampler
+from tests.envs import Counter, Fault, Gated, Sampler, WithSimulator
 from tests.support import ROOT, alive, assert_same, recipe, run_python, started_script, wait_until, write_script
 
 
@@ -216,6 +216,16 @@ def test_a_node_that_falls_silent_is_given_up_before_ray_notices(cluster, monkey
         (report,) = venv.crashes
         assert report.node == silent not in nodes_of(venv) and "has not answered" in str(report)
         wait_until(lambda: not alive(worker) and not alive(agent.pid), 60)
+
+
+@on_ray
+def test_a_node_that_is_only_slow_to_answer_is_kept(cluster, monkeypatch):
+    with SafeSubprocVecEnv([lambda: WithSimulator(Fault("abort", "step"))] * 2, backend="ray", spares=0) as venv:
+        venv.reset()
+        monkeypatch.setattr("safevec._engine.ray_backend._LONGEST_SILENCE", 0)
+        for _ in range(20):
+            venv.step(np.zeros(2, int))
+        assert [report.cause for report in venv.crashes] == ["SIGABRT"]
 
 
 @on_ray
