@@ -37,8 +37,7 @@ class Dispatcher:
 
     def submit_all(self, requests: list[tuple[Seat, Request]]) -> None:
         for seat, request in requests:
-            seat.work.append(request)
-            self.advance(seat)
+            self.submit(seat, request)
         self._backend.flush()
 
     def advance(self, seat: Seat) -> None:

@@ -80,10 +80,7 @@ class Express:
 
     def disband(self, in_flight: list[tuple[Seat, Request]]) -> None:
         self._convoy.disband()
+        # The step in flight is sent again under its own number, which a worker that has it already ignores.
         for seat in self._seats:
-            seat.number = self._number
-        for seat, request in in_flight:
-            assert seat.link is not None
-            seat.work.append(request)
-            seat.flight = request
-            seat.link.send(seat.number, request)  # which a worker that has the number already ignores
+            seat.number = self._number - 1 if in_flight else self._number
+        self._supervisor.submit_all(in_flight)

@@ -136,7 +136,6 @@ class Lockstep:
             express.disband(requests)
 
     def _defer(self, begin: Callable[..., None], *arguments: Any) -> None:
-        self._repeatable = None
         try:
             arguments = copy.deepcopy(arguments)  # the caller is free to reuse its arrays
         except Exception:

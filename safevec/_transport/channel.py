@@ -51,8 +51,8 @@ class _End:
         self.near = page[_WORDS_BYTES:]  # a payload's start; the rest lies at its own offset in ``overflow``
         self.ordered = orders_stores()
         self._socket, self._overflow, self._room = connection, overflow, len(self.near)
-        # Taking a lock is a memory fence. One stands between each store and the look at the other side's
-        # flag that follows it; without it, both sides could miss each other and sleep.
+        # Taking a lock is a memory fence. One stands between a store and the look at the other side's flag
+        # that follows it, or both sides could miss each other and sleep. A reply's is put off until ``_sleep``.
         self._fence = threading.RLock()
 
     def _write(self, offset: int, data: Bytes) -> None:

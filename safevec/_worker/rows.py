@@ -28,10 +28,13 @@ class ResultRows:
         self._loose = loose
         self._has_loose = not layout.fixed
         self._no_flags = np.zeros(len(self.rewards), bool).data
-        self.write = self._array_writer() if layout.plain else self._write_leaves
-        if layout.plain and self._arrays[0].ndim == 2:
+        if not layout.plain:
+            self.write = self._write_leaves
+        elif self._arrays[0].ndim == 2:
             self._vectors = [row.data for row in self._arrays[0]]
             self.write = self._write_vector
+        else:
+            self.write = self._array_writer()
 
     def clear_flags(self, positions: Sequence[int]) -> None:
         if type(positions) is range:
