@@ -5,13 +5,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from safevec._doors.callback import CrashCallback
-    from safevec._doors.gymnasium import SafeVectorEnv
-    from safevec._doors.make_vec_env import make_vec_env
-    from safevec._doors.pool import EpisodePool
-    from safevec._doors.sb3 import SafeSubprocVecEnv
-    from safevec._engine.report import CrashLoopError, CrashReport
+    from safevec._adapters.callback import CrashCallback
+    from safevec._adapters.gymnasium import SafeVectorEnv
+    from safevec._adapters.make_vec_env import make_vec_env
+    from safevec._adapters.pool import EpisodePool
+    from safevec._adapters.sb3 import SafeSubprocVecEnv
     from safevec._errors import SafeVecError
+    from safevec._reports.report import CrashLoopError, CrashReport
     from safevec._worker.context import EnvContext, env_context
     from safevec._worker.episode import Episode
 
@@ -32,17 +32,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CrashCallback": "_doors.callback",
-    "CrashLoopError": "_engine.report",
-    "CrashReport": "_engine.report",
+    "CrashCallback": "_adapters.callback",
+    "CrashLoopError": "_reports.report",
+    "CrashReport": "_reports.report",
     "EnvContext": "_worker.context",
     "Episode": "_worker.episode",
-    "EpisodePool": "_doors.pool",
-    "SafeSubprocVecEnv": "_doors.sb3",
+    "EpisodePool": "_adapters.pool",
+    "SafeSubprocVecEnv": "_adapters.sb3",
     "SafeVecError": "_errors",
-    "SafeVectorEnv": "_doors.gymnasium",
+    "SafeVectorEnv": "_adapters.gymnasium",
     "env_context": "_worker.context",
-    "make_vec_env": "_doors.make_vec_env",
+    "make_vec_env": "_adapters.make_vec_env",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name

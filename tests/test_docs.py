@@ -6,7 +6,7 @@ import re
 import pytest
 
 import safevec
-from safevec._engine.options import Options
+from safevec._options import Options
 from tests.support import ROOT, code_blocks, run_python, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

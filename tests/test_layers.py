@@ -5,12 +5,15 @@ import pytest
 import safevec
 from tests.support import ROOT, run_python
 
-ORDER = ["_errors", "_system", "_transport", "_worker", "_engine", "_doors", "_cli"]
+ORDER = [
+    *("_errors", "_system", "_options", "_transport", "_worker", "_inheritance", "_backends", "_reports"),
+    *("_supervisor", "_vector", "_tasks", "_adapters", "_cli"),
+]
+FOLDERS = [layer for layer in ORDER if (ROOT / "safevec" / layer).is_dir()]
 FORBIDDEN = {
+    **{layer: {"torch", "stable_baselines3"} for layer in ORDER[: ORDER.index("_adapters")]},
     "_system": {"gymnasium", "numpy", "torch", "stable_baselines3"},
-    "_transport": {"torch", "stable_baselines3"},
     "_worker": {"stable_baselines3"},
-    "_engine": {"torch", "stable_baselines3"},
 }
 
 
@@ -23,7 +26,11 @@ def imports_of(layer):
                 yield path.name, node.module
 
 
-@pytest.mark.parametrize("layer", ORDER[1:-1])
+def test_every_folder_has_its_place():
+    assert {path.parent.name for path in (ROOT / "safevec").glob("*/*.py")} == set(FOLDERS)
+
+
+@pytest.mark.parametrize("layer", FOLDERS[:-1])
 def test_imports_point_down(layer):
     found = list(imports_of(layer))
     assert found

@@ -7,8 +7,8 @@ import textwrap
 from collections import defaultdict
 from typing import Any
 
-from safevec._engine import crash_log
-from safevec._engine.report import harmless, users_frames
+from safevec._reports import crash_log
+from safevec._reports.report import harmless, users_frames
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ import re
 from safevec._cli import native
 from safevec._cli.findings import Finding
 from safevec._cli.probing import describe_exit
-from safevec._engine import hints
+from safevec._reports import hints
 
 FATAL = r"^(Fatal Python error|Windows fatal exception): .*"
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+) in (\S+)$', re.MULTILINE)

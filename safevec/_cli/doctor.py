@@ -10,8 +10,8 @@ from safevec._cli.findings import Finding, show
 from safevec._cli.probing import run_probe
 from safevec._cli.script_doctor import examine_script
 from safevec._cli.target import Target
-from safevec._engine import hints
 from safevec._errors import BadValueError
+from safevec._reports import hints
 
 _REINSTALL = "Reinstall numpy and torch from one source, in a new environment."
 _SURVIVE = "The stack below shows where. Under SafeSubprocVecEnv such a crash costs one episode, not the run."

@@ -33,7 +33,7 @@ def _print_table(findings: list[Finding]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from safevec._engine.report import harmless
+    from safevec._reports.report import harmless
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for title in ("check", "result", "details"):

@@ -8,10 +8,10 @@ from contextlib import closing
 from typing import Any
 
 from safevec._cli.findings import Finding
-from safevec._engine.faults import signal_name
-from safevec._engine.hints import hint_from_text
-from safevec._engine.report import users_frames
 from safevec._errors import BadValueError
+from safevec._reports.faults import signal_name
+from safevec._reports.hints import hint_from_text
+from safevec._reports.report import users_frames
 from safevec._system.process import Endpoints, WorkerProcess
 from safevec._system.readiness import Readiness
 from safevec._system.shared_file import SharedFile

@@ -11,7 +11,7 @@ from contextlib import suppress
 from safevec._cli import native
 from safevec._cli.findings import Finding
 from safevec._cli.probing import Begin
-from safevec._engine import hints
+from safevec._reports import hints
 from safevec._system.host import usable_cores
 
 Findings = Iterator[Begin | Finding]

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from safevec._errors import SafeVecError
 from safevec._system.host import portable
 
+DEFAULT_BASE_PORT = 5005
 LAST_PORT = 65535
 
 

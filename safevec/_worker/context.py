@@ -6,9 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from safevec._system.ports import lease_ports
-
-DEFAULT_BASE_PORT = 5005
+from safevec._system.ports import DEFAULT_BASE_PORT, lease_ports
 
 
 class PortLease:

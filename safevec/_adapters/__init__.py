@@ -1,0 +1,1 @@
+"""Each framework's conventions: SB3, Gymnasium, the pool, tensors."""

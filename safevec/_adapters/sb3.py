@@ -1,0 +1,207 @@
+"""The Stable-Baselines3 door."""
+
+import math
+import multiprocessing
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from safevec._adapters.base import Door
+from safevec._errors import BadValueError, MisuseError
+from safevec._options import Options
+from safevec._supervisor.blueprint import checked_factories
+from safevec._transport.layout import Layout, Leaf
+from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Description
+from safevec._vector.actions import require_count
+from safevec._vector.environments import Environments
+from safevec._vector.lockstep import Lockstep
+from safevec._worker.calls import class_name
+
+_DEFAULT_TILE = (64, 64, 3)
+
+
+class SafeSubprocVecEnv(Door, SubprocVecEnv):
+    """In place of ``SubprocVecEnv``: the same results, sooner, and a crash costs only one episode.
+
+    :param env_fns: functions that each build one environment. They run in the workers.
+    :param start_method: accepted for compatibility. Workers are always spawned.
+    :param options: see ``docs/reference.md``.
+    """
+
+    def __init__(
+        self, env_fns: Sequence[Callable[[], gymnasium.Env]], start_method: str | None = None, **options: Any
+    ) -> None:
+        if start_method is not None:
+            multiprocessing.get_context(start_method)
+        factories = checked_factories(env_fns)
+        self._environments = Environments(factories, Options.parse(options), Autoreset.SAME_STEP)
+        self.waiting = False
+        self._all = tuple(range(self._environments.count))
+        self._none_done = np.zeros(len(self._all), bool)
+        self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
+        with self._starting(self._environments.supervisor, factories):
+            descriptions = self._supervisor.start()
+            _require_same_shapes(descriptions)
+            first = descriptions[0]
+            self._environments.attach(first.observation_space, first.action_space, _stack_loose)
+            self._lockstep = Lockstep(self._environments)
+            self._store, self._ever_reset = self._environments.store, self._environments.continuity.ever_reset
+            self._nested_actions = self._environments.action_layout.nested
+            VecEnv.__init__(self, len(self._all), first.observation_space, first.action_space)
+
+    @property
+    def closed(self) -> bool:  # type: ignore[override]
+        return self._supervisor.closed
+
+    def reset(self) -> VecEnvObs:
+        self._supervisor.require_open("reset")
+        self.waiting = False  # as SB3 documents, a step in flight is dropped
+        arguments = {
+            env: {"seed": seed, **({"options": options} if options else {})}
+            for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
+        }
+        self._lockstep.begin_reset(arguments)
+        finished = self._lockstep.wait()
+        assert finished is not None
+        self.reset_infos = [dict(finished.reset_infos.get(env, ())) for env in self._all]
+        self._reset_seeds()
+        self._reset_options()
+        return self._lockstep.observations(finished)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        if self.waiting or self._supervisor.closed or len(self._ever_reset) < self.num_envs:
+            self._require_idle("step")
+            raise MisuseError("cannot step before the first reset. Call reset().")
+        self._lockstep.begin_step(self._action_columns(actions) if self._nested_actions else (actions,))
+        self.waiting = True
+
+    def step_wait(self) -> VecEnvStepReturn:
+        if not self.waiting:
+            self._supervisor.require_open("step")
+            raise MisuseError("there is no step to wait for. Call step_async(actions) first.")
+        self.waiting = False
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in self._all]
+        finished = self._lockstep.wait()
+        assert finished is not None
+        for env, info in finished.infos.items():
+            infos[env] = {**info, "TimeLimit.truncated": False}
+        dones = self._none_done.copy()
+        for env, observation, _, terminated, truncated, info in finished.ended:
+            dones[env] = True
+            infos[env] = last = _CrashInfo(info) if CRASH_MARKER in info else dict(info)
+            last["TimeLimit.truncated"] = truncated and not terminated
+            last["terminal_observation"] = observation
+            self.reset_infos[env] = dict(finished.reset_infos.get(env, ()))
+        rewards = self._store.slots[self._store.current].rewards.copy()
+        return self._lockstep.observations(finished), rewards, dones, infos
+
+    def close(self) -> None:
+        self.waiting = False
+        self._shut_down()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"render_mode is {self.render_mode!r}, and images need 'rgb_array'.", stacklevel=2)
+            return [None] * self.num_envs
+        images = self._call(Access.METHOD, "render", None)
+        self._tile = next((image for image in images if image is not None), self._tile)
+        muted = self._environments.muted
+        return [np.zeros_like(self._tile) if env in muted else image for env, image in enumerate(images)]
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._call(Access.HAS, attr_name, None))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._call(Access.GET, attr_name, indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._call(Access.SET_OUTERMOST, attr_name, indices, (value,))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return self._call(Access.METHOD, method_name, indices, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return self._call(Access.IS_WRAPPED, class_name(wrapper_class), indices)
+
+    def _call(
+        self,
+        access: Access,
+        name: str,
+        indices: VecEnvIndices,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> list[Any]:
+        self._require_idle(f"reach {name!r}")
+        envs = self._all if indices is None else self._checked_indices(indices)
+        self._lockstep.begin_call(access, name, envs, args, kwargs or {})
+        return self._lockstep.values(self._lockstep.wait(), envs)
+
+    def _checked_indices(self, indices: int | Iterable[int]) -> tuple[int, ...]:
+        given = [operator.index(index) for index in (indices if isinstance(indices, Iterable) else [indices])]
+        for index in given:
+            if not -self.num_envs <= index < self.num_envs:
+                raise _BadIndexError(f"there is no environment {index}: indices run from 0 to {self.num_envs - 1}.")
+        return tuple(index % self.num_envs for index in given)
+
+    def _require_idle(self, action: str) -> None:
+        self._supervisor.require_open(action)
+        if self.waiting:
+            raise MisuseError(f"cannot {action} while a step is in flight. Call step_wait() first.")
+
+    def _action_columns(self, actions: Any) -> Sequence[Any]:
+        """SB3 takes a list of nested actions, one for each environment."""
+        layout = self._environments.action_layout
+        if isinstance(actions, dict):
+            return layout.split(actions, "actions")
+        require_count(actions, self.num_envs)
+        rows = [layout.split(action, f"environment {env}: action") for env, action in enumerate(actions)]
+        return list(zip(*rows, strict=True))
+
+
+class _BadIndexError(BadValueError, IndexError):
+    pass
+
+
+class _CrashInfo(dict):
+    """``VecMonitor`` reads its keywords from every last step. A first episode that crashes may lack them."""
+
+    def __missing__(self, key: str) -> Any:
+        if key == "episode":
+            raise KeyError(key)
+        return False if key == "is_success" else math.nan
+
+    def copy(self) -> "_CrashInfo":
+        return _CrashInfo(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a saved replay buffer must not depend on this class
+
+
+def _require_same_shapes(descriptions: list[Description]) -> None:
+    for name in ("observation_space", "action_space"):
+        spaces = [getattr(description, name) for description in descriptions]
+        expected = Layout(spaces[0]).shapes()
+        for env, space in enumerate(spaces):
+            if Layout(space).shapes() != expected:
+                raise BadValueError(
+                    f"environment {env} has the {name} {space}, but environment 0 has {spaces[0]}. "
+                    "To be batched, they need the same structure and shapes."
+                )
+
+
+def _stack_loose(leaf: Leaf, values: list[Any]) -> np.ndarray:
+    """As ``SubprocVecEnv`` stacks them, or as objects where it could not."""
+    if all(isinstance(value, str) for value in values) or (
+        all(isinstance(value, np.ndarray | np.generic | int | float) for value in values)
+        and len({np.shape(value) for value in values}) == 1
+    ):
+        return np.stack(values)
+    return np.fromiter(values, dtype=object, count=len(values))

@@ -1,1 +1,0 @@
-"""Each framework's conventions, translated to the engine."""

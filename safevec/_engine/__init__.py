@@ -1,1 +1,0 @@
-"""Hands out calls, gathers results and recovers from crashes."""

@@ -1,0 +1,1 @@
+"""What of the trainer's script and settings reaches a worker."""

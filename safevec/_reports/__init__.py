@@ -1,0 +1,1 @@
+"""Tells a crash from a bug, and reports it."""

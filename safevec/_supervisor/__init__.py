@@ -1,0 +1,1 @@
+"""Each worker's life: its start, time-outs, restarts and close."""

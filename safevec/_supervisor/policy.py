@@ -1,0 +1,50 @@
+"""What to do after a crash. Everything here is pure: no clock, no process, no randomness."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from safevec._reports.faults import Cause
+from safevec._system.ports import LAST_PORT
+from safevec._transport.messages import Phase
+
+_LONGEST_PAUSE = 30.0
+_PORTS_IN_ROTATION = 10_000  # keeps the default range clear of the system's ephemeral ports
+
+
+@dataclass(frozen=True)
+class Crash:
+    cause: Cause
+    phase: Phase
+    in_a_row: int  # this one included
+    ever_built: bool
+    served: bool  # whether this life of the worker finished any of the user's calls
+
+
+def restart_time(crash: Crash, max_consecutive_restarts: int, now: float) -> float | None:
+    """When to start the next worker, or None to give up."""
+    if crash.in_a_row > max_consecutive_restarts:
+        return None
+    if crash.in_a_row == 1 or not _looks_like_an_outage(crash):
+        return now
+    # 1, 3, 9 and 27 s, so that the default five restarts span 40 s.
+    return now + min(3.0 ** min(crash.in_a_row - 2, 4), _LONGEST_PAUSE)
+
+
+def _looks_like_an_outage(crash: Crash) -> bool:
+    """Waiting helps a licence server or a port to come back. It does not mend a bug."""
+    if crash.phase in (Phase.START, Phase.BUILD):
+        return crash.cause is not Cause.TIMEOUT and (crash.ever_built or crash.cause is Cause.EXCEPTION)
+    connecting = crash.phase in (Phase.RESET, Phase.AUTORESET) and not crash.served
+    return connecting and crash.cause is Cause.EXCEPTION
+
+
+def derive_seed(base: int, index: int, life: int) -> int:
+    return int(np.random.SeedSequence([abs(base), index, life]).generate_state(1)[0]) >> 1
+
+
+def next_port_search(after: int, base: int, first_spare: int, count: int) -> int:
+    """Where a rebuilt environment starts to look, given the highest port that was handed out."""
+    start = max(after + count, first_spare)
+    limit = min(first_spare + _PORTS_IN_ROTATION, LAST_PORT - count + 1)
+    return start if start <= limit else base

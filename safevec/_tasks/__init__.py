@@ -1,0 +1,1 @@
+"""Hands out a pool's tasks."""

@@ -1,0 +1,1 @@
+"""Steps, resets and calls a vector of environments."""
