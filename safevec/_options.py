@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from safevec._errors import BadTypeError, BadValueError
@@ -55,6 +55,18 @@ class Options:
             raise BadValueError(f"base_port + ports_per_env goes past the last port, {LAST_PORT}. Lower one.")
         if self.resources is not None and self.backend != "ray":
             raise BadValueError("resources is for Ray. Pass backend='ray' too, or leave it out.")
+
+    def plain(self) -> "Options":
+        """Without the user's own objects, any of which may refer back to the environments."""
+        return replace(
+            self,
+            restart_on=(),
+            restart_seed=None,
+            env_vars=None,
+            replay_methods=frozenset(self.replay_methods),
+            crash_log=self.crash_log and os.path.abspath(os.path.expanduser(self.crash_log)),
+            resources=None if self.resources is None else dict(self.resources),
+        )
 
     def variables_for(self, worker: int) -> dict[str, str]:
         given = self.env_vars(worker) if callable(self.env_vars) else self.env_vars or {}

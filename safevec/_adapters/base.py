@@ -1,36 +1,39 @@
-"""What every door has."""
+"""What every public class that owns workers has."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from safevec._options import Options
 from safevec._reports.report import CrashReport
 from safevec._supervisor.supervisor import Supervisor
+from safevec._system.interrupts import signals_held
 
-_Self = TypeVar("_Self", bound="Door")
+_Self = TypeVar("_Self", bound="WorkerOwner")
 
 
-class Door:
+class WorkerOwner:
     _supervisor: Supervisor
 
-    @contextmanager
-    def _starting(self, supervisor: Supervisor, factories: Sequence[Any]) -> Iterator[None]:
-        """Own the workers from now on: until ``close``, garbage collection, exit, or a failure in here."""
-        self._supervisor = supervisor
-        # They own the events and queues that a restart needs. In the supervisor, which the finalizer holds,
-        # a bound method would keep this door's owner, and so this door, alive for ever.
-        self._factories = factories
-        self._finalizer = weakref.finalize(self, supervisor.close, quietly=True)
+    def _own(
+        self, supervise: Callable[[], Supervisor], start: Callable[[], None], factories: Sequence[Any], options: Options
+    ) -> None:
+        """Own the workers from now on: until ``close``, garbage collection, exit, or a failure in ``start``."""
+        # A restart needs both. In the supervisor, which the finalizer holds, a bound method among them would keep
+        # its owner, and so us, alive for ever.
+        self._factories, self._given_options = factories, options
         try:
-            yield
-            supervisor.ledger.give_notices()
+            with signals_held():
+                self._supervisor = supervise()
+                self._finalizer = weakref.finalize(self, self._supervisor.close, quietly=True)
+            start()
         except BaseException:
-            self._finalizer()
+            if hasattr(self, "_finalizer"):
+                self._finalizer()
             raise
 
     def _shut_down(self, seconds: float | None = None) -> None:
-        self._supervisor.close(seconds=seconds)
+        self._supervisor.close(seconds)
         self._finalizer.detach()
 
     @property
@@ -41,13 +44,12 @@ class Door:
     @property
     def restarts(self) -> list[int]:
         """How often each environment has been rebuilt after a crash."""
-        return [env.restarts for env in self._supervisor.ledger.envs]
+        return [env.restarts for env in self._supervisor.history.envs]
 
     @property
     def pids(self) -> list[int | None]:
         """The process of each environment. None while it has none."""
-        supervisor = self._supervisor
-        return [pid for seat in supervisor.seats for pid in [supervisor.pid_of(seat)] * len(seat.envs)]
+        return [pid for pid, envs in zip(self._supervisor.pids(), self._supervisor.groups, strict=True) for _ in envs]
 
     def close(self) -> None:
         raise NotImplementedError

@@ -1,8 +1,7 @@
-"""The Gymnasium door."""
+"""Gymnasium's ``VectorEnv``."""
 
 import functools
 import multiprocessing
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,19 +13,23 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space, iterate
 
-from safevec._adapters.base import Door
-from safevec._adapters.gymnasium_batches import batch_infos, batch_loose, choose_spaces, reset_arguments
+from safevec._adapters.base import WorkerOwner
+from safevec._adapters.gymnasium_batches import choose_spaces, reset_arguments, stack_leaf
+from safevec._adapters.gymnasium_infos import reset_infos, step_infos
 from safevec._errors import BadValueError, MisuseError
 from safevec._options import Options, whole_number
 from safevec._supervisor.blueprint import checked_factories
+from safevec._supervisor.supervisor import Supervisor
 from safevec._transport.casting import untensor
-from safevec._transport.layout import leaf_space
-from safevec._transport.messages import Access, Autoreset
-from safevec._vector.environments import Environments
-from safevec._vector.first_ready import FirstReady
-from safevec._vector.lockstep import Lockstep
-from safevec._vector.round import Round
+from safevec._transport.codec import UnreadableError
+from safevec._transport.layout import Layout, leaf_space
+from safevec._transport.messages import Access, Autoreset, Limit
+from safevec._vector.batch import Batch
+from safevec._vector.calls import Calls
+from safevec._vector.requester import NO_REQUEST, Request, Requester
+from safevec._vector.start import start_stepping
 
+_IDLE = AsyncState.DEFAULT
 Seeds = int | Sequence[int | None] | None
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -35,7 +38,7 @@ class _ResetNeededError(MisuseError, ResetNeeded):
     pass
 
 
-class SafeVectorEnv(Door, VectorEnv):
+class SafeVectorEnv(WorkerOwner, VectorEnv):
     """In place of ``AsyncVectorEnv``: the same results, sooner, and a crash costs only one episode.
 
     ``shared_memory``, ``context`` and ``daemon`` are accepted for compatibility and change nothing.
@@ -78,26 +81,25 @@ class SafeVectorEnv(Door, VectorEnv):
             from safevec._adapters.tensors import ToDevice
 
             self._to_device = ToDevice(device)
-        self._state, self._streaming = AsyncState.DEFAULT, False
+        self._state = _IDLE  # the one store that says that a ``*_async`` returned
+        self._request, self._streaming = NO_REQUEST, False
         self._all = tuple(range(self.num_envs))
+        self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         parsed = Options.parse({**options, "copy": copy}, ("batch_size", "device", "autoreset_mode"))
-        mode = Autoreset(self.autoreset_mode.value)
-        self._environments = Environments(self.env_fns, parsed, mode, self.max_concurrency)
-        with self._starting(self._environments.supervisor, self.env_fns):
-            self._start()
+        supervise = functools.partial(Supervisor, self.env_fns, parsed, {Limit.STEPPING: self.max_concurrency})
+        self._own(supervise, self._start, self.env_fns, parsed)
 
     def _start(self) -> None:
-        descriptions = self._supervisor.start()
+        descriptions = self._supervisor.build()
         self.metadata = {**descriptions[0].metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = descriptions[0].render_mode
         self.observation_space, self.single_observation_space = choose_spaces(self.observation_mode, descriptions)
         self.single_action_space = descriptions[0].action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        batch = functools.partial(batch_loose, self.single_observation_space)
-        self._environments.attach(self.single_observation_space, self.single_action_space, batch)
-        self._store = self._environments.store
-        self._lockstep, self._first_ready = Lockstep(self._environments), FirstReady(self._environments)
-        self._plain_actions = self._environments.action_layout.plain
+        spaces, mode = (self.single_observation_space, self.single_action_space), Autoreset(self.autoreset_mode.value)
+        stack = functools.partial(stack_leaf, self.single_observation_space)
+        self._steps = start_stepping(self._supervisor, self._given_options, descriptions, spaces, mode, stack)
+        self._calls, self._action_layout = Calls(self._supervisor), Layout(self.single_action_space)
 
     def _checked_batch_size(self, batch_size: int | None) -> int:
         size = whole_number(1, None).check("batch_size", batch_size) or self.num_envs
@@ -119,66 +121,79 @@ class SafeVectorEnv(Door, VectorEnv):
 
     # All environments together
 
+    # An exception in ``reset``, ``step`` or ``call`` abandons it, even before it has come to its wait. After one in a
+    # ``*_wait``, that may be called again, and any other call drops the result.
+
     def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self.reset_async(seed=seed, options=options)
-        return self.reset_wait()
+        state = self._state
+        try:
+            self.reset_async(seed=seed, options=options)
+            return self.reset_wait()
+        except BaseException:
+            self._state = state
+            raise
 
     def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
         self._require_idle("reset_async")
         arguments = reset_arguments(self.num_envs, seed, options)
-        if len(arguments.keys() | self._environments.continuity.ever_reset) < self.num_envs:
+        if len(arguments) < self.num_envs and not arguments.keys() >= set(self._steps.never_reset().tolist()):
             raise _ResetNeededError("the first reset must be of all environments. Leave out reset_mask.")
-        if self._streaming:
-            self._first_ready.drain()
-            self._streaming = False
-        self._lockstep.begin_reset(arguments)
+        self._streaming = False
+        self._request = self._steps.begin_reset(arguments)
         self._state = AsyncState.WAITING_RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        finished = self._wait(AsyncState.WAITING_RESET, timeout)
-        observations = self._lockstep.observations(finished)
-        infos = batch_infos(self.num_envs, {}, finished.reset_infos, ())
-        return observations if self._to_device is None else self._to_device(observations), infos
+        request = self._wait(self._steps, "reset", timeout)
+        observations, batch = self._steps.results(request)
+        infos = reset_infos(batch, self.num_envs, self._steps.rows_of(request))
+        result = observations if self._to_device is None else self._to_device(observations), infos
+        self._steps.collect(request)
+        return result
 
     def step(self, actions: Any) -> StepResult:
-        self.step_async(actions)
-        return self.step_wait()
+        state = self._state
+        try:
+            self.step_async(actions)
+            return self.step_wait()
+        except BaseException:
+            self._state = state
+            raise
 
     def step_async(self, actions: Any) -> None:
         self._require_idle("step_async")
         if self._streaming:
             raise MisuseError("step cannot be mixed with async_reset, send and recv. Use send, or call reset().")
-        if len(self._environments.continuity.ever_reset) < self.num_envs:
+        if not self._steps.all_reset and len(self._steps.never_reset()):
             raise _ResetNeededError("cannot step before the first reset. Call reset().")
-        self._lockstep.begin_step((actions,) if self._plain_actions else self._action_columns(actions))
+        columns = (actions,) if self._action_layout.plain else self._action_columns(actions)
+        self._request = self._steps.begin_step(columns)
         self._state = AsyncState.WAITING_STEP
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        finished = self._wait(AsyncState.WAITING_STEP, timeout)
-        slot = self._store.slots[self._store.current]
-        arrays = (
-            self._lockstep.observations(finished),
-            slot.rewards.copy(),
-            slot.terminated.copy(),
-            slot.truncated.copy(),
-        )
-        infos = batch_infos(self.num_envs, finished.infos, finished.reset_infos, finished.ended)
-        return self._result(arrays, infos)
+        request = self._wait(self._steps, "step", timeout)
+        result = self._result(*self._steps.results(request))
+        self._steps.collect(request)
+        return result
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each environment, or read an attribute that is not callable."""
-        self.call_async(name, *args, **kwargs)
-        return self.call_wait()
+        state = self._state
+        try:
+            self.call_async(name, *args, **kwargs)
+            return self.call_wait()
+        except BaseException:
+            self._state = state
+            raise
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._require_idle("call_async")
         if name in ("reset", "step", "close"):
             raise BadValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
-        self._lockstep.begin_call(Access.METHOD_OR_GET, name, self._all, args, kwargs)
+        self._request = self._calls.begin(Access.METHOD_OR_GET, name, self._all, args, kwargs)
         self._state = AsyncState.WAITING_CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._lockstep.values(self._wait(AsyncState.WAITING_CALL, timeout), self._all))
+        return self._calls.collect(self._wait(self._calls, "call", timeout), tuple)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -187,15 +202,15 @@ class SafeVectorEnv(Door, VectorEnv):
         """A list or tuple gives each environment its own value."""
         self._require_idle("set_attr")
         if not isinstance(values, list | tuple):
-            self._lockstep.begin_call(Access.SET_WHERE_FOUND, name, self._all, (values,), {})
+            request = self._calls.begin(Access.SET_WHERE_FOUND, name, self._all, (values,), {})
         elif len(values) == self.num_envs:
-            self._lockstep.begin_sets(Access.SET_WHERE_FOUND, name, values)
+            request = self._calls.begin_sets(Access.SET_WHERE_FOUND, name, values)
         else:
             raise BadValueError(
                 "Values must be a list or tuple with length equal to the number of environments. "
                 f"Got `{len(values)}` values for {self.num_envs} environments."
             )
-        self._lockstep.wait()
+        self._calls.finish(request)
 
     def render(self) -> tuple[Any, ...] | None:
         return self.call("render")
@@ -204,9 +219,9 @@ class SafeVectorEnv(Door, VectorEnv):
         self.close_extras(timeout, terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
-        pending, self._state = self._state, AsyncState.DEFAULT
+        pending, self._state = self._state, _IDLE
         self._shut_down(0.0 if terminate else timeout)
-        if pending is not AsyncState.DEFAULT:
+        if pending is not _IDLE:
             warnings.warn(
                 f"Calling `close` while waiting for a pending call to `{pending.value}` to complete.", stacklevel=3
             )
@@ -219,43 +234,45 @@ class SafeVectorEnv(Door, VectorEnv):
         arguments = reset_arguments(self.num_envs, seed, options)
         if self.autoreset_mode is AutoresetMode.DISABLED or len(arguments) < self.num_envs:
             raise MisuseError("first-ready batches reset by themselves: they need autoreset, and no reset_mask.")
-        self._lockstep.settle()
-        self._first_ready.begin_reset(arguments)
+        self._streaming = False
+        self._steps.start_all(arguments)
         self._streaming = True
 
     def recv(self) -> StepResult:
         """The results of the first ``batch_size`` environments to be ready. ``info["env_id"]`` says which."""
         self._require_streaming("recv")
-        arrivals = self._first_ready.receive(self.batch_size)
-        envs = np.fromiter(arrivals, np.int32, len(arrivals))
-        slot, rows = self._store.slots[self._store.current], list(enumerate(arrivals.values()))
-        arrays = (self._store.gather(envs), slot.rewards[envs], slot.terminated[envs], slot.truncated[envs])
-        infos = batch_infos(
-            len(envs),
-            {row: arrival.info for row, arrival in rows if arrival.info},
-            {row: arrival.reset_info for row, arrival in rows if arrival.reset_info},
-            [arrival.ended._replace(env=row) for row, arrival in rows if arrival.ended is not None],
-        )
-        return self._result(arrays, {**infos, "env_id": envs})
+        envs, batch = self._steps.first_ready(self.batch_size)
+        try:
+            result = self._result(batch.observations({}), batch)
+        except UnreadableError as error:
+            self._steps.collect_some(np.array([error.env]))  # or every later recv would meet it again
+            raise
+        result[4]["env_id"] = envs.astype(np.int32)
+        self._steps.collect_some(envs)
+        return result
 
     def send(self, actions: Any, env_ids: Any) -> None:
         """Start a step of some environments, each of which ``recv`` has returned."""
         self._require_streaming("send")
         ids = np.asarray(untensor(env_ids))
-        if ids.ndim != 1 or not (ids.size == 0 or issubclass(ids.dtype.type, numbers.Integral)):
+        if ids.ndim != 1 or not (ids.size == 0 or ids.dtype.kind in "iu"):
             raise BadValueError(f"env_ids must be a list of integers, such as info['env_id'], not {env_ids!r:.80}.")
-        columns = (actions,) if self._plain_actions else self._action_columns(actions)
-        self._first_ready.send(columns, ids.tolist())
+        columns = (actions,) if self._action_layout.plain else self._action_columns(actions)
+        self._steps.send(columns, ids.astype(np.int64))
 
     # Shared steps
 
-    def _result(self, arrays: tuple[Any, Any, Any, Any], infos: dict[str, Any]) -> StepResult:
+    def _result(self, observations: Any, batch: Batch) -> StepResult:
+        rewards, terminated, truncated = batch.outcomes()
+        infos = step_infos(batch, len(rewards), (terminated | truncated).nonzero()[0] if self._same_step else None)
         if self._to_device is not None:
-            arrays = self._to_device(arrays)
-        return (*arrays, infos)
+            observations, rewards, terminated, truncated = self._to_device(
+                (observations, rewards, terminated, truncated)
+            )
+        return observations, rewards, terminated, truncated, infos
 
     def _action_columns(self, actions: Any) -> list[Any]:
-        layout = self._environments.action_layout
+        layout = self._action_layout
         return [
             list(iterate(leaf_space(self.action_space, leaf), column))
             if leaf.shape is None and not isinstance(column, list | tuple)
@@ -263,26 +280,24 @@ class SafeVectorEnv(Door, VectorEnv):
             for leaf, column in zip(layout.leaves, layout.split(actions, "actions"), strict=True)
         ]
 
-    def _wait(self, expected: AsyncState, timeout: float | None) -> Round:
-        self._require_open()
-        if self._state is not expected:
-            name = expected.value
+    def _wait(self, requester: Requester, name: str, timeout: float | None) -> Request:
+        request = self._request
+        self._require_open(name)
+        if request.over or request.name != name:
             raise NoAsyncCallError(f"Calling `{name}_wait` without any prior call to `{name}_async`.", name)
-        self._state = AsyncState.DEFAULT
-        finished = self._lockstep.wait(timeout)
-        if finished is None:
-            raise multiprocessing.TimeoutError(
-                f"The call to `{expected.value}_wait` has timed out after {timeout} second(s)."
-            )
-        return finished
+        self._state = _IDLE
+        if not requester.finish(request, timeout):
+            raise multiprocessing.TimeoutError(f"The call to `{name}_wait` has timed out after {timeout} second(s).")
+        return request
 
-    def _require_open(self) -> None:
+    def _require_open(self, action: str) -> None:
         if self._supervisor.closed:
             raise ClosedEnvironmentError(f"Trying to operate on `{type(self).__name__}`, after a call to `close()`.")
+        self._supervisor.require_open(action)
 
     def _require_idle(self, action: str) -> None:
-        self._require_open()
-        if self._state is not AsyncState.DEFAULT:
+        self._require_open(action)
+        if self._state is not _IDLE:
             name = self._state.value
             raise AlreadyPendingCallError(
                 f"Calling `{action}` while waiting for a pending call to `{name}` to complete.", name

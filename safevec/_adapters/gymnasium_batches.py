@@ -1,4 +1,4 @@
-"""Gymnasium's conventions for batches of spaces, seeds and infos.
+"""Gymnasium's conventions for batches of spaces, observations and seeds.
 
 Messages about misuse keep Gymnasium's key phrases, which users' code and tests match on.
 """
@@ -10,15 +10,12 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
-from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, concatenate, create_empty_array
 
 from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.casting import untensor
 from safevec._transport.layout import Leaf, leaf_space
-from safevec._transport.messages import CRASH_MARKER, Description, Ended
-
-Infos = dict[int, dict[str, Any]]
+from safevec._transport.messages import Description
 
 
 class _SpaceMismatchError(BadValueError, RuntimeError):
@@ -64,7 +61,7 @@ def _equal(one: Space, other: Space) -> bool:
     return one is other or one == other or (type(one) is type(other) and type(one).__eq__ is object.__eq__)
 
 
-def batch_loose(space: Space, leaf: Leaf, values: list[Any]) -> Any:
+def stack_leaf(space: Space, leaf: Leaf, values: list[Any]) -> Any:
     part = leaf_space(space, leaf)
     if concatenate.dispatch(type(part)) is concatenate.dispatch(Space):
         return tuple(values)
@@ -99,47 +96,3 @@ def _masked(mask: Any, count: int) -> list[int]:
     if not mask.any():
         raise BadValueError(f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}")
     return np.flatnonzero(mask).tolist()
-
-
-class _InfoBatcher:
-    """Borrows Gymnasium's own rule, for a batch of any size."""
-
-    _add_info = VectorEnv._add_info
-
-    def __init__(self, count: int) -> None:
-        self.num_envs = count
-
-
-def batch_infos(count: int, infos: Infos, reset_infos: Infos, ended: Sequence[Ended]) -> dict[str, Any]:
-    if not reset_infos and not ended:
-        if not infos:
-            return {}
-        if len(infos) == count and (uniform := _batch_uniform([infos[env] for env in range(count)])):
-            return uniform
-    finals = {last.env: {"final_obs": last.observation, "final_info": last.info} for last in ended}
-    for last in ended:
-        if CRASH_MARKER in last.info:  # where the other modes have it, too
-            finals[last.env][CRASH_MARKER] = True
-    batcher: Any = _InfoBatcher(count)
-    batch: dict[str, Any] = {}
-    for env in sorted({*infos, *reset_infos, *finals}):
-        for table in (finals, infos, reset_infos):
-            if env in table:
-                batch = batcher._add_info(batch, table[env], env)
-    return batch
-
-
-def _batch_uniform(infos: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """The usual case, a column at a time: every environment sends the same keys, and only numbers."""
-    batch = {}
-    everyone = np.ones(len(infos), dtype=np.bool_)
-    if len(set(map(len, infos))) > 1:
-        return None
-    for key, first in infos[0].items():
-        kind = type(first)
-        column = [info.get(key) for info in infos]
-        numeric = kind in (int, float, bool) or issubclass(kind, np.number)
-        if not numeric or key == "final_obs" or len(set(map(type, column))) > 1:
-            return None
-        batch[key], batch[f"_{key}"] = np.array(column, dtype=kind), everyone.copy()
-    return batch

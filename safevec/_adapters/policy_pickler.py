@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from safevec._errors import BadTypeError
+from safevec._system.interrupts import signals_held
 from safevec._system.shared_file import Bytes
 from safevec._transport.code_pickler import CodePickler
 from safevec._transport.codec import encode_chunks
@@ -79,10 +80,11 @@ def encode_task(number: int, task: Any) -> bytes:
 
 
 def _encode(value: Any, name: str, **settings: Any) -> list[Bytes]:
-    try:
-        return encode_chunks(value, _PolicyPickler, **settings)
-    except Exception as error:
-        raise BadTypeError(
-            f"{name} cannot be pickled ({error}), so it cannot reach a worker. "
-            "Keep files, locks, writers and the pool itself out of it."
-        ) from error
+    with signals_held():  # or a handler's exception would be taken for the pickler's
+        try:
+            return encode_chunks(value, _PolicyPickler, **settings)
+        except Exception as error:
+            raise BadTypeError(
+                f"{name} cannot be pickled ({error}), so it cannot reach a worker. "
+                "Keep files, locks, writers and the pool itself out of it."
+            ) from error

@@ -1,4 +1,4 @@
-"""The door for whole episodes."""
+"""Whole episodes."""
 
 import secrets
 from collections.abc import Callable, Iterable
@@ -7,20 +7,20 @@ from typing import Any, TypeVar
 
 import gymnasium
 
-from safevec._adapters.base import Door
+from safevec._adapters.base import WorkerOwner
 from safevec._adapters.policy_pickler import encode_job, encode_task
 from safevec._errors import BadTypeError
 from safevec._options import Options, whole_number
 from safevec._supervisor.blueprint import checked_factories
-from safevec._supervisor.supervisor import count_workers
-from safevec._tasks.task_pool import TaskPool
-from safevec._transport.messages import Job, Task
+from safevec._supervisor.supervisor import Supervisor, count_workers
+from safevec._tasks.pool import TaskPool
+from safevec._transport.messages import Job, Task, TaskPlan
 from safevec._worker.episode import Episode
 
 _Result = TypeVar("_Result")
 
 
-class EpisodePool(Door):
+class EpisodePool(WorkerOwner):
     """Runs whole episodes in workers, in place of ``Process`` and ``Queue``.
 
     :param env_fn: builds the environment, once in each worker.
@@ -41,9 +41,17 @@ class EpisodePool(Door):
         parsed = Options.parse({**options, "n_workers": "auto" if n_workers is None else n_workers})
         factories = checked_factories([env_fn]) * (count_workers(parsed) or 1)
         self._next_seed = secrets.randbits(30) if parsed.seed is None else parsed.seed
-        self._tasks = TaskPool(factories, replace(parsed, n_workers=None))
-        with self._starting(self._tasks.supervisor, factories):
-            self._supervisor.start()
+        unpacked = replace(parsed, n_workers=None)
+
+        def supervise() -> Supervisor:
+            self._tasks = TaskPool(factories, unpacked)
+            return self._tasks.supervisor
+
+        self._own(supervise, self._start, factories, unpacked)
+
+    def _start(self) -> None:
+        self._supervisor.build()
+        self._supervisor.begin_serving(TaskPlan())
 
     def collect(
         self, n: int, horizon: int | None = None, seed: int | None = None, *, progress: bool = False

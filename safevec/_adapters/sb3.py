@@ -1,5 +1,6 @@
-"""The Stable-Baselines3 door."""
+"""Stable-Baselines3's ``VecEnv``."""
 
+import functools
 import math
 import multiprocessing
 import operator
@@ -12,21 +13,24 @@ import numpy as np
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from safevec._adapters.base import Door
+from safevec._adapters.base import WorkerOwner
 from safevec._errors import BadValueError, MisuseError
 from safevec._options import Options
 from safevec._supervisor.blueprint import checked_factories
+from safevec._supervisor.supervisor import Supervisor
 from safevec._transport.layout import Layout, Leaf
 from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Description
 from safevec._vector.actions import require_count
-from safevec._vector.environments import Environments
-from safevec._vector.lockstep import Lockstep
-from safevec._worker.calls import class_name
+from safevec._vector.calls import Calls
+from safevec._vector.requester import NO_REQUEST
+from safevec._vector.start import start_stepping
+from safevec._worker.access import class_name
 
+_NOT_TRUNCATED = {"TimeLimit.truncated": False}
 _DEFAULT_TILE = (64, 64, 3)
 
 
-class SafeSubprocVecEnv(Door, SubprocVecEnv):
+class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
     """In place of ``SubprocVecEnv``: the same results, sooner, and a crash costs only one episode.
 
     :param env_fns: functions that each build one environment. They run in the workers.
@@ -39,21 +43,22 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
     ) -> None:
         if start_method is not None:
             multiprocessing.get_context(start_method)
-        factories = checked_factories(env_fns)
-        self._environments = Environments(factories, Options.parse(options), Autoreset.SAME_STEP)
-        self.waiting = False
-        self._all = tuple(range(self._environments.count))
-        self._none_done = np.zeros(len(self._all), bool)
+        factories, parsed = checked_factories(env_fns), Options.parse(options)
+        self.waiting = False  # the one store that says that step_async returned
+        self._step = NO_REQUEST
+        self._all = tuple(range(len(factories)))
         self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
-        with self._starting(self._environments.supervisor, factories):
-            descriptions = self._supervisor.start()
-            _require_same_shapes(descriptions)
-            first = descriptions[0]
-            self._environments.attach(first.observation_space, first.action_space, _stack_loose)
-            self._lockstep = Lockstep(self._environments)
-            self._store, self._ever_reset = self._environments.store, self._environments.continuity.ever_reset
-            self._nested_actions = self._environments.action_layout.nested
-            VecEnv.__init__(self, len(self._all), first.observation_space, first.action_space)
+        self._own(functools.partial(Supervisor, factories, parsed), self._start, factories, parsed)
+
+    def _start(self) -> None:
+        descriptions = self._supervisor.build()
+        _require_same_shapes(descriptions)
+        spaces = descriptions[0].observation_space, descriptions[0].action_space
+        self._steps = start_stepping(
+            self._supervisor, self._given_options, descriptions, spaces, Autoreset.SAME_STEP, _stack_leaf
+        )
+        self._calls, self._action_layout = Calls(self._supervisor), Layout(spaces[1])
+        VecEnv.__init__(self, len(self._all), *spaces)
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
@@ -66,40 +71,52 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
             env: {"seed": seed, **({"options": options} if options else {})}
             for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
         }
-        self._lockstep.begin_reset(arguments)
-        finished = self._lockstep.wait()
-        assert finished is not None
-        self.reset_infos = [dict(finished.reset_infos.get(env, ())) for env in self._all]
+        request = self._steps.begin_reset(arguments)
+        self._steps.finish(request)
+        observations, batch = self._steps.results(request)
+        self.reset_infos = batch.infos()
         self._reset_seeds()
         self._reset_options()
-        return self._lockstep.observations(finished)
+        self._steps.collect(request)
+        return observations
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        waiting = self.waiting
+        try:
+            self.step_async(actions)
+            return self.step_wait()
+        except BaseException:
+            self.waiting = waiting  # this step is abandoned, even if it had not come to its wait
+            raise
 
     def step_async(self, actions: np.ndarray) -> None:
-        if self.waiting or self._supervisor.closed or len(self._ever_reset) < self.num_envs:
-            self._require_idle("step")
+        self._require_idle("step")
+        if not self._steps.all_reset and len(self._steps.never_reset()):
             raise MisuseError("cannot step before the first reset. Call reset().")
-        self._lockstep.begin_step(self._action_columns(actions) if self._nested_actions else (actions,))
+        self._step = self._steps.begin_step(self._action_columns(actions) if self._action_layout.nested else (actions,))
         self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
-        if not self.waiting:
-            self._supervisor.require_open("step")
+        """If an exception interrupts this, it may be called again. Any other call drops the step."""
+        request, steps = self._step, self._steps
+        self._supervisor.require_open("step")
+        if request.over:
             raise MisuseError("there is no step to wait for. Call step_async(actions) first.")
         self.waiting = False
-        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in self._all]
-        finished = self._lockstep.wait()
-        assert finished is not None
-        for env, info in finished.infos.items():
-            infos[env] = {**info, "TimeLimit.truncated": False}
-        dones = self._none_done.copy()
-        for env, observation, _, terminated, truncated, info in finished.ended:
-            dones[env] = True
-            infos[env] = last = _CrashInfo(info) if CRASH_MARKER in info else dict(info)
-            last["TimeLimit.truncated"] = truncated and not terminated
-            last["terminal_observation"] = observation
-            self.reset_infos[env] = dict(finished.reset_infos.get(env, ()))
-        rewards = self._store.slots[self._store.current].rewards.copy()
-        return self._lockstep.observations(finished), rewards, dones, infos
+        steps.finish(request)
+        observations, batch = steps.results(request)
+        rewards, terminated, truncated = batch.outcomes()
+        dones = terminated | truncated
+        (ended,) = dones.nonzero()
+        infos = batch.step_infos(ended, _NOT_TRUNCATED)
+        if len(ended):
+            cut = (truncated > terminated)[ended].tolist()
+            lasts = zip(ended.tolist(), cut, batch.final_observations(ended), batch.infos(ended), strict=True)
+            for env, was_cut, observation, self.reset_infos[env] in lasts:
+                info = infos[env] = _CrashInfo(infos[env]) if CRASH_MARKER in infos[env] else infos[env]
+                info["TimeLimit.truncated"], info["terminal_observation"] = was_cut, observation
+        steps.collect(request)
+        return observations, rewards, dones, infos
 
     def close(self) -> None:
         self.waiting = False
@@ -111,8 +128,8 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
             return [None] * self.num_envs
         images = self._call(Access.METHOD, "render", None)
         self._tile = next((image for image in images if image is not None), self._tile)
-        muted = self._environments.muted
-        return [np.zeros_like(self._tile) if env in muted else image for env, image in enumerate(images)]
+        histories = zip(self._supervisor.history.envs, images, strict=True)
+        return [image if env.renders else np.zeros_like(self._tile) for env, image in histories]
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._call(Access.HAS, attr_name, None))
@@ -141,8 +158,9 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
     ) -> list[Any]:
         self._require_idle(f"reach {name!r}")
         envs = self._all if indices is None else self._checked_indices(indices)
-        self._lockstep.begin_call(access, name, envs, args, kwargs or {})
-        return self._lockstep.values(self._lockstep.wait(), envs)
+        request = self._calls.begin(access, name, envs, args, kwargs or {})
+        self._calls.finish(request)
+        return self._calls.collect(request)
 
     def _checked_indices(self, indices: int | Iterable[int]) -> tuple[int, ...]:
         given = [operator.index(index) for index in (indices if isinstance(indices, Iterable) else [indices])]
@@ -158,7 +176,7 @@ class SafeSubprocVecEnv(Door, SubprocVecEnv):
 
     def _action_columns(self, actions: Any) -> Sequence[Any]:
         """SB3 takes a list of nested actions, one for each environment."""
-        layout = self._environments.action_layout
+        layout = self._action_layout
         if isinstance(actions, dict):
             return layout.split(actions, "actions")
         require_count(actions, self.num_envs)
@@ -197,7 +215,7 @@ def _require_same_shapes(descriptions: list[Description]) -> None:
                 )
 
 
-def _stack_loose(leaf: Leaf, values: list[Any]) -> np.ndarray:
+def _stack_leaf(leaf: Leaf, values: list[Any]) -> np.ndarray:
     """As ``SubprocVecEnv`` stacks them, or as objects where it could not."""
     if all(isinstance(value, str) for value in values) or (
         all(isinstance(value, np.ndarray | np.generic | int | float) for value in values)

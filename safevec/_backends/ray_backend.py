@@ -1,7 +1,7 @@
 """The Ray back end: Ray places and connects, and on each node the local back end does the work.
 
-The parent keeps its own copy of the shared file. One call to a node carries all that its workers need
-from that file, and brings back what they wrote.
+The trainer keeps a mirror of the shared memory. One call to a node carries all that was asked of its workers, and
+brings back their answers. Everything here runs with signals held, so that Ray never sees a handler's exception.
 """
 
 import itertools
@@ -13,15 +13,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from safevec._backends import ray_cluster
-from safevec._backends.backend import Link, Placement, Progress, Remains, Reply, Request
-from safevec._backends.ray_node import Control, Launch, News, NodeAgent, Send, locate, read_pieces
+from safevec._backends.interface import Death, Events, Placement, Progress
+from safevec._backends.mirror import Mirror
+from safevec._backends.ray_node import LONGEST_EXCHANGE, Assign, Control, Died, Launch, News, NodeAgent, Orders, locate
 from safevec._errors import BadTypeError
 from safevec._options import Options
-from safevec._system.interrupts import uninterrupted
+from safevec._system.interrupts import signals_held
 from safevec._system.shared_file import SharedFile
-from safevec._transport.buffers import Span
 from safevec._transport.messages import Phase
+from safevec._transport.requests import ATTENTION, CANCELLED, JOB, Requests
+from safevec._transport.table import Table, TablePlan
 
 _CALL_PATIENCE = 2.0
 _LONGEST_SILENCE = 30.0  # an agent answers ten times a second, but may freeze on a node that Ray finds healthy
@@ -35,16 +39,17 @@ class _Node:
     id: str
     name: str
     agent: Any
+    envs: np.ndarray  # masks of the cells that it serves
+    workers: np.ndarray
     links: dict[int, "RayLink"] = field(default_factory=dict)
-    commands: list[Launch | Send | Control] = field(default_factory=list)
-    inputs: list[Span] = field(default_factory=list)  # what those commands need of the shared file
+    commands: list[Launch | Assign | Control] = field(default_factory=list)
     exchange: Any = None  # the open call
     exchanges: int = 0
     silence: float = 0.0  # seconds spent waiting for the open call
-    input_version: int | None = None
-
-    def has_business(self) -> bool:
-        return bool(self.commands) or any(link.awaited or link.doomed for link in self.links.values())
+    # What it has been told.
+    has_table: bool = False
+    job: int = 0
+    cancelled: int = 0
 
 
 class RayLink:
@@ -52,25 +57,24 @@ class RayLink:
         self.key, self.variables, self.launched_at = key, variables, time.monotonic()
         self.node: str | None = None
         self.host: _Node | None = None
+        self.worker: int | None = None
         self.reservation: Any = None
         self.location: Any = None
         self.state: tuple[Progress, Sequence[int]] = (Progress(), ())
-        self.awaited: int | None = None
-        self.doomed = False
-        self.remains: Remains | None = None
-        self.unsent: tuple[int, Request] | None = None
+        self.expected = False
+        self.death: Death | None = None
+        self.unsent: list[Control] = []  # until it has a host
         self._backend = backend
 
-    def send(self, number: int, request: Request) -> None:
-        self.awaited = number
-        if self.host is None:
-            self.unsent = number, request
-            return
-        inputs, outputs, version = request.traffic() if request.traffic else ([], [], None)
-        if version is None or version != self.host.input_version:
-            self.host.inputs += inputs
-        self.host.commands.append(Send(self.key, number, int(request.kind), request.payload, outputs, request.lockstep))
-        self.host.input_version = version or self.host.input_version
+    def assign(self, worker: int) -> None:
+        self.worker = worker
+        self._backend.hand_over(self)
+
+    def expect_messages(self, expected: bool) -> None:
+        self.expected = expected
+
+    def send(self, message: bytes) -> None:
+        self._control("send", message)
 
     def progress(self) -> Progress:
         return self.state[0]
@@ -78,18 +82,21 @@ class RayLink:
     def ports(self) -> Sequence[int]:
         return self.state[1]
 
-    def stack(self) -> str:
+    def request_stack(self) -> None:
+        self._control("request_stack")
+
+    def take_stack(self) -> str:
         ray = self._backend.ray
         with suppress(ray.exceptions.RayError):
-            return "" if self.host is None else ray.get(self.host.agent.stack.remote(self.key), timeout=_CALL_PATIENCE)
+            if self.host is not None:
+                return ray.get(self.host.agent.take_stack.remote(self.key), timeout=_CALL_PATIENCE)
         return ""
-
-    def set_cancelled(self, cancelled: bool) -> None:
-        if self.host is not None:
-            self.host.commands.append(Control(self.key, "set_cancelled", (cancelled,)))
 
     def ask_to_close(self) -> None:
         self._end("ask_to_close")
+
+    def abort(self) -> None:
+        self._end("abort")
 
     def terminate(self) -> None:
         self._end("terminate")
@@ -101,26 +108,37 @@ class RayLink:
         self._backend.forget(self)
 
     def _end(self, method: str) -> None:
-        self.doomed = True
         if self.host is None:
-            self.remains = Remains(lost="it was never placed")
-        else:
-            self.host.commands.append(Control(self.key, method))
+            self.death = Death(lost="it was never placed")
+        self._control(method)
+
+    def _control(self, method: str, *arguments: Any) -> None:
+        (self.unsent if self.host is None else self.host.commands).append(Control(self.key, method, arguments))
 
 
 class RayBackend:
+    is_local = False
+
     def __init__(self, placement: Placement, options: Options) -> None:
         if placement.inherited_fds:
             raise BadTypeError("a factory captures a multiprocessing queue, pipe or value, which cannot reach Ray.")
         self.ray = ray_cluster.acquire()
-        self.shared = SharedFile.create("buffers")
+        self._files = SharedFile.create("requests"), SharedFile.create("buffers")
+        self.requests = Requests(self._files[0], placement.groups[-1].stop, len(placement.groups))
+        self._mirror = Mirror(self.requests)
+        # The words that the nodes have been given.
+        self._steps_sent, self._calls_sent = self.requests.steps.asked.copy(), self.requests.calls.asked.copy()
         self._placement, self._options = placement, options
         self._resources = {name: amount for name, amount in (options.resources or {}).items() if amount}
         self._nodes: dict[str, _Node] = {}
         self._links: list[RayLink] = []
         self._lost_at: dict[str, float] = {}
-        self._replies: list[tuple[Link, Reply | Remains]] = []
+        self._messages: Events = []
         self._keys = itertools.count()
+
+    def open_table(self, plan: TablePlan) -> Table:
+        self._mirror.table = Table(self._files[1], plan)
+        return self._mirror.table
 
     # Placing
 
@@ -155,7 +173,7 @@ class RayBackend:
         try:
             node_id, gpus = self.ray.get(location)
         except self.ray.exceptions.RayError as error:
-            link.remains = _loss("its reservation", error)
+            link.death = _loss("its reservation", error)
             return
         if gpus and "GPU" in self._resources:
             link.variables = {"CUDA_VISIBLE_DEVICES": gpus, **link.variables}
@@ -173,39 +191,83 @@ class RayBackend:
                 runtime_env={"env_vars": _AGENT_VARIABLES},
                 enable_task_events=False,  # or the cluster's head would keep a record of every step
             )
-            share = self._placement._replace(workers=math.ceil(self._placement.workers / max(1, len(nodes))))
-            self._nodes[node_id] = _Node(node_id, f"{node_id[:8]} ({address})", actor(NodeAgent).remote(share))
+            share = self._placement._replace(per_machine=math.ceil(len(self._placement.groups) / max(1, len(nodes))))
+            masks = np.zeros(len(self._steps_sent), bool), np.zeros(len(self._calls_sent), bool)
+            self._nodes[node_id] = _Node(node_id, f"{node_id[:8]} ({address})", actor(NodeAgent).remote(share), *masks)
         host = link.host = self._nodes[node_id]
         link.node, host.links[link.key] = host.name, link
         host.commands.append(Launch(link.key, link.variables))
-        if link.unsent is not None:
-            link.send(*link.unsent)
+        self.hand_over(link)
+        host.commands += link.unsent
+        link.unsent = []
+
+    def hand_over(self, link: RayLink) -> None:
+        """Once a link has both a host and a worker, that host gets the worker's cells."""
+        if (host := link.host) is None or (worker := link.worker) is None:
+            return
+        envs, mirror, calls = np.array(self._placement.groups[worker]), self._mirror, self.requests.calls
+        state = mirror.outputs(envs, everything=True), mirror.inputs(envs), mirror.call(worker)
+        host.commands.append(Assign(link.key, worker, *state, calls.answered.item(worker)))
+        host.envs[envs] = host.workers[worker] = True
+        self._steps_sent[envs], self._calls_sent[worker] = self.requests.steps.asked[envs], calls.asked[worker]
 
     # Talking
 
-    def flush(self) -> None:
-        waiting = [node for node in self._nodes.values() if node.commands and node.exchange is not None]
+    def ring(self, workers: int) -> None:
+        with signals_held():
+            self._send()
+
+    def _send(self) -> None:
+        """Open a call to each node that has something to hear or to tell."""
+        waiting = [node for node in self._nodes.values() if node.exchange is not None and self._has_orders(node)]
         for node in waiting:
             node.agent.wake.remote(node.exchanges)
         for node in waiting:
-            self._collect(node, _CALL_PATIENCE / 20)  # if it takes longer, the commands go with the next wait
-        if due := [node for node in self._nodes.values() if node.exchange is None and node.has_business()]:
-            with uninterrupted():
-                for node in due:
-                    node.exchanges += 1
-                    orders = pickle.dumps((node.exchanges, read_pieces(self.shared, node.inputs), node.commands), 5)
-                    node.exchange = node.agent.exchange.remote(orders)
-                    node.commands, node.inputs, node.silence = [], [], 0.0
+            self._collect(node, LONGEST_EXCHANGE)  # if it takes longer, the orders go with the next wait
+        for node in self._nodes.values():
+            if node.exchange is None and (self._is_busy(node) or self._has_orders(node)):
+                node.exchanges += 1
+                node.exchange = node.agent.exchange.remote(pickle.dumps(self._take_orders(node), 5))
+                node.silence = 0.0
 
-    def convoy(self, links: Sequence[RayLink]) -> None:
-        """The workers' memory is out of reach."""
+    def _is_busy(self, node: _Node) -> bool:
+        steps, calls = self.requests.steps, self.requests.calls
+        unanswered = node.envs & (steps.asked != steps.answered), node.workers & (calls.asked != calls.answered)
+        return any(map(np.count_nonzero, unanswered)) or any(link.expected for link in node.links.values())
 
-    def wait(self, seconds: float) -> list[tuple[Link, Reply | Remains]]:
-        self.flush()
-        unplaced = {link.location: link for link in self._links if link.location is not None and not link.remains}
+    def _unsent(self, node: _Node) -> tuple[np.ndarray, np.ndarray]:
+        envs = node.envs & (self.requests.steps.asked != self._steps_sent)
+        return envs.nonzero()[0], (node.workers & (self.requests.calls.asked != self._calls_sent)).nonzero()[0]
+
+    def _has_orders(self, node: _Node) -> bool:
+        cancels = node.cancelled != self.requests.words[CANCELLED] and self._is_busy(node)
+        return bool(node.commands) or cancels or any(map(len, self._unsent(node)))
+
+    def _take_orders(self, node: _Node) -> Orders:
+        requests, mirror, (envs, workers) = self.requests, self._mirror, self._unsent(node)
+        job = requests.words[JOB]
+        orders = Orders(
+            node.exchanges,
+            requests.new_word(),
+            None if node.has_table or mirror.table is None else mirror.table.plan,
+            None if node.job == job else (job, requests.mailboxes.read(requests.job_box)),
+            requests.words[CANCELLED],
+            node.commands,
+            mirror.inputs(envs),
+            list(map(mirror.call, workers.tolist())),
+        )
+        node.commands, node.has_table, node.job, node.cancelled = [], mirror.table is not None, job, orders.cancelled
+        self._steps_sent[envs], self._calls_sent[workers] = requests.steps.asked[envs], requests.calls.asked[workers]
+        return orders
+
+    def wait(self, seconds: float) -> Events:
+        answered = self.requests.steps.answered.tobytes(), self.requests.calls.answered.tobytes()
+        self._send()
+        unplaced = {link.location: link for link in self._links if link.location is not None and not link.death}
         calls = {node.exchange: node for node in self._nodes.values() if node.exchange is not None}
-        if self._replies or any(link.remains for link in self._links):
-            seconds = 0
+        news = answered != (self.requests.steps.answered.tobytes(), self.requests.calls.answered.tobytes())
+        # A signal cannot cut Ray's waits short, so they are short.
+        seconds = 0 if news or self._messages or any(link.death for link in self._links) else min(seconds, 0.1)
         if len(calls) == 1 and not unplaced:
             self._collect(next(iter(calls.values())), seconds)
         elif calls or unplaced:
@@ -214,22 +276,21 @@ class RayBackend:
                 if ready in calls:
                     self._collect(calls.pop(ready), _CALL_PATIENCE)
                 else:
-                    with uninterrupted():
-                        self._located(unplaced.pop(ready))
+                    self._located(unplaced.pop(ready))
             for node in calls.values():
                 self._note_silence(node, min(seconds, time.monotonic() - began))
         else:
             time.sleep(seconds)
         for link in unplaced.values():
             self._give_up_if_overdue(link)
-        events, self._replies = self._replies, []
-        return events + [(link, link.remains) for link in self._links if link.remains is not None]
+        events, self._messages = self._messages, []
+        return events + [(link, link.death) for link in self._links if link.death is not None]
 
     def _give_up_if_overdue(self, link: RayLink) -> None:
         # Just ahead of the watchdog, which would take this for a hang and try again.
         if time.monotonic() - link.launched_at > 0.8 * (self._options.start_timeout or math.inf):
-            why = ray_cluster.shortfall(self.ray, self._resources, self._placement.workers)
-            link.remains = Remains(lost=why, hopeless=True)
+            why = ray_cluster.shortfall(self.ray, self._resources, len(self._placement.groups))
+            link.death = Death(lost=why, hopeless=True)
 
     def _collect(self, node: _Node, seconds: float) -> None:
         try:
@@ -238,19 +299,36 @@ class RayBackend:
             return self._note_silence(node, seconds)
         except self.ray.exceptions.RayError as error:
             return self._lose(node, error)
-        for offset, content in news.outputs:
-            self.shared.write(offset, content)
+        node.exchange = None
+        if news.outputs is not None:
+            self._mirror.apply_outputs(news.outputs)
+            if self._mirror.table is not None:
+                self._mirror.table.arrivals[news.outputs.envs] = time.monotonic_ns()
+        for reply in news.replies:
+            self._mirror.apply_reply(reply)
         for key, state in news.states.items():
             if key in node.links:
                 node.links[key].state = state
         for key, event in news.events:
-            link = node.links.get(key)
-            if link is not None and isinstance(event, Remains):
-                link.remains = event
-            elif link is not None and not isinstance(event, Remains):
-                link.awaited = None if link.awaited == event[0] else link.awaited
-                self._replies.append((link, event))
-        node.exchange = None
+            if (link := node.links.get(key)) is not None:
+                self._hear(link, event)
+
+    def _hear(self, link: RayLink, event: Any) -> None:
+        self.requests.words[ATTENTION] = 1
+        if not isinstance(event, Died):
+            self._messages.append((link, event))
+            return
+        link.death = event.death
+        self._mirror.apply_outputs(event.outputs)
+        calls, worker = self.requests.calls, link.worker
+        if event.reply is not None and self._calls_sent[worker] == calls.asked[worker] != calls.answered[worker]:
+            self._mirror.apply_reply(event.reply)  # as far as it got
+        self._take_back(link)
+
+    def _take_back(self, link: RayLink) -> None:
+        if link.host is not None and link.worker is not None:
+            link.host.envs[self._placement.groups[link.worker]] = link.host.workers[link.worker] = False
+            link.worker = None
 
     def _note_silence(self, node: _Node, seconds: float) -> None:
         node.silence += seconds
@@ -263,36 +341,41 @@ class RayBackend:
                 self._lose(node, TimeoutError(f"it has not answered for {node.silence:.0f} s"))
 
     def _lose(self, node: _Node, error: Exception) -> None:
-        with uninterrupted():
-            del self._nodes[node.id]
-            self._lost_at[node.id] = time.monotonic()
-            for link in node.links.values():
-                link.remains = link.remains or _loss(f"node {node.name}", error, link.ports(), link.progress().pid)
-            self.ray.kill(node.agent)
+        del self._nodes[node.id]
+        self._lost_at[node.id] = time.monotonic()
+        for link in node.links.values():
+            link.death = link.death or _loss(f"node {node.name}", error, link.ports(), link.progress().pid)
+        self.ray.kill(node.agent)
 
     def forget(self, link: RayLink) -> None:
         self._links.remove(link)
-        if link.host is not None:
-            del link.host.links[link.key]
+        if (host := link.host) is not None:
+            del host.links[link.key]
+            if link.death is None and link.worker is not None and host.id in self._nodes:
+                # It could not be killed. Whatever it may still answer must never be believed.
+                self._lose(host, TimeoutError("a worker there could not be ended"))
         if link.reservation is not None:
             self.ray.util.remove_placement_group(link.reservation)
 
     def close(self) -> None:
         try:
             if self.ray.is_initialized():
-                for link in list(self._links):
-                    self.forget(link)
                 for node in self._nodes.values():
                     with suppress(self.ray.exceptions.RayError):
                         self.ray.get(node.agent.close.remote(), timeout=5 * _CALL_PATIENCE)
                     self.ray.kill(node.agent)
+                self._nodes.clear()
+                for link in list(self._links):
+                    self.forget(link)
         finally:
-            self.shared.close()
+            for resource in (self.requests, self._mirror.table, *self._files):
+                if resource is not None:
+                    resource.close()
             ray_cluster.release(self.ray)
 
 
-def _loss(what: str, error: Exception, ports: Sequence[int] = (), pid: int = 0) -> Remains:
+def _loss(what: str, error: Exception, ports: Sequence[int] = (), pid: int = 0) -> Death:
     if "No module named" in str(error):
         missing = next(line for line in str(error).splitlines() if "No module named" in line)
-        return Remains(lost=f"{what}: {missing.strip()}. {ray_cluster.SHIP_MODULES}", hopeless=True)
-    return Remains(progress=Progress(pid, Phase.IDLE), stderr=str(error), ports=ports, lost=f"{what} was lost")
+        return Death(lost=f"{what}: {missing.strip()}. {ray_cluster.SHIP_MODULES}", hopeless=True)
+    return Death(progress=Progress(pid, Phase.IDLE), stderr=str(error), ports=ports, lost=f"{what} was lost")

@@ -8,17 +8,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from safevec._backends.backend import Link, Placement, Progress, Remains, Reply
-from safevec._backends.local import LocalBackend, LocalLink
-from safevec._system.shared_file import Bytes, SharedFile
-from safevec._system.spawn import Surroundings
-from safevec._transport.buffers import Span
-from safevec._transport.channel import Kind
+import numpy as np
 
-_LONGEST_EXCHANGE = 0.1  # so that the trainer's watchdog sees fresh progress
-_ROUTINE = int(Kind.ROUTINE)
-Piece = tuple[int, Bytes]  # offset in the shared file, and content
-Events = list[tuple[int, Reply | Remains]]  # here and below, a link goes by its key
+from safevec._backends.interface import Death, Events, Link, Placement, Progress
+from safevec._backends.local import LocalBackend, LocalLink
+from safevec._backends.mirror import Inputs, Message, Mirror, Outputs
+from safevec._system.bell import bit_of
+from safevec._system.shared_file import Bytes
+from safevec._system.spawn import Surroundings
+from safevec._transport.requests import CANCELLED, FIRST_READY, JOB, Counters
+from safevec._transport.table import TablePlan
+
+LONGEST_EXCHANGE = 0.1  # so that the trainer's watchdog sees fresh progress
+# Here and below, a link goes by its key, which no later process of the same worker shares.
 States = dict[int, tuple[Progress, Sequence[int]]]  # with the leased ports
 
 
@@ -27,13 +29,15 @@ class Launch(NamedTuple):
     variables: dict[str, str]
 
 
-class Send(NamedTuple):
+class Assign(NamedTuple):
+    """With all that the worker's earlier lives left, perhaps on another node."""
+
     link: int
-    number: int
-    kind: int
-    payload: bytes
-    outputs: list[Span]
-    lockstep: bool
+    worker: int
+    outputs: Outputs | None
+    inputs: Inputs | None
+    call: Message
+    call_answered: int
 
 
 class Control(NamedTuple):
@@ -42,21 +46,28 @@ class Control(NamedTuple):
     arguments: tuple[Any, ...] = ()
 
 
+class Orders(NamedTuple):
+    number: int
+    bell: int
+    table: TablePlan | None
+    job: tuple[int, bytearray] | None
+    cancelled: int
+    commands: list[Launch | Assign | Control]
+    inputs: Inputs | None
+    calls: list[Message]
+
+
+class Died(NamedTuple):
+    death: Death
+    outputs: Outputs | None = None
+    reply: Message | None = None
+
+
 class News(NamedTuple):
-    events: Events
-    outputs: list[Piece]
+    outputs: Outputs | None
+    replies: list[Message]
+    events: list[tuple[int, Bytes | Died]]
     states: States  # empty after most ordinary steps
-
-
-def read_pieces(file: SharedFile, spans: list[Span]) -> list[Piece]:
-    """Neighbouring workers' rows adjoin, and go as one piece."""
-    merged: list[list[int]] = []
-    for offset, size in sorted(spans):
-        if merged and offset <= merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], offset + size)
-        else:
-            merged.append([offset, offset + size])
-    return [(start, file.read(start, end - start)) for start, end in merged]
 
 
 def locate() -> tuple[str, str | None]:
@@ -66,91 +77,145 @@ def locate() -> tuple[str, str | None]:
     return ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
+class _Owned:
+    """The cells of this node's living workers, and which of their answers the trainer has."""
+
+    def __init__(self, counters: Counters) -> None:
+        self.counters, self.mask = counters, np.zeros(len(counters.asked), bool)
+
+    def drop_others(self) -> None:
+        """A request for a worker that has died is not waited for. The trainer gives it to the successor."""
+        np.copyto(self.counters.answered, self.counters.asked, where=~self.mask)
+
+    def due(self) -> np.ndarray:
+        return self.mask & (self.counters.asked != self.counters.collected)
+
+    def set_alarm(self) -> bool:
+        """False once there is enough to send: all answers of a step in lockstep, or any of a first-ready one."""
+        words = self.counters.asked[self.due()]
+        if not len(words):
+            self.counters.clear_alarm()
+            return True
+        return self.counters.set_alarm(len(words) - 1 if np.count_nonzero(words & FIRST_READY) else 0)
+
+    def collect(self) -> np.ndarray:
+        (cells,) = (self.due() & (self.counters.asked == self.counters.answered)).nonzero()
+        self.counters.collected[cells] = self.counters.asked[cells]
+        return cells
+
+
 class NodeAgent:
     def __init__(self, placement: Placement) -> None:
         surroundings = Surroundings.capture()
         if surroundings.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray's word about this actor, not the workers
             del surroundings.environ["CUDA_VISIBLE_DEVICES"]
-        self._backend = LocalBackend(surroundings, placement)
+        self._backend, self._groups = LocalBackend(surroundings, placement), placement.groups
+        self._requests, self._mirror = self._backend.requests, Mirror(self._backend.requests)
+        self._steps, self._calls = _Owned(self._requests.steps), _Owned(self._requests.calls)
+        self._bits = np.repeat([bit_of(worker) for worker in range(len(self._groups))], list(map(len, self._groups)))
         self._links: dict[int, LocalLink] = {}
-        self._ids: dict[Link, int] = {}
-        self._awaited: dict[int, Send] = {}
-        self._bell, self._bell_pull = socket.socketpair()
-        self._bell.setblocking(False)
-        self._bell_pull.setblocking(False)
-        self._backend.readiness.add(self._bell.fileno())
+        self._keys: dict[Link, int] = {}
+        self._wake_up, self._waker = socket.socketpair()
+        self._wake_up.setblocking(False)
+        self._waker.setblocking(False)
+        self._backend.readiness.add(self._wake_up.fileno())
         self._woken = 0
         self._states_due = 0.0
 
-    def exchange(self, orders: bytes) -> bytes:
-        """Carry out commands, and wait briefly for ``News``. The trainer has one such call open at a time.
+    def exchange(self, pickled: bytes) -> bytes:
+        """Carry out ``Orders``, and wait briefly for ``News``. The trainer has one such call open at a time.
 
         Both go as plain pickles, since Ray's own serialiser is slow for many small objects.
         """
-        number, inputs, commands = pickle.loads(orders)
-        events: Events = []
-        written: list[Span] = []
-        for offset, content in inputs:
-            self._backend.shared.write(offset, content)
-        for command in commands:
-            self._apply(command, events)
-        deadline = time.monotonic() + _LONGEST_EXCHANGE
-        while True:
-            arrived = self._backend.wait(0 if self._woken >= number else _LONGEST_EXCHANGE)
-            for link, event in arrived:
-                events.append((self._ids[link], event))
-                written += self._note(link, event)
-            if not arrived:
-                self._silence_bell()
-            enough = events and not any(each.lockstep for each in self._awaited.values())
-            if enough or self._woken >= number or time.monotonic() >= deadline:
+        orders: Orders = pickle.loads(pickled)
+        failed = self._carry_out(orders)
+        heard: Events = []
+        deadline = time.monotonic() + LONGEST_EXCHANGE
+        while not heard and self._steps.set_alarm() and self._calls.set_alarm():
+            left = 0.0 if failed or self._woken >= orders.number else max(0.0, deadline - time.monotonic())
+            heard = self._backend.wait(left)
+            with suppress(BlockingIOError):
+                self._wake_up.recv(4096)
+            if not left:
                 break
-        routine = commands and all(type(each) is Send and each.kind == _ROUTINE for each in commands)
-        states = {} if routine and time.monotonic() < self._states_due else self._states()
-        return pickle.dumps(News(events, read_pieces(self._backend.shared, written), states), 5)
+        envs, workers = self._steps.collect(), self._calls.collect()
+        outputs, replies = self._mirror.outputs(envs), list(map(self._mirror.reply, workers.tolist()))
+        # After the answers, so that whatever a worker said before one goes with it.
+        heard += [each for each in self._backend.wait(0) if each not in heard or not isinstance(each[1], Death)]
+        events = [
+            (self._keys[link], self._bury(link, what) if isinstance(what, Death) else what) for link, what in heard
+        ]
+        states = self._states() if events or time.monotonic() >= self._states_due else {}
+        return pickle.dumps(News(outputs, replies, [*failed, *events], states), 5)
 
     def wake(self, number: int) -> None:
         """Make an open exchange return, since the trainer has more to send."""
         self._woken = max(self._woken, number)
-        with suppress(BlockingIOError):  # it has bells enough
-            self._bell_pull.send(b"!")
+        with suppress(BlockingIOError):  # it has been woken often enough
+            self._waker.send(b"!")
 
-    def stack(self, link: int) -> str:
-        return self._links[link].stack() if link in self._links else ""
+    def take_stack(self, link: int) -> str:
+        return self._links[link].take_stack() if link in self._links else ""
 
     def close(self) -> None:
         self._backend.close()
 
-    def _silence_bell(self) -> None:
-        with suppress(BlockingIOError):
-            self._bell.recv(4096)
-
     def _states(self) -> States:
-        self._states_due = time.monotonic() + _LONGEST_EXCHANGE
+        self._states_due = time.monotonic() + LONGEST_EXCHANGE
         return {key: (link.progress(), link.ports()) for key, link in self._links.items()}
 
-    def _apply(self, command: Launch | Send | Control, events: Events) -> None:
-        if isinstance(command, Launch):
-            try:
-                link = self._links[command.link] = self._backend.launch(command.variables)
-                self._ids[link] = command.link
-            except OSError as error:
-                events.append((command.link, Remains(lost=f"cannot start a process: {error}")))
-        elif command.link not in self._links:  # it has died, as the trainer is about to learn
-            return
-        elif isinstance(command, Send):
-            self._awaited[command.link] = command
-            self._links[command.link].send(command.number, command)
-        else:
-            getattr(self._links[command.link], command.method)(*command.arguments)
+    def _carry_out(self, orders: Orders) -> list[tuple[int, Died]]:
+        """Gives the launches that failed."""
+        requests, failed = self._requests, []
+        if orders.table is not None:
+            self._mirror.table = self._backend.open_table(orders.table)
+        if orders.job is not None:
+            requests.mailboxes.write(requests.job_box, [orders.job[1]])
+            requests.words[JOB] = orders.job[0]
+        requests.words[CANCELLED] = orders.cancelled
+        for command in orders.commands:
+            if isinstance(command, Launch):
+                try:
+                    link = self._links[command.link] = self._backend.launch(command.variables)
+                    self._keys[link] = command.link
+                except OSError as error:
+                    failed.append((command.link, Died(Death(lost=f"cannot start a process: {error}"))))
+            elif command.link not in self._links:  # it has died, as the trainer is about to learn
+                continue
+            elif isinstance(command, Assign):
+                self._assign(command)
+            else:
+                getattr(self._links[command.link], command.method)(*command.arguments)
+        self._mirror.apply_inputs(orders.inputs)
+        waking = 0 if orders.inputs is None else int(np.bitwise_or.reduce(self._bits[orders.inputs.envs]))
+        for call in orders.calls:
+            self._mirror.apply_call(call)
+            waking |= bit_of(call.worker)
+        self._steps.drop_others()
+        self._calls.drop_others()
+        requests.bell.advance(orders.bell)
+        if waking:
+            self._backend.ring(waking)
+        return failed
 
-    def _note(self, link: Link, event: Reply | Remains) -> list[Span]:
-        """Gives what the worker has written."""
-        key = self._ids[link]
-        if isinstance(event, Remains):
-            self._awaited.pop(key, None)
-            del self._links[key], self._ids[link]
-            link.release()
-        elif key in self._awaited and self._awaited[key].number == event[0]:
-            return self._awaited.pop(key).outputs
-        return []
+    def _assign(self, command: Assign) -> None:
+        worker, envs, steps, calls = command.worker, self._groups[command.worker], self._steps, self._calls
+        self._links[command.link].assign(worker)
+        self._mirror.apply_outputs(command.outputs)
+        self._mirror.apply_inputs(command.inputs)
+        self._mirror.apply_call(command.call)
+        calls.counters.answered[worker] = calls.counters.collected[worker] = command.call_answered
+        steps.counters.collected[envs] = steps.counters.answered[envs]
+        steps.mask[envs] = calls.mask[worker] = True
+
+    def _bury(self, link: Any, death: Death) -> Died:
+        del self._links[self._keys.pop(link)]
+        link.release()
+        if (worker := link.worker) is None:
+            return Died(death)
+        envs = np.array(self._groups[worker])
+        died = Died(death, self._mirror.outputs(envs, everything=True), self._mirror.reply(worker))
+        self._steps.mask[envs] = self._calls.mask[worker] = False
+        self._steps.drop_others()
+        self._calls.drop_others()
+        return died

@@ -16,8 +16,9 @@ from safevec._system.process import Endpoints, WorkerProcess
 from safevec._system.readiness import Readiness
 from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Surroundings
-from safevec._transport.channel import Kind, ParentChannel, WorkerChannel
+from safevec._system.waiting import wait_until
 from safevec._transport.codec import decode, encode
+from safevec._transport.connection import Connection
 
 
 class Begin(str):
@@ -33,41 +34,40 @@ Probe = Callable[[], Iterator[Begin | Finding]]
 
 def run_probe(probe: Probe, timeout: float, fix: str) -> list[Finding]:
     """``fix`` is the advice for a crash whose cause is not a known one."""
-    with closing(SharedFile.create("buffers")) as unused, closing(Readiness()) as readiness:
-        process = WorkerProcess(f"{__name__}:serve", Surroundings.capture(), unused)
-        channel = ParentChannel(process.socket, process.blackbox.channel, process.mailbox)
+    with closing(SharedFile.create("requests")) as unused, closing(Readiness()) as readiness:
+        process = WorkerProcess(f"{__name__}:serve", Surroundings.capture(), [unused])
         try:
+            connection = Connection(process.socket, blocking=False)
             readiness.add(process.socket.fileno())
-            channel.send(1, Kind.MESSAGE, encode(probe), ring_back=True)
-            return _findings(process, channel, _wait(process, channel, readiness, timeout), timeout, fix)
+            connection.send(encode(probe))
+            items: list[Any] = []
+            deadline, running = time.monotonic() + timeout, True
+            while running and None not in items and time.monotonic() < deadline:
+                readiness.poll(0.2)
+                running = not process.has_exited()
+                connection.flush()
+                items += [decode(message)[0] for message in connection.receive()]
+                running &= not connection.ended
+            return _findings(process, items, f"hung for {timeout:g} s" if running else None, fix)
         finally:
-            channel.release()
             process.release()
 
 
-def _wait(process: WorkerProcess, channel: ParentChannel, readiness: Readiness, timeout: float) -> bool:
-    """False if the time ran out."""
-    deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
-        if readiness.poll(0.2) or process.has_exited():
-            return True
-    return False
-
-
-def _findings(process: WorkerProcess, channel: ParentChannel, in_time: bool, timeout: float, fix: str) -> list[Finding]:
-    stack = "" if in_time else process.stack()
-    reply = channel.receive()
-    exit_code = process.finish() if reply is None else 0
-    items = decode(channel.posted() if reply is None else reply[2])
+def _findings(process: WorkerProcess, items: list[Any], hang: str | None, fix: str) -> list[Finding]:
+    """A probe that came to its end has sent None."""
     for item in items:
         if isinstance(item, Mistyped):
             raise BadValueError(item)
     findings = [item for item in items if isinstance(item, Finding)]
-    if reply is None:
+    if None not in items:
+        if hang:
+            process.abort()
+            wait_until(process.has_exited, 2.0)
+        exit_code = process.finish()
         check = next((item for item in reversed(items) if isinstance(item, Begin)), "start")
-        cause = f"hung for {timeout:g} s" if not in_time else describe_exit(exit_code)
-        output = process.blackbox.output()
-        evidence = f"{users_frames(stack or process.blackbox.new_stacks())}\n{output}".strip()
+        output = process.status.output()
+        evidence = f"{users_frames(process.status.new_stacks())}\n{output}".strip()
+        cause = hang or describe_exit(exit_code)
         findings.append(Finding(str(check), "broken", cause, hint_from_text(output) or fix, evidence))
     return findings
 
@@ -78,13 +78,15 @@ def describe_exit(code: int | None) -> str:
 
 def serve(endpoints: Endpoints) -> None:
     os.dup2(2, 1)  # the doctor's own output may be JSON
-    channel = WorkerChannel(endpoints.socket, endpoints.box.channel, endpoints.mailbox)
-    channel.receive()
-    (probe,) = decode(channel.payload())
+    connection = Connection(endpoints.socket, blocking=True)
+    while not (messages := connection.receive()):
+        if connection.ended:
+            return
+    (probe,) = decode(messages[0])
     check = "start"
 
     def post(item: Any) -> None:
-        channel.post([encode(item)])
+        connection.send(encode(item))
 
     try:
         for item in probe():
@@ -97,4 +99,4 @@ def serve(endpoints: Endpoints) -> None:
         else:
             own_fix = "" if isinstance(error, BadValueError) else "See the traceback below."
             post(Finding(check, "broken", text, hint_from_text(text) or own_fix, traceback.format_exc()))
-    channel.reply(Kind.DONE)
+    post(None)

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from safevec._backends.backend import Remains
+from safevec._backends.interface import Death, Progress
+from safevec._backends.ray_cluster import SHIP_MODULES
 from safevec._errors import SafeVecError
 from safevec._reports.hints import hint_from_text
+from safevec._reports.report import name_envs
+from safevec._system.interrupts import signals_held
 from safevec._transport.codec import decode
 from safevec._transport.messages import Failure, Phase
 
@@ -45,26 +48,49 @@ class Fault:
     summary: str
     phase: Phase
     position: int | None  # None if no environment was running
-    stack: str
+    request: int
+    stack: str | None = None  # None: the one that the worker recorded as it died
 
     @classmethod
     def of_exception(cls, failure: Failure) -> "Fault":
         summary = f"{failure.type_names[0].rpartition('.')[2]}: {failure.text}"
-        return cls.at(Cause.EXCEPTION, summary, failure.phase, failure.position, failure.traceback)
+        return cls.at(Cause.EXCEPTION, summary, failure, failure.traceback)
 
     @classmethod
-    def of_death(cls, remains: Remains) -> "Fault":
-        if remains.exit_code is None:
-            cause, summary = Cause.LOST, remains.lost or "the process vanished"
-        elif remains.exit_code < 0:
-            cause, summary = Cause.SIGNAL, signal_name(-remains.exit_code)
-        else:
-            cause, summary = Cause.EXIT, f"exit code {remains.exit_code}"
-        return cls.at(cause, summary, remains.progress.phase, remains.progress.position, remains.stack)
+    def of_death(cls, death: Death) -> "Fault":
+        if death.exit_code is None:
+            return cls.at(Cause.LOST, death.lost or "the process vanished", death.progress)
+        if death.exit_code < 0:
+            return cls.at(Cause.SIGNAL, signal_name(-death.exit_code), death.progress)
+        return cls.at(Cause.EXIT, f"exit code {death.exit_code}", death.progress)
 
     @classmethod
-    def at(cls, cause: Cause, summary: str, phase: Phase, position: int, stack: str) -> "Fault":
-        return cls(cause, summary, phase, None if phase in (Phase.START, Phase.IDLE) else position, stack)
+    def at(cls, cause: Cause, summary: str, place: Progress | Failure, stack: str | None = None) -> "Fault":
+        position = None if place.phase in (Phase.START, Phase.IDLE) else place.position
+        return cls(cause, summary, place.phase, position, place.request, stack)
+
+
+@dataclass(frozen=True)
+class Bug:
+    """An exception of the user's. It is made only to be raised, since it then refers to all of the caller's frames."""
+
+    failure: Failure
+    envs: range  # all of the worker's
+    node: str | None
+
+    def error(self) -> BaseException:
+        failure, error = self.failure, _exception(self.failure)
+        running = failure.phase not in (Phase.START, Phase.IDLE)
+        where = name_envs(self.envs[failure.position : failure.position + 1] if running else self.envs)
+        error.__cause__ = WorkerTraceback(f"in {where}:\n{failure.traceback.rstrip()}")
+        if hasattr(error, "add_note") and not isinstance(error, SafeVecError):
+            error.add_note(f"(raised in {where}; its traceback is above)")
+            if hint := hint_from_text(failure.text):
+                error.add_note(f"hint: {hint}")
+        if isinstance(error, ModuleNotFoundError) and self.node is not None:
+            missing, error = error, SafeVecError(f"on node {self.node}: {error}. {SHIP_MODULES}")
+            error.__cause__ = missing
+        return error
 
 
 class WorkerTraceback(Exception):
@@ -91,19 +117,9 @@ def is_crash(failure: Failure, restart_on: Any) -> bool:
     return bool(restart_on(_exception(failure)))
 
 
-def users_error(failure: Failure, where: str) -> BaseException:
-    error = _exception(failure)
-    error.__cause__ = WorkerTraceback(f"in {where}:\n{failure.traceback.rstrip()}")
-    if hasattr(error, "add_note") and not isinstance(error, SafeVecError):
-        error.add_note(f"(raised in {where}; its traceback is above)")
-        if hint := hint_from_text(failure.text):
-            error.add_note(f"hint: {hint}")
-    return error
-
-
 def _exception(failure: Failure) -> BaseException:
-    try:
-        (error,) = decode(failure.encoded or b"")
-    except Exception:  # its class exists only in the worker
-        return SafeVecError(f"{failure.type_names[0]}: {failure.text}")
-    return error
+    with signals_held():
+        try:
+            return decode(failure.encoded or b"")[0]
+        except Exception:  # its class exists only in the worker
+            return SafeVecError(f"{failure.type_names[0]}: {failure.text}")

@@ -1,18 +1,18 @@
 """All that is needed to start a worker, fixed at construction so that every life is built alike."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from safevec._backends.backend import Placement, Request
+from safevec._backends.interface import Placement
 from safevec._errors import BadTypeError, BadValueError
 from safevec._inheritance.script import encode_registry, plan_script
 from safevec._options import Options
-from safevec._supervisor.seat import EnvRecord, Seat
+from safevec._supervisor.history import EnvHistory
 from safevec._system.affinity import home_cores
 from safevec._system.spawn import Surroundings, as_if_spawning, spawning_reducers
 from safevec._transport.codec import encode
-from safevec._transport.messages import Build, Identity, Setup
+from safevec._transport.messages import Build, Built, Limit, Setup
 from safevec._transport.spin import may_spin
 from safevec._worker.script import refuse_if_rerunning
 
@@ -43,54 +43,52 @@ def partition(count: int, workers: int) -> list[range]:
 
 
 class Blueprint:
-    def __init__(self, factories: Sequence[Factory], groups: list[range], options: Options) -> None:
+    def __init__(
+        self, factories: Sequence[Factory], groups: list[range], options: Options, limits: Mapping[Limit, int | None]
+    ) -> None:
         refuse_if_rerunning()
         self.surroundings = Surroundings.capture()
-        self._options = options
+        self.limits = {limit: most for limit, most in limits.items() if most is not None and most < len(groups)}
+        self._options = options.plain()
         self._early_imports: dict[str, None] = {}
+        self._source_files: dict[tuple[int, str], int] = {}
         with as_if_spawning() as fds:
             self._encoded = self._encode_factories(factories, groups)
-        self.placement = Placement(len(groups), len(groups[0]), fds)
-        rerun, imports = plan_script(options.rerun_main)
-        spin = options.backend == "local" and may_spin(len(groups))
+        self.placement = Placement(groups, len(groups), fds)
+        self.variables = [options.variables_for(worker) for worker in range(len(groups))]
+        self.spins = options.backend == "local" and may_spin(len(groups))
         self._homes = home_cores(len(groups)) if options.backend == "local" else None
-        self._setup = Setup(rerun, imports, encode_registry(), [], spin)
-        self.setup = Request(self._setup, encode(self._setup))
+        rerun, imports = plan_script(options.rerun_main)
+        self._setup = Setup(len(factories), len(groups), rerun, imports, encode_registry(), [], self.spins)
 
-    def spare_setup(self) -> Request:
+    def setup(self, for_spare: bool) -> bytes:
         """A spare imports what the factories are known to need, without running them."""
-        setup = self._setup._replace(early_imports=list(self._early_imports))
-        return Request(setup, encode(setup))
+        return encode(self._setup._replace(early_imports=list(self._early_imports) if for_spare else []))
 
-    def learn_imports(self, modules: list[str]) -> None:
-        self._early_imports.update(dict.fromkeys(modules))
-
-    def build(self, seat: Seat, records: Sequence[EnvRecord]) -> Request:
+    def build(self, worker: int, envs: Sequence[EnvHistory], describe: bool) -> bytes:
         options = self._options
-        identities = [
-            Identity(
-                env.index,
-                env.seed,
-                env.restarts,
-                env.port_search_start,
-                env.port,
-                env.keepsakes,
-                list(env.replays.values()),
-            )
-            for env in records
-        ]
         build = Build(
-            self._encoded[seat.index],
-            identities,
-            first_life=not records[0].lives,
-            describe=not seat.ever_built,
+            worker,
+            self._encoded[worker],
+            [env.identity() for env in envs],
+            first_life=not envs[0].lives,
+            after_crash=envs[0].crashed,
+            describe=describe,
             base_port=options.base_port,
             ports_per_env=options.ports_per_env,
             recycle_after=options.recycle_after,
             max_memory=options.max_memory,
-            home_core=None if self._homes is None else self._homes[seat.index],
+            replay_methods=frozenset(options.replay_methods),
+            limits=frozenset(self.limits),
+            home_core=None if self._homes is None else self._homes[worker],
         )
-        return Request(build, encode(build))
+        return encode(build)
+
+    def learn(self, worker: int, built: Built) -> list[tuple[str, int]]:
+        """Note what a worker imported. Gives the files that have changed since its first life, with their times."""
+        self._early_imports.update(dict.fromkeys(built.stock_modules))
+        files = built.source_files.items()
+        return [(path, time) for path, time in files if self._source_files.setdefault((worker, path), time) != time]
 
     def _encode_factories(self, factories: Sequence[Factory], groups: list[range]) -> list[bytes]:
         """One pickle for each worker, so that neighbours share what they would share in one process."""

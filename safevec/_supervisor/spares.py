@@ -2,43 +2,44 @@
 
 from typing import Literal
 
-from safevec._supervisor.seat import Seat
+from safevec._supervisor.states import State
+from safevec._supervisor.worker import Worker
 
 _MOST_FAILURES = 3
 
 
 class Spares:
-    """Says which spares should exist. Each is a seat without environments."""
+    """Says which spares should exist. Each is a worker without environments."""
 
-    def __init__(self, wanted: int | Literal["auto"], seats: list[Seat]) -> None:
-        self.seats: list[Seat] = []
+    def __init__(self, wanted: int | Literal["auto"], workers: list[Worker]) -> None:
+        self.workers: list[Worker] = []
         self._automatic = wanted == "auto"
         self._wanted = 0 if wanted == "auto" else wanted
         self._failures = 0
         # Most urgent first: the variables of the worker that was last replaced.
-        self._demand = list({tuple(sorted(seat.variables.items())): seat.variables for seat in seats}.values())
+        self._demand = list({tuple(sorted(each.variables.items())): each.variables for each in workers}.values())
 
-    def take(self, variables: dict[str, str]) -> Seat | None:
+    def take(self, variables: dict[str, str]) -> Worker | None:
         self._wanted = max(self._wanted, self._automatic)
         self._demand.sort(key=lambda each: each != variables)
-        for spare in self.seats:
-            if spare.variables == variables and spare.ending is None:
-                self.seats.remove(spare)
+        for spare in self.workers:
+            if spare.variables == variables and spare.state is State.STARTING:
+                self.workers.remove(spare)
                 self._failures = 0
                 return spare
         return None
 
-    def lost(self, spare: Seat) -> None:
-        self.seats.remove(spare)
-        self._failures += spare.ending is None or spare.ending.fault is not None
+    def lost(self, spare: Worker) -> None:
+        self.workers.remove(spare)
+        self._failures += spare.fault is not None
 
-    def missing_and_surplus(self) -> tuple[list[dict[str, str]], list[Seat]]:
+    def missing_and_surplus(self) -> tuple[list[dict[str, str]], list[Worker]]:
         count = self._wanted if self._failures < _MOST_FAILURES else 0
         missing = [self._demand[number % len(self._demand)] for number in range(count)]
         surplus = []
-        for spare in self.seats:
+        for spare in self.workers:
             if spare.variables in missing:
                 missing.remove(spare.variables)
-            elif spare.ending is None:
+            else:
                 surplus.append(spare)
         return missing, surplus

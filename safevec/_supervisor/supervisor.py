@@ -1,28 +1,27 @@
-"""Keeps a worker in every seat, from the first start to the close. All waiting happens in ``pump``."""
+"""Keeps a worker in every place, from the first start to the close. All waiting happens here."""
 
+import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from safevec._backends import ray_cluster
-from safevec._backends.backend import Backend, Remains
+from safevec._backends.interface import Backend
 from safevec._backends.local import LocalBackend
 from safevec._errors import MisuseError, SafeVecError
 from safevec._options import Options
 from safevec._reports.report import name_envs
+from safevec._reports.reporter import Reporter
 from safevec._supervisor.blueprint import Blueprint, Factory, partition
-from safevec._supervisor.dispatcher import Dispatcher
-from safevec._supervisor.ending import Ending, Stage
-from safevec._supervisor.launcher import Launcher, Workload
-from safevec._supervisor.ledger import Ledger
-from safevec._supervisor.recovery import Recovery
-from safevec._supervisor.reporter import Reporter
-from safevec._supervisor.seat import Seat
-from safevec._supervisor.spares import Spares
-from safevec._supervisor.watchdog import Watchdog
+from safevec._supervisor.history import History
+from safevec._supervisor.lives import Lives, OnEnd
+from safevec._supervisor.states import Event, State
 from safevec._system.host import usable_cores
-from safevec._system.interrupts import ending_on_interrupt, uninterrupted
-from safevec._transport.messages import Build, Description, Phase
+from safevec._system.interrupts import ending_on_interrupt, signals_held
+from safevec._transport.messages import Description, Limit
+from safevec._transport.requests import ATTENTION, Counters
+from safevec._transport.spin import Spinner
 
 _CLOSE_AFTER_INTERRUPT = 3.0
 
@@ -30,7 +29,8 @@ _CLOSE_AFTER_INTERRUPT = 3.0
 def count_workers(options: Options) -> int | None:
     if options.n_workers != "auto":
         return options.n_workers
-    return ray_cluster.capacity(options) if options.backend == "ray" else usable_cores()
+    with signals_held():
+        return ray_cluster.capacity(options) if options.backend == "ray" else usable_cores()
 
 
 def _connect(blueprint: Blueprint, options: Options) -> Backend:
@@ -38,136 +38,171 @@ def _connect(blueprint: Blueprint, options: Options) -> Backend:
         return LocalBackend(blueprint.surroundings, blueprint.placement)
     from safevec._backends.ray_backend import RayBackend
 
-    return RayBackend(blueprint.placement, options)
+    return RayBackend(blueprint.placement, options.plain())
 
 
 class Supervisor:
+    """It refers to ``options`` only weakly: a function in them may refer back to whoever owns it."""
+
     def __init__(
-        self, factories: Sequence[Factory], options: Options, workload: Workload, limits: dict[type, int]
+        self,
+        factories: Sequence[Factory],
+        options: Options,
+        limits: Mapping[Limit, int | None] = {},
+        on_end: OnEnd = lambda worker, fault: {},
     ) -> None:
         groups = partition(len(factories), min(count_workers(options) or len(factories), len(factories)))
-        blueprint = Blueprint(factories, groups, options)
-        if options.start_concurrency is not None:
-            limits = {**limits, Build: options.start_concurrency}
-        self.seats = [Seat(index, group, options.variables_for(index)) for index, group in enumerate(groups)]
-        self.ledger, self.reporter = Ledger(len(factories), options), Reporter(options.crash_log)
+        blueprint = Blueprint(factories, groups, options, {Limit.STARTING: options.start_concurrency, **limits})
+        self.reporter = Reporter(options.plain().crash_log)
+        self.history = History(len(factories), options, self.reporter)
         self.backend = _connect(blueprint, options)
-        self.closed, self._closed_because = False, ""
-        self._options, self._owner = options, os.getpid()
-        self._watchdog, self.next_check = Watchdog(options), 0.0
-        # On Ray an unasked-for spare would hold resources that the user has not offered.
-        self._spares = Spares(0 if options.resources and options.spares == "auto" else options.spares, self.seats)
-        self._dispatcher = Dispatcher(self.backend, self.ledger, limits)
-        self._launcher = Launcher(self.backend, blueprint, self._dispatcher, self.ledger, self._spares, workload)
-        self._recovery = Recovery(options, self._dispatcher, self._launcher, self.ledger, self.reporter)
-        self._dispatcher.rare = self._recovery
-        self.submit, self.submit_all = self._dispatcher.submit, self._dispatcher.submit_all
-        self.find_place_again = self._dispatcher.repeat_requests
-        self.recall: Callable[[], None] = lambda: None  # brings a step that went past the queues back to them
+        self.requests, self.groups = self.backend.requests, groups
+        self._lives = Lives(blueprint, self.backend, options, self.reporter, self.history, on_end)
+        self.step_bugs, self.call_bugs = self._lives.step_bugs, self._lives.call_bugs
+        self.closed, self._closed_because, self._ended = False, "it is closed", False
+        self._owner, self._next_check = os.getpid(), 0.0
+        self._before_release: list[Callable[[], None]] = []
+        self._spinner = Spinner() if blueprint.spins else None
 
-    def start(self) -> list[Description]:
+    def build(self) -> list[Description]:
         """Build every environment. The caller closes us if this fails."""
-        for seat in self.seats:
-            try:
-                with uninterrupted():
-                    self._launcher.launch(seat)
-            except OSError as error:
-                raise SafeVecError(
-                    f"cannot start the worker of {name_envs(seat.envs)}: {error}. Raise the limit that was "
-                    "reached (`ulimit -n`, `ulimit -u`), or pack environments with n_workers='auto'."
-                ) from error
-        while not all(seat.ever_built for seat in self.seats):
-            self.pump()
-        self._launcher.stock_spares(time.monotonic())
-        return [self._launcher.descriptions.pop(index) for index in range(len(self.ledger.envs))]
+        lives = self._lives
+        for worker in lives.workers:
+            with signals_held():
+                try:
+                    lives.launch(worker)
+                except OSError as error:
+                    raise SafeVecError(
+                        f"cannot start the worker of {name_envs(worker.envs)}: {error}. Raise the limit that was "
+                        "reached (`ulimit -n`, `ulimit -u`), or pack environments with n_workers='auto'."
+                    ) from error
+        while not all(worker.state is State.READY for worker in lives.workers):
+            self.attend(math.inf)
+        return [lives.descriptions.pop(index) for index in range(len(self.history.envs))]
 
-    def pump(self, seconds: float = 1.0) -> None:
-        """Wait for something to happen, at most ``seconds``, and deal with it."""
-        until_check = self.next_check - time.monotonic()
-        try:
-            if until_check > 0:
-                self._dispatcher.pump(until_check if until_check < seconds else seconds)
-            else:
-                self._dispatcher.pump(0)  # first, so that no reply is taken for a hang
-                with uninterrupted():
-                    self._check(time.monotonic())
-        except (OSError, ValueError):
-            self.require_open("go on")  # a signal handler may have closed us in mid-wait
-            raise
-        if self._recovery.fatal is not None and not self.closed:
-            self.close(f"it was closed by a {type(self._recovery.fatal).__name__}", quietly=True)
-            raise self._recovery.fatal
+    def begin_serving(self, plan: Any) -> None:
+        with signals_held():
+            self._lives.set_plan(plan)
+            self._lives.stock_spares()
 
     def require_open(self, action: str) -> None:
         if self.closed:
             raise MisuseError(f"cannot {action}: {self._closed_because}. Create new environments.")
-
-    def pid_of(self, seat: Seat) -> int | None:
-        return None if seat.link is None else seat.link.progress().pid or None
-
-    def _check(self, now: float) -> None:
-        self.next_check = now + self._watchdog.interval
-        for seat in [*self.seats, *self._spares.seats]:
-            if seat.ending is not None:
-                if now >= seat.ending.deadline:
-                    self._overdue(seat, seat.ending, now)
-            elif self.closed or not seat.envs:
-                continue
-            elif seat.link is None:
-                self._recovery.relaunch_if_due(seat, now)
-            elif fault := self._watchdog.inspect(seat, now):
-                seat.end(fault).kill(now)
-        self.reporter.publish_overdue(now)
-        if not self.closed and all(seat.ever_built and not seat.boot for seat in self.seats):
-            self._launcher.stock_spares(now)  # not sooner: they would compete with workers that are starting
-
-    def _overdue(self, seat: Seat, ending: Ending, now: float) -> None:
-        if ending.stage is Stage.KILLED:
-            return self._recovery.died(seat, Remains(lost="the process could not be killed"))
-        if ending.stage is Stage.BUSY and seat.link is not None and seat.link.progress().phase is Phase.CLOSE:
-            return ending.heard(now, closed=False)  # an interrupt swallowed the reply that said so
-        if ending.stage is Stage.CLOSING and ending.fault is None and ending.close_seconds > 0:
-            self.ledger.warn_once(
-                f"close {seat.index}",
-                f"{name_envs(seat.envs)} did not close in time and was ended. If close has real work to do, "
-                "such as encoding a video, raise close_timeout.",
+        if os.getpid() != self._owner:
+            raise MisuseError(
+                f"cannot {action}: these environments belong to process {self._owner}, and this is a fork of it. "
+                "Use them only there, and create others here."
             )
-        ending.escalate(now)
 
-    def close(self, reason: str = "it is closed", *, seconds: float | None = None, quietly: bool = False) -> None:
-        """End everything. Unless ``quietly``, an exception from an environment's ``close`` is then raised."""
-        if self.closed or os.getpid() != self._owner:  # a fork of the trainer owns no worker
+    # Waiting
+
+    def wait(self, counters: Counters, deadline: float = math.inf) -> bool:
+        """Until every cell is answered. False if the deadline came first."""
+        done = self.wait_briefly(counters, 0, deadline)
+        while not done and time.monotonic() < deadline:
+            done = self.wait_briefly(counters, 0, deadline, spin=False)
+        return done
+
+    def wait_briefly(self, counters: Counters, at_most: int, deadline: float = math.inf, spin: bool = True) -> bool:
+        """Until no more than ``at_most`` cells are unanswered, which gives True, or until anything else has happened.
+
+        Crashes, hangs and restarts are no other path: they are what ``attend`` finds once the spin has run out.
+        """
+        spinner, words, answers = self._spinner if spin else None, self.requests.words, counters.answered.tobytes
+        while True:
+            seen = answers()
+            done = counters.unanswered() <= at_most
+            if done or spinner is None or words[ATTENTION] or not spinner.until_changed(answers, seen):
+                break
+        if not done:
+            self.attend(deadline - time.monotonic(), counters, at_most)
+            done = counters.unanswered() <= at_most
+        # Whatever a worker said before it answered is heard before its answer is used.
+        if done and (words[ATTENTION] or time.monotonic() >= self._next_check):
+            self.attend(0)
+        return done
+
+    def attend(self, seconds: float, counters: Counters | None = None, at_most: int = 0) -> None:
+        """Sleep until something happens, at most ``seconds``, and deal with it."""
+        lives = self._lives
+        with signals_held():
+            self.requests.words[ATTENTION] = 0
+            seconds = max(0.0, min(seconds, self._next_check - time.monotonic()))
+            events = self.backend.wait(seconds if counters is None or counters.set_alarm(at_most) else 0)
+            if counters is not None:
+                counters.clear_alarm()
+            lives.clock.tick()
+            for link, event in events:
+                lives.hear(link, event)
+            if time.monotonic() >= self._next_check:
+                lives.check()
+                self._next_check = time.monotonic() + lives.watchdog.interval
+            if self.closed:
+                return
+            if lives.fatal is None:
+                return self.reporter.give_warnings()
+            self._next_check = 0.0  # so that we come here again, if a handler's exception gets in first
+            self._closed_because = f"it was closed by a {type(lives.fatal).__name__}"
+        fatal = lives.fatal
+        self.close(quietly=True)
+        raise fatal
+
+    # Single workers
+
+    def pids(self) -> list[int | None]:
+        return [worker.link.progress().pid or None if worker.link else None for worker in self._lives.workers]
+
+    def nodes(self) -> list[str | None]:
+        return [worker.link.node if worker.link else None for worker in self._lives.workers]
+
+    def is_ready(self, worker: int) -> bool:
+        return self._lives.workers[worker].state is State.READY
+
+    def dismiss(self, worker: int) -> None:
+        """Replace it at once, with no report."""
+        with signals_held():
+            self._lives.tell(self._lives.workers[worker], Event.DISMISS)
+
+    # Closing
+
+    def before_release(self, callback: Callable[[], None]) -> None:
+        """Have this called just before the shared memory goes."""
+        self._before_release.append(callback)
+
+    def close(self, seconds: float | None = None, *, quietly: bool = False) -> None:
+        """End everything. Unless ``quietly``, an exception from an environment's ``close`` is then raised.
+
+        If this is interrupted, it kills what is left. If even that is, the next call does.
+        """
+        if self._ended or os.getpid() != self._owner:  # a fork of the trainer owns no worker
             return
-        limits = [self._options.close_timeout, seconds, _CLOSE_AFTER_INTERRUPT if ending_on_interrupt() else None]
+        lives = self._lives
+        limits = [seconds, _CLOSE_AFTER_INTERRUPT if ending_on_interrupt() else None]
         try:
-            self.closed = self._recovery.closing = True
-            self._closed_because = reason
-            self.recall()
-            self._dispatcher.pump(0)
-            self._ask_all_to_close(min((limit for limit in limits if limit is not None), default=None))
-            while self._dispatcher.seat_of:
-                self.pump()
+            with signals_held():
+                self.closed = True
+                lives.stop_restarts()
+                self.attend(0)  # a death that came before is a crash
+                lives.close(min((limit for limit in limits if limit is not None), default=math.inf))
+            while lives.any_alive():
+                self.attend(math.inf)
         finally:
-            with uninterrupted():
-                for seat in self.seats:
-                    self.reporter.close(seat)
-                    seat.link = None
-                self.backend.close()
-        errors = self._recovery.close_errors
-        for error in errors if quietly else errors[1:]:
-            self.ledger.notices.append(f"an environment's close raised {error!r}, {error.__cause__}")
-        self.ledger.give_notices()
-        if errors and not quietly:
-            raise errors[0]
+            with signals_held():
+                self._end()
+        bugs, lives.close_bugs = lives.close_bugs, []
+        for number, error in enumerate(bug.error() for bug in bugs[not quietly :]):
+            self.reporter.warn_once(f"bug {number}", f"an environment's close raised {error!r}, {error.__cause__}")
+        self.reporter.give_warnings()
+        if bugs and not quietly:
+            raise bugs[0].error()
 
-    def _ask_all_to_close(self, seconds: float | None) -> None:
-        now = time.monotonic()
-        for link, seat in list(self._dispatcher.seat_of.items()):
-            self.reporter.close(seat)
-            if seat.ending is not None:
-                seat.ending.hurry(now, seconds)
-            elif not seat.envs or link.progress().phase is Phase.START:
-                seat.end().kill(now)
-            else:
-                link.set_cancelled(True)
-                seat.end().ask(now, seconds, busy=seat.flight is not None)
+    def _end(self) -> None:
+        if not self._ended:
+            self.closed = self._ended = True
+            self._lives.let_go()
+            self._lives.fatal = None  # its traceback would keep our owner alive
+            try:
+                for callback in self._before_release:
+                    callback()
+            finally:
+                self.backend.close()

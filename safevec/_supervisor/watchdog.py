@@ -1,56 +1,74 @@
 """Notices a worker that has stopped making progress."""
 
 import math
+import time
 from dataclasses import dataclass
 
-from safevec._backends.backend import Progress
+from safevec._backends.interface import Link, Progress
 from safevec._options import Options
 from safevec._reports.faults import Cause, Fault
 from safevec._reports.report import harmless, name_envs, users_frames
-from safevec._supervisor.reporter import logger
-from safevec._supervisor.seat import Seat
+from safevec._reports.reporter import logger
+from safevec._supervisor.states import State
+from safevec._supervisor.worker import Worker
 from safevec._transport.messages import Phase
 
 WARN_AFTER = 60.0
 
 
+class Clock:
+    """Seconds that the trainer has spent watching. A busy learner, or a job that was stopped, adds next to none."""
+
+    def __init__(self, longest_gap: float) -> None:
+        self.now, self._longest_gap, self._real = 0.0, longest_gap, time.monotonic()
+
+    def tick(self) -> None:
+        before, self._real = self._real, time.monotonic()
+        self.now += min(self._real - before, self._longest_gap)
+
+
 @dataclass
 class _Sighting:
-    number: int
+    link: Link
     progress: Progress
     since: float
-    warned: bool = False
+    looks_since_warning_time: int = 0
 
 
 class Watchdog:
-    """Time counts from when the parent first *saw* a call running, so a busy learner is never a hang."""
-
     def __init__(self, options: Options) -> None:
         self._step_limit = options.step_timeout or math.inf
         self._start_limit = options.start_timeout or math.inf
         self.interval = min(0.25, self._step_limit / 8, self._start_limit / 8)
-        self._sightings: dict[Seat, _Sighting] = {}
+        self._sightings: dict[int, _Sighting] = {}
 
-    def inspect(self, seat: Seat, now: float) -> Fault | None:
-        if seat.link is None or seat.flight is None:
+    def inspect(self, worker: Worker, has_work: bool, now: float) -> Fault | None:
+        seen, link = self._sightings.pop(worker.index, None), worker.link
+        if link is None or not has_work:
             return None
-        progress, seen = seat.link.progress(), self._sightings.get(seat)
-        if seen is None or (seen.number, seen.progress) != (seat.number, progress):
-            self._sightings[seat] = _Sighting(seat.number, progress, now)
-            return None
-        starting = seat.flight.listener is None or progress.phase is Phase.BUILD
+        progress = link.progress()
+        if seen is None or (seen.link, seen.progress) != (link, progress):
+            seen = _Sighting(link, progress, now)
+        self._sightings[worker.index] = seen
+        starting = worker.state is not State.READY or progress.phase is Phase.BUILD
         limit = self._start_limit if starting else self._step_limit
         if now - seen.since >= limit:
-            cause = f"time-out after {limit:g} s"
-            return Fault.at(Cause.TIMEOUT, cause, progress.phase, progress.position, seat.link.stack())
-        if now - seen.since >= WARN_AFTER and not seen.warned:
-            seen.warned = True
-            logger.warning(
-                "safevec: %s has been in one %s for %.0f s, and %s:\n%s",
-                name_envs(seat.envs[progress.position : progress.position + 1] or seat.envs),
-                progress.phase.name.lower(),
-                now - seen.since,
-                "no time-out is set" if limit == math.inf else f"is restarted at {limit:g} s",
-                harmless(users_frames(seat.link.stack())),
-            )
+            return Fault.at(Cause.TIMEOUT, f"time-out after {limit:g} s", progress)
+        if now - seen.since >= WARN_AFTER:
+            seen.looks_since_warning_time += 1
+            if seen.looks_since_warning_time == 1:
+                link.request_stack()  # and read it at the next look, since a stopped worker would never answer
+            elif seen.looks_since_warning_time == 2:
+                _warn(worker.envs, seen, now, limit)
         return None
+
+
+def _warn(envs: range, seen: _Sighting, now: float, limit: float) -> None:
+    logger.warning(
+        "safevec: %s has been in one %s for %.0f s, and %s:\n%s",
+        name_envs(envs[seen.progress.position : seen.progress.position + 1] or envs),
+        seen.progress.phase.name.lower(),
+        now - seen.since,
+        "no time-out is set" if limit == math.inf else f"is restarted at {limit:g} s",
+        harmless(users_frames(seen.link.take_stack())),
+    )

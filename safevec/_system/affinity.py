@@ -1,6 +1,6 @@
 """Spreads workers over the cores when they divide evenly.
 
-Linux counts the waiting parent as one of them, and so often gives one core more workers than another.
+Linux counts the waiting trainer as one of them, and so often gives one core more workers than another.
 Pinning them for good would also pin the threads and simulators that they start, so a worker is tied to its
 core only while it waits.
 """

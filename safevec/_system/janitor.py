@@ -13,14 +13,14 @@ import time
 import psutil
 
 from safevec._system import tree
-from safevec._system.blackbox import DRAINED, Blackbox
 from safevec._system.relay import Relay
 from safevec._system.shared_file import SharedFile
+from safevec._system.status import DRAINED, StatusPage
 
 _ORPHAN_GRACE = 3.0
 
 
-def start(trainer: int, marker: str, blackbox_file: SharedFile) -> subprocess.Popen[bytes]:
+def start(trainer: int, marker: str, status_file: SharedFile) -> subprocess.Popen[bytes]:
     """Start the janitor of the calling worker, and send the worker's stderr through it."""
     code = (
         f"import sys; sys.path[:] = {sys.path!r}; from safevec._system.janitor import watch; "
@@ -29,7 +29,7 @@ def start(trainer: int, marker: str, blackbox_file: SharedFile) -> subprocess.Po
     janitor = subprocess.Popen(
         [sys.executable, "-c", code],
         stdin=subprocess.PIPE,
-        stdout=blackbox_file.fd,
+        stdout=status_file.fd,
         env={name: value for name, value in os.environ.items() if name != marker},
     )
     assert janitor.stdin is not None
@@ -38,12 +38,12 @@ def start(trainer: int, marker: str, blackbox_file: SharedFile) -> subprocess.Po
 
 
 def watch(trainer_pid: int, worker_pid: int, marker: str) -> None:
-    box = Blackbox(SharedFile(1))
-    relay, drained = Relay(0, box), threading.Event()
+    page = StatusPage(SharedFile(1))
+    relay, drained = Relay(0, page), threading.Event()
 
     def read() -> None:
         relay.drain()
-        box.words[DRAINED] = 1
+        page.words[DRAINED] = 1
         drained.set()
 
     reader = threading.Thread(target=read, daemon=True)

@@ -12,10 +12,10 @@ import select
 import signal
 import termios
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
-from safevec._system import blackbox
+from safevec._system import status
+from safevec._system.bell import EVERYONE, Bell
 from safevec._system.shared_file import SharedFile
 
 KILL_REQUEST = signal.SIGQUIT
@@ -23,13 +23,15 @@ _FORWARDED = {
     KILL_REQUEST: signal.SIGKILL,
     signal.SIGTERM: signal.SIGTERM,
     signal.SIGURG: signal.SIGURG,
+    signal.SIGVTALRM: signal.SIGVTALRM,
 }
 _HANDLED = {*_FORWARDED, signal.SIGCHLD, signal.SIGINT}
 _ORPHAN_GRACE = 3.0  # for the worker to close its environments once the trainer is gone
+_SHUT_RDWR = 2
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
-def split(trainer: int, socket_fd: int, blackbox_fd: int, workers_fds: list[int]) -> None:
+def split(trainer: int, socket_fd: int, status_fd: int, bell_fd: int, workers_fds: list[int]) -> None:
     """Return in the worker. The keeper never returns."""
     _leave_the_terminal()
     libc = ctypes.CDLL(None)
@@ -49,12 +51,10 @@ def split(trainer: int, socket_fd: int, blackbox_fd: int, workers_fds: list[int]
         return
     try:
         libc.prctl(_PR_SET_NAME, b"safevec-keeper")
-        for fd in {workers_stderr, *workers_fds} - {socket_fd, blackbox_fd}:
+        for fd in {workers_stderr, *workers_fds} - {socket_fd, status_fd, bell_fd}:
             os.close(fd)
-        _Keeper(trainer, worker, output, blackbox.Blackbox(SharedFile(blackbox_fd))).run(
-            # Unlike a close, this reaches the trainer even if some process still holds the socket.
-            hang_up=lambda: libc.shutdown(socket_fd, 2)
-        )
+        bell = Bell(memoryview(SharedFile(bell_fd).map(Bell.size(0))))
+        _Keeper(trainer, worker, socket_fd, output, status.StatusPage(SharedFile(status_fd)), bell).run()
     finally:
         os._exit(0)
 
@@ -71,11 +71,14 @@ def _leave_the_terminal() -> None:
 
 
 class _Keeper:
-    def __init__(self, trainer: int, worker: int, output: int, box: blackbox.Blackbox) -> None:
+    def __init__(
+        self, trainer: int, worker: int, socket_fd: int, output: int, page: status.StatusPage, bell: Bell
+    ) -> None:
         from safevec._system.relay import Relay  # after the fork, so that only the keeper pays
 
-        self._trainer, self._worker, self._output, self._words = trainer, worker, output, box.words
-        self._relay = Relay(output, box)
+        self._trainer, self._worker, self._output, self._words = trainer, worker, output, page.words
+        self._socket, self._bell = socket_fd, bell
+        self._relay = Relay(output, page)
         self._signals, wake = os.pipe2(os.O_NONBLOCK)
         os.set_blocking(output, False)
         signal.set_wakeup_fd(wake)
@@ -83,31 +86,47 @@ class _Keeper:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    def run(self, hang_up: Callable[[], object]) -> None:
+    def run(self) -> None:
         self._watch()
         if self._reap():
             self._end_descendants()
         self._relay.drain()
-        self._words[blackbox.EXITED] = 1
-        hang_up()
+        self._words[status.EXITED] = 1
+        self._hang_up()
         self._relay.finish()
+
+    def _hang_up(self) -> None:
+        """Unlike a close, this reaches both sides even if some other process still holds the socket."""
+        ctypes.CDLL(None).shutdown(self._socket, _SHUT_RDWR)
 
     def _watch(self) -> None:
         poller = select.poll()
         poller.register(self._signals, select.POLLIN)
         poller.register(self._output, select.POLLIN)
-        give_up_at = None
+        poller.register(self._socket, 0)  # only its hang-up, which comes a moment before we are an orphan
+        give_up_at, milliseconds = None, 1000
         while self._worker:
-            for fd, _ in poller.poll(1000):
+            for fd, _ in poller.poll(milliseconds):
                 if fd == self._signals:
                     self._forward(os.read(fd, 256))
+                elif fd == self._socket:
+                    poller.unregister(fd)
+                    milliseconds = 20
                 elif not self._relay.pump():
                     poller.unregister(fd)
             if os.getppid() != self._trainer:
-                give_up_at = give_up_at or time.monotonic() + _ORPHAN_GRACE
-                if time.monotonic() >= give_up_at:
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + _ORPHAN_GRACE
+                    self._ask_to_close()
+                elif time.monotonic() >= give_up_at:
                     os.kill(self._worker, signal.SIGKILL)
             self._reap()
+
+    def _ask_to_close(self) -> None:
+        self._words[status.CLOSING] = 1
+        self._bell.advance(0)
+        self._bell.wake(EVERYONE)
+        self._hang_up()
 
     def _forward(self, numbers: bytes) -> None:
         for number in numbers:
@@ -118,11 +137,11 @@ class _Keeper:
         """Collect the dead, and say whether any child is left."""
         with suppress(ChildProcessError):
             while True:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, ending = os.waitpid(-1, os.WNOHANG)
                 if pid == 0:
                     return True
                 if pid == self._worker:
-                    self._words[blackbox.EXIT_CODE] = os.waitstatus_to_exitcode(status)
+                    self._words[status.EXIT_CODE] = os.waitstatus_to_exitcode(ending)
                     self._worker = 0
         return False
 

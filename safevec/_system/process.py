@@ -6,16 +6,16 @@ import secrets
 import signal
 import socket
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 
-from safevec._system import blackbox
+from safevec._system import status
 from safevec._system.host import portable
 from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Spawned, Surroundings, spawn_portably, spawn_with_prelude
+from safevec._system.status import StatusPage
 from safevec._system.waiting import wait_until
 
 _KEEPER_PATIENCE = 6.0
@@ -26,9 +26,8 @@ class Endpoints:
     """What a worker's entry function is given."""
 
     socket: socket.socket
-    mailbox: SharedFile
-    shared: SharedFile
-    box: blackbox.Blackbox
+    files: Sequence[SharedFile]
+    status: StatusPage
     tree_root: int
 
 
@@ -36,9 +35,8 @@ class Endpoints:
 class _Entry:
     function: str
     socket: socket.socket
-    mailbox: SharedFile
-    shared: SharedFile
-    blackbox: SharedFile
+    files: Sequence[SharedFile]
+    status_file: SharedFile
     authkey: bytes
     trainer: int
     marker: str
@@ -48,18 +46,18 @@ class _Entry:
         signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would be inherited by simulators
         multiprocessing.current_process().authkey = self.authkey  # for manager proxies
         _keep_descriptors_private()
-        box = blackbox.Blackbox(self.blackbox)
-        box.record_stacks()
-        box.words[blackbox.PID] = os.getpid()
+        page = StatusPage(self.status_file)
+        page.record_stacks()
+        page.words[status.PID] = os.getpid()
         if not self.kept:
             from safevec._system import janitor
 
             if hasattr(os, "setsid"):
                 os.setsid()
-            _janitor = janitor.start(self.trainer, self.marker, self.blackbox)
+            _janitor = janitor.start(self.trainer, self.marker, self.status_file)
         module, _, name = self.function.partition(":")
         root = os.getppid() if self.kept else os.getpid()
-        getattr(import_module(module), name)(Endpoints(self.socket, self.mailbox, self.shared, box, root))
+        getattr(import_module(module), name)(Endpoints(self.socket, self.files, page, root))
 
 
 def _keep_descriptors_private() -> None:
@@ -72,10 +70,10 @@ def _keep_descriptors_private() -> None:
 
 
 class WorkerProcess:
-    """Owns the process, its socket, its mailbox and its blackbox, until ``release``."""
+    """Owns the process, its socket and its status page, until ``release``. The first of ``files`` holds the bell."""
 
     def __init__(
-        self, function: str, surroundings: Surroundings, shared: SharedFile, inherited_fds: Sequence[int] = ()
+        self, function: str, surroundings: Surroundings, files: Sequence[SharedFile], inherited_fds: Sequence[int] = ()
     ) -> None:
         self._kept, self._finished = not portable(), False
         self._marker = f"SAFEVEC_WORKER_{secrets.token_hex(8).upper()}"
@@ -83,14 +81,11 @@ class WorkerProcess:
         with ExitStack() as resources:
             self.socket, theirs = socket.socketpair()
             resources.callback(self.socket.close)
-            with theirs:
-                self.mailbox = SharedFile.create("mailbox")
-                resources.callback(self.mailbox.close)
-                # The map holds a descriptor of its own, so the file's is needed only for the start.
-                with closing(SharedFile.create("blackbox")) as box:
-                    self.blackbox = blackbox.Blackbox(box)
-                    resources.callback(self.blackbox.close)
-                    self._child = self._spawn(function, surroundings, theirs, box, shared, inherited_fds)
+            # The map holds a descriptor of its own, so the file's is needed only for the start.
+            with theirs, closing(SharedFile.create("status")) as page:
+                self.status = StatusPage(page)
+                resources.callback(self.status.close)
+                self._child = self._spawn(function, surroundings, theirs, page, files, inherited_fds)
             self._resources = resources.pop_all()
 
     def _spawn(
@@ -98,35 +93,31 @@ class WorkerProcess:
         function: str,
         surroundings: Surroundings,
         theirs: socket.socket,
-        box: SharedFile,
-        shared: SharedFile,
+        page: SharedFile,
+        files: Sequence[SharedFile],
         inherited_fds: Sequence[int],
     ) -> Spawned:
         import multiprocess.connection  # noqa: F401  (teaches its pickler to pass sockets)
 
         authkey = bytes(multiprocessing.current_process().authkey)
-        entry = _Entry(function, theirs, self.mailbox, shared, box, authkey, os.getpid(), self._marker, self._kept)
+        entry = _Entry(function, theirs, files, page, authkey, os.getpid(), self._marker, self._kept)
         if not self._kept:
             return spawn_portably(entry, surroundings)
-        call = f"from safevec._system.keeper import split; split({os.getpid()}, {theirs.fileno()}, {box.fd}"
+        arguments = f"{os.getpid()}, {theirs.fileno()}, {page.fd}, {files[0].fd}"
+        call = f"from safevec._system.keeper import split; split({arguments}"
         return spawn_with_prelude(entry, surroundings, lambda fds: f"{call}, {fds})", inherited_fds)
 
     def has_exited(self) -> bool:
         return self._child.poll() is not None
 
-    def stack(self) -> str:
-        """The Python stacks of the running worker."""
-        if blackbox.STACK_SIGNAL is None:
-            return ""
-        self._signal(blackbox.STACK_SIGNAL)
-        text = ""
-        for _ in range(100):
-            time.sleep(0.005)
-            more = self.blackbox.new_stacks()
-            if text and not more:
-                break
-            text += more
-        return text
+    def request_stack(self) -> None:
+        """The worker's Python stacks then appear in its status page."""
+        if status.STACK_SIGNAL is not None:
+            self._signal(status.STACK_SIGNAL)
+
+    def abort(self) -> None:
+        """The same, and then it dies."""
+        self._signal(status.HANG_SIGNAL or signal.SIGTERM)
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
@@ -143,21 +134,21 @@ class WorkerProcess:
     def finish(self) -> int | None:
         """Make sure that the worker and all it started are gone. Gives its exit code, or minus a signal."""
         self._finished = True
-        if not self.blackbox.words[blackbox.EXITED]:
+        if not self.status.words[status.EXITED]:
             if self._kept:
                 self.kill()
                 wait_until(self.has_exited, _KEEPER_PATIENCE)
             else:
                 wait_until(self.has_exited, 0.5)  # its socket closes a moment before it has an exit code
-        words = self.blackbox.words
-        if words[blackbox.EXITED]:
-            return words[blackbox.EXIT_CODE]
+        words = self.status.words
+        if words[status.EXITED]:
+            return words[status.EXIT_CODE]
         from safevec._system import tree  # there was no keeper, or it was killed too
 
         tree.end(lambda: tree.marked(self._marker))
         wait_until(self.has_exited, 1.0)
-        if not self._kept and words[blackbox.PID]:
-            wait_until(lambda: self.blackbox.words[blackbox.DRAINED], 1.0)
+        if not self._kept and words[status.PID]:
+            wait_until(lambda: self.status.words[status.DRAINED], 1.0)
         return self._child.poll()
 
     def release(self) -> None:

@@ -3,37 +3,38 @@
 import select
 import selectors
 import time
-from collections.abc import Callable, Sequence
 
 from safevec._system.host import portable
 
 
 class Readiness:
-    """``poll(seconds)`` gives ``(descriptor, events)`` pairs. Bare epoll is the fastest way to do that."""
-
-    poll: Callable[[float], Sequence[tuple[int, int]]]
+    """Bare epoll is the fastest way to do that."""
 
     def __init__(self) -> None:
         self._selector: select.epoll | selectors.BaseSelector
         if portable():
-            self._selector, self._readable = selectors.DefaultSelector(), selectors.EVENT_READ
-            self.poll = self._select
+            self._selector = selectors.DefaultSelector()
+            self._reading, self._writing = selectors.EVENT_READ, selectors.EVENT_WRITE
         else:
-            self._selector, self._readable = select.epoll(), select.EPOLLIN
-            self.poll = self._selector.poll
+            self._selector = select.epoll()
+            self._reading, self._writing = select.EPOLLIN, select.EPOLLOUT
 
     def add(self, fd: int) -> None:
-        self._selector.register(fd, self._readable)
+        self._selector.register(fd, self._reading)
+
+    def watch_for_room(self, fd: int, wanted: bool) -> None:
+        self._selector.modify(fd, self._reading | self._writing * wanted)
 
     def remove(self, fd: int) -> None:
         self._selector.unregister(fd)
 
-    def close(self) -> None:
-        self._selector.close()
-
-    def _select(self, seconds: float) -> list[tuple[int, int]]:
-        assert isinstance(self._selector, selectors.BaseSelector)
+    def poll(self, seconds: float) -> list[int]:
+        if not isinstance(self._selector, selectors.BaseSelector):
+            return [fd for fd, _ in self._selector.poll(seconds)]
         if not self._selector.get_map():  # Windows refuses to wait on nothing
             time.sleep(seconds)
             return []
-        return [(key.fd, events) for key, events in self._selector.select(seconds)]
+        return [key.fd for key, _ in self._selector.select(seconds)]
+
+    def close(self) -> None:
+        self._selector.close()

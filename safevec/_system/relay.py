@@ -5,7 +5,7 @@ import queue
 import threading
 from contextlib import suppress
 
-from safevec._system.blackbox import Blackbox
+from safevec._system.status import StatusPage
 
 _PATIENCE = 1.0
 
@@ -13,9 +13,9 @@ _PATIENCE = 1.0
 class Relay:
     """Holds 1 MB at most. If the terminal stops taking output, more is dropped and the worker goes on."""
 
-    def __init__(self, source: int, box: Blackbox) -> None:
+    def __init__(self, source: int, page: StatusPage) -> None:
         self._source = source
-        self._box = box
+        self._page = page
         self._backlog: queue.Queue[bytes] = queue.Queue(maxsize=16)
         self._writer: threading.Thread | None = None
         self._stuck = False
@@ -27,7 +27,7 @@ class Relay:
         except OSError:
             return False
         if chunk:
-            self._box.record_output(chunk)
+            self._page.record_output(chunk)
             self._enqueue(chunk)
         return bool(chunk)
 

@@ -1,4 +1,4 @@
-"""Memory that a parent shares with its workers, and that vanishes with the last of them.
+"""Memory that the trainer shares with its workers, and that vanishes with the last of them.
 
 It is a memfd on Linux, which ``/dev/shm``'s size does not limit, and a self-deleting temporary file
 elsewhere. Neither has a name that could outlive a killed run.
@@ -50,14 +50,10 @@ class SharedFile:
         while written < len(data):
             written += _write_at(self.fd, memoryview(data)[written:], offset + written)
 
-    def read(self, offset: int, size: int) -> bytearray:
-        """A private copy of a range. What was never written reads as zeros."""
-        data = bytearray(size)
-        done = count = _read_at(self.fd, data, offset)
-        while count and done < size:
-            count = _read_at(self.fd, memoryview(data)[done:], offset + done)
-            done += count
-        return data
+    def read_into(self, offset: int, into: memoryview) -> None:
+        """What lies past the end of the file is left as it is."""
+        while into and (count := _read_at(self.fd, into, offset)):
+            offset, into = offset + count, into[count:]
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1

@@ -12,11 +12,9 @@ def untensor(value: Any) -> Any:
     """A torch tensor on any device as a numpy array; anything else as it is. torch is never imported."""
     if not (hasattr(value, "detach") and hasattr(value, "cpu")):
         return value
-    try:
-        return value.numpy()
-    except (TypeError, RuntimeError):  # it has a gradient, another device, or a type that numpy lacks
-        value = value.detach().cpu()
-    return (value.float() if "bfloat" in str(value.dtype) or "float8" in str(value.dtype) else value).numpy()
+    value = value.detach().cpu()
+    dtype = str(value.dtype)
+    return (value.float() if "bfloat" in dtype or "float8" in dtype else value).numpy()  # numpy lacks those
 
 
 def as_numbers(value: Any, name: str) -> np.ndarray:

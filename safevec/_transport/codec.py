@@ -7,19 +7,17 @@ import copyreg
 import io
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from safevec._errors import BadTypeError, SafeVecError
+from safevec._system.interrupts import signals_held
 from safevec._system.shared_file import Bytes
-from safevec._transport import shorthand
 from safevec._transport.code_pickler import CodePickler
-from safevec._transport.messages import Ended, Results, Values
 
 _HEADER = struct.Struct("<QQ")  # size of the pickle, number of buffers after it
-_INFOS, _ENDED, _ARRAYS = range(2**28, 2**28 + 3)  # in place of that number: the shorthand forms
-_UNPACKERS = {_INFOS: shorthand.unpack_infos, _ENDED: shorthand.unpack_ended, _ARRAYS: shorthand.unpack_arrays}
 _ALIGNMENT = 16
 _LARGE = 16 * 1024
 
@@ -84,23 +82,22 @@ class ReplyEncoder:
         """Pick up what newly imported modules have registered with ``copyreg``."""
         self._pickler.dispatch_table = {**copyreg.dispatch_table, **_QUICK_REDUCERS}
 
-    def encode(self, value: Any) -> list[Bytes]:
-        kind = type(value)
+    def encode(self, value: Any, name: str) -> list[Bytes]:
+        """An error names the part of the value that is to blame, starting from ``name``."""
         try:
-            if kind is Results and not value.reset_infos and not value.loose:
-                if data := shorthand.pack_infos(value.infos):
-                    return _frame(data, _INFOS)
-            elif kind is Ended and (data := shorthand.pack_ended(value)):
-                return _frame(data, _ENDED)
-            elif kind is Values and (data := shorthand.pack_arrays(value.values)):
-                return _frame(data, _ARRAYS)
             return self._encoder.encode(self._pickler, value)
         except Exception:
+            pass
+        try:
             return encode_chunks(value, replying=True)
-
-
-def _frame(data: bytes, form: int) -> list[Bytes]:
-    return [_HEADER.pack(len(data), form) + data + bytes(-len(data) % _ALIGNMENT)]
+        except Exception as error:
+            for key, part in value.items() if isinstance(value, dict) else ():
+                if part is not value:
+                    self.encode(part, f"{name}[{key!r}]")
+            raise BadTypeError(
+                f"{name} cannot be pickled ({error}), so it cannot leave the worker. "
+                "Leave it out, or return plain data in its place."
+            ) from error
 
 
 def encode_chunks(value: Any, pickler: type[CodePickler] = CodePickler, **settings: Any) -> list[Bytes]:
@@ -113,6 +110,19 @@ def encode(value: Any, **settings: Any) -> bytes:
     return b"".join(encode_chunks(value, **settings))
 
 
+def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
+    """For what the user passed to ``name``."""
+    with signals_held():  # or a handler's exception would be taken for the pickler's
+        encoder = Encoder()
+        pickler = CodePickler(encoder.file, encoder.keep_in_band)
+        try:
+            return [b"".join(encoder.encode(pickler, value)) for value in values]
+        except Exception as error:
+            raise BadTypeError(
+                f"what was passed to {name!r} cannot be pickled ({error}), so it cannot reach a worker."
+            ) from error
+
+
 def decode(payload: Bytes) -> list[Any]:
     """Large arrays in the result use ``payload``'s memory, unless that is read-only."""
     view = memoryview(payload)
@@ -121,15 +131,37 @@ def decode(payload: Bytes) -> list[Any]:
         size, count = _HEADER.unpack_from(view, offset)
         offset += _HEADER.size + size
         data = view[offset - size : offset]
-        if count in _UNPACKERS:
-            values.append(_UNPACKERS[count](data))
-        else:
-            buffers, sizes = [], struct.unpack_from(f"<{count}Q", view, offset)
+        buffers = []
+        if count:
+            sizes = struct.unpack_from(f"<{count}Q", view, offset)
             offset += 8 * count
             for size in sizes:
                 offset += -offset % _ALIGNMENT + size
                 buffer = view[offset - size : offset]
                 buffers.append(bytearray(buffer) if view.readonly else buffer)
-            values.append(pickle.loads(data, buffers=buffers))
+        values.append(pickle.loads(data, buffers=buffers))
         offset += -offset % _ALIGNMENT
     return values
+
+
+class UnreadableError(SafeVecError):
+    env: int
+
+
+def decode_reply(payload: Bytes, env: int) -> list[Any]:
+    """``decode``, for what ``env`` or a neighbour returned."""
+    try:
+        return decode(payload)
+    except Exception as first:
+        # That may have been a signal handler's. Only the payload's own fault comes again.
+        with signals_held():
+            try:
+                decode(payload)
+            except type(first):
+                error = UnreadableError(
+                    f"environment {env}, or a neighbour in its worker, returned something that cannot be "
+                    f"unpickled in this process ({type(first).__name__}: {first}). Return plain data in its place."
+                )
+                error.env = env
+                raise error from first
+        raise

@@ -14,7 +14,7 @@ _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 @dataclass(frozen=True)
 class Leaf:
-    """A *fixed* leaf has one shape and lives in shared memory. A *loose* one has none and is pickled."""
+    """A *fixed* leaf has one shape and lives in shared memory. Any other is pickled."""
 
     path: tuple[Any, ...]
     shape: tuple[int, ...] | None
@@ -31,6 +31,9 @@ class Layout:
     def __init__(self, space: spaces.Space) -> None:
         self.leaves: list[Leaf] = []
         self._tree = self._grow(space, ())
+        self.nested = not isinstance(self._tree, Leaf)
+        self.fixed = all(leaf.shape is not None for leaf in self.leaves)
+        self.plain = self.fixed and not self.nested  # one array is all there is
 
     def _grow(self, space: spaces.Space, path: tuple[Any, ...]) -> Tree:
         if isinstance(space, spaces.Dict):
@@ -42,19 +45,6 @@ class Layout:
         else:
             self.leaves.append(Leaf(path, None, np.dtype(object)))
         return self.leaves[-1]
-
-    @property
-    def nested(self) -> bool:
-        return not isinstance(self._tree, Leaf)
-
-    @property
-    def fixed(self) -> bool:
-        return all(leaf.shape is not None for leaf in self.leaves)
-
-    @property
-    def plain(self) -> bool:
-        """Whether one array is all there is."""
-        return self.fixed and not self.nested
 
     def shapes(self) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
         return {leaf.path: leaf.shape for leaf in self.leaves}

@@ -1,15 +1,15 @@
-"""What a parent asks of a worker, and the records that make up the replies."""
+"""What the trainer and a worker tell each other, beside the counters."""
 
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
-from safevec._transport.layout import Layout
+from safevec._transport.table import TablePlan
 
 CRASH_MARKER = "safevec.crash"
 
 
 class Phase(IntEnum):
-    """What a worker is doing. It is kept in the blackbox."""
+    """What a worker is doing. It is kept in its status page."""
 
     START = 0
     IDLE = 1
@@ -41,7 +41,82 @@ class Access(Enum):
     IS_WRAPPED = "is wrapped"
 
 
-# Replies
+class Limit(Enum):
+    """What only so many workers may do at once."""
+
+    STARTING = auto()
+    STEPPING = auto()
+
+
+# Over the socket, to a worker: Setup, Build and a plan, in that order.
+
+
+class Setup(NamedTuple):
+    """Make a new process resemble the user's script. Spares get this far."""
+
+    env_count: int
+    worker_count: int
+    rerun: dict[str, str] | None
+    imports: list[str]
+    registry: bytes
+    early_imports: list[str]
+    spin: bool
+
+
+class Identity(NamedTuple):
+    """What one environment has from its earlier lives."""
+
+    env: int
+    seed: int | None
+    restarts: int
+    port_search_start: int
+    previous_port: int | None
+    wrapper_state: bytes | None
+    replays: list[bytes]  # each an encoded ``Call``
+    crashed_reset: int  # the request whose seed may be what crashed it
+    render_crashes: int
+    renders: bool
+
+
+class Build(NamedTuple):
+    worker: int
+    factories: bytes
+    identities: list[Identity]
+    first_life: bool
+    after_crash: bool
+    describe: bool
+    base_port: int
+    ports_per_env: int
+    recycle_after: int | None
+    max_memory: int | None
+    replay_methods: frozenset[str]
+    limits: frozenset[Limit]
+    home_core: int | None
+
+
+class StepPlan(NamedTuple):
+    table: TablePlan
+    autoreset: Autoreset
+    crash_reward: float
+
+
+class TaskPlan(NamedTuple):
+    """The worker belongs to a pool."""
+
+
+class Order(Enum):
+    GO_ON = auto()  # after a ``Failure`` that is no crash, or when it is the worker's turn
+    CLOSE = auto()
+
+
+# Over the socket, from a worker
+
+
+class Milestone(Enum):
+    BUILDING = auto()
+    SERVED = auto()  # its first request
+    RETIRING = auto()  # it is due for recycling, and leaves the request in flight to its successor
+    CLOSING = auto()
 
 
 class Description(NamedTuple):
@@ -49,6 +124,7 @@ class Description(NamedTuple):
     action_space: Any
     metadata: dict[str, Any]
     render_mode: str | None
+    rows: int
 
 
 class Built(NamedTuple):
@@ -57,45 +133,25 @@ class Built(NamedTuple):
     stock_modules: list[str]  # those that a spare can import early without any effect
 
 
-class Ended(NamedTuple):
-    """An episode's last step. It is posted before the reset, which may crash or reuse the arrays."""
+class Failure(NamedTuple):
+    """An exception. It stays encoded, so that the trainer can judge it without importing its module."""
 
-    env: int
-    observation: Any
-    reward: float
-    terminated: bool
-    truncated: bool
-    info: dict[str, Any]
-
-
-class Results(NamedTuple):
-    """What does not fit in the buffers, by environment. Empty infos are left out."""
-
-    infos: dict[int, dict[str, Any]]
-    reset_infos: dict[int, dict[str, Any]]
-    loose: dict[int, list[Any]]
+    phase: Phase
+    position: int
+    request: int
+    type_names: tuple[str, ...]
+    text: str
+    traceback: str
+    encoded: bytes | None
 
 
-class Values(NamedTuple):
-    values: list[Any]
+class Closed(NamedTuple):
+    failures: list[Failure]
 
 
-class TaskDone(NamedTuple):
-    number: int
-    result: Any
-
-
-class Calm(NamedTuple):
-    """The environment has finished an episode, or run for long, without a crash."""
-
-    env: int
-
-
-class Keepsakes(NamedTuple):
-    """Wrapper state that the environment's successor should have."""
-
-    env: int
-    state: Any
+class Turn(NamedTuple):
+    limit: Limit
+    wanted: bool  # False: it is over
 
 
 class Notice(NamedTuple):
@@ -105,91 +161,47 @@ class Notice(NamedTuple):
     text: str
 
 
-class Retiring(NamedTuple):
-    """The worker is due for recycling, and has left the rest of this call to its successor."""
+class Stable(NamedTuple):
+    """The environment has finished an episode, or run for long, without a crash."""
 
-
-class Failure(NamedTuple):
-    """An exception. It stays encoded, so that the parent can judge it without importing its module."""
-
-    phase: Phase
-    position: int
-    type_names: tuple[str, ...]
-    text: str
-    traceback: str
-    encoded: bytes | None
-
-
-# Requests
-
-
-class Setup(NamedTuple):
-    """Make a new process resemble the user's script. Spares get this far."""
-
-    rerun: dict[str, str] | None
-    imports: list[str]
-    registry: bytes
-    early_imports: list[str]
-    spin: bool
-
-
-class Identity(NamedTuple):
     env: int
-    seed: int | None
-    restarts: int
-    port_search_start: int
-    previous_port: int | None
-    keepsakes: Any
-    replays: list[bytes]  # encoded ``Call`` messages
 
 
-class Build(NamedTuple):
-    factories: bytes
-    identities: list[Identity]
-    first_life: bool
-    describe: bool
-    base_port: int
-    ports_per_env: int
-    recycle_after: int | None
-    max_memory: int | None
-    home_core: int | None
+class Rendered(NamedTuple):
+    """An environment that had crashed in ``render`` has come through it."""
+
+    env: int
 
 
-class Revival(NamedTuple):
-    """How a rebuilt environment takes over. With nothing ``owed``, its predecessor was due for a reset."""
-
-    owed: Ended | None
-    ever_reset: bool
+class WrapperState(NamedTuple):
+    env: int
+    encoded: bytes
 
 
-class Attach(NamedTuple):
-    env_count: int
-    observations: Layout
-    actions: Layout
-    autoreset: Autoreset
-    revivals: dict[int, Revival]
-    parent_works_too: bool  # during a step, at copying large observations
+class Changed(NamedTuple):
+    """A call has changed these environments. If ``call`` is given, their successors repeat it."""
+
+    envs: tuple[int, ...]
+    name: str
+    key: Any = None  # a later call with the same key takes this one's place
+    call: bytes | None = None
 
 
-class Reset(NamedTuple):
-    slot: int
-    arguments: dict[int, dict[str, Any]]
-
-
-class Step(NamedTuple):
-    slot: int
-    dtypes: tuple[str | None, ...]  # for each leaf of the action; None if it is in ``loose``
-    envs: tuple[int, ...] | None = None  # None: all of the worker's
-    loose: dict[int, list[Any]] | None = None
+# In a worker's mailboxes
 
 
 class Call(NamedTuple):
     access: Access
     name: str
-    envs: tuple[int, ...]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    muted: frozenset[int] = frozenset()  # environments whose rendering is turned off
+
+
+class CallOf(NamedTuple):
+    """A mailbox holds a list of these. Each environment decodes the call anew, so neighbours share no argument."""
+
+    envs: tuple[int, ...]
+    call: bytes
 
 
 class Task(NamedTuple):
@@ -199,10 +211,9 @@ class Task(NamedTuple):
     argument: bytes | None  # encoded, for ``map``
 
 
-class RunTasks(NamedTuple):
-    job_version: int
-    job_size: int  # the encoded ``Job`` lies at the start of the shared file
-    tasks: list[Task]
+class TaskDone(NamedTuple):
+    number: int
+    result: Any
 
 
 class Job(NamedTuple):

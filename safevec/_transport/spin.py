@@ -1,7 +1,7 @@
 """A brief spin before a blocking wait. A sleep and its wake-up cost more than a small step does."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from time import perf_counter
 
 from safevec._system.host import cgroup_quota, orders_stores, usable_cores
@@ -26,18 +26,17 @@ class Spinner:
     """
 
     def __init__(self) -> None:
-        self.budget, self.to_skip = _BUDGET, 0
-        self._penalty = 0
+        self._to_skip = self._penalty = 0
 
-    def until_changed(self, words: Sequence[int], index: int, old: int) -> bool:
-        if self.to_skip:
-            self.to_skip -= 1
+    def until_changed(self, read: Callable[[], bytes], old: bytes) -> bool:
+        if self._to_skip:
+            self._to_skip -= 1
             return False
-        deadline = perf_counter() + self.budget
-        while words[index] == old:
+        deadline = perf_counter() + _BUDGET
+        while read() == old:
             os.sched_yield()
             if perf_counter() > deadline:
-                self.to_skip = self._penalty
+                self._to_skip = self._penalty
                 self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
                 return False
         if self._penalty:

@@ -1,42 +1,101 @@
-"""Attributes and methods of one environment."""
+"""Attributes and methods of a worker's environments."""
 
+import functools
+import pickle
+from collections.abc import Sequence
 from typing import Any
 
-import gymnasium
+import numpy as np
 
-from safevec._transport.messages import Access, Call
-from safevec._worker.keepsakes import wrappers_of
+from safevec._system.status import PHASE, POSITION
+from safevec._transport.codec import decode
+from safevec._transport.messages import Access, Build, Call, CallOf, Changed, Phase, Rendered
+from safevec._worker.access import perform
+from safevec._worker.environments import Environments
+from safevec._worker.parent import Parent
+from safevec._worker.stepper import Stepper
 
-
-def perform(env: gymnasium.Env, call: Call) -> Any:
-    match call.access:
-        case Access.METHOD:
-            return env.get_wrapper_attr(call.name)(*call.args, **call.kwargs)
-        case Access.GET:
-            return env.get_wrapper_attr(call.name)
-        case Access.METHOD_OR_GET:
-            found = env.get_wrapper_attr(call.name)
-            return found(*call.args, **call.kwargs) if callable(found) else found
-        case Access.HAS:
-            return _has(env, call.name)
-        case Access.SET_OUTERMOST:
-            setattr(env, call.name, *call.args)
-        case Access.SET_WHERE_FOUND:
-            env.set_wrapper_attr(call.name, *call.args)
-        case Access.IS_WRAPPED:
-            classes = (cls for wrapper in wrappers_of(env) for cls in type(wrapper).__mro__)
-            return call.name in map(class_name, classes)
-    return None
+_READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
+_SETS = (Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
+_CALL, _RENDER = int(Phase.CALL), int(Phase.RENDER)
+_SHORT = 1024
 
 
-def class_name(cls: type) -> str:
-    """Classes are compared by name: sending one would import its module, and perhaps torch, in each worker."""
-    return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__name__}"
+def _parse(message: bytes) -> list[tuple[CallOf, Call]]:
+    return [(entry, decode(entry.call)[0]) for entry in pickle.loads(message)]
 
 
-def _has(env: gymnasium.Env, name: str) -> bool:
-    try:
-        env.get_wrapper_attr(name)
-    except AttributeError:
-        return False
-    return True
+_parse_short = functools.lru_cache(256)(_parse)  # MaskablePPO sends the same bytes before every step
+
+
+class Caller:
+    def __init__(self, environments: Environments, parent: Parent, build: Build, stepper: Stepper) -> None:
+        self._environments, self._parent, self._revived = environments, parent, stepper.revived
+        self._status, self._first = environments.status, environments.indices.start
+        self._mailboxes, self._replay_methods = parent.requests.mailboxes, build.replay_methods
+        self._call_box, self._reply_box = (
+            parent.requests.call_box(build.worker),
+            parent.requests.reply_box(build.worker),
+        )
+        self._muted = {identity.env for identity in build.identities if not identity.renders}
+        self._crashed_in_render = {identity.env for identity in build.identities if identity.render_crashes}
+        self._name = ""
+        self._not_replayed: set[Changed] = set()
+
+    def serve(self, word: int, positions: Sequence[int]) -> None:
+        """The reply is a list of each environment's value."""
+        try:
+            self._status[PHASE] = _CALL
+            message = bytes(self._mailboxes.read(self._call_box))
+            entries = _parse_short(message) if len(message) < _SHORT else _parse(message)
+            values = [self._call(env, entry, call) for entry, call in entries for env in entry.envs]
+            self._reply([env for entry, _ in entries for env in entry.envs], values)
+            for entry, call in entries:
+                self._note_change(entry, call)
+        except BaseException as error:
+            self._parent.report(error)
+
+    def _call(self, env: int, entry: CallOf, call: Call) -> Any:
+        position = self._status[POSITION] = env - self._first
+        if call.name is not self._name:
+            self._name = call.name
+            self._environments.status_page.record_call(call.name)
+        reads, changes = call.access in _READS, bool(call.args or call.kwargs)
+        rendering = reads and call.name == "render"
+        if rendering and env in self._muted:
+            return None
+        revived = self._revived.get(position)
+        if revived is not None and revived.ever_reset and reads:
+            self._status[PHASE] = Phase.RESET
+            revived.begin()
+        self._status[PHASE] = _RENDER if rendering else _CALL
+        value = perform(self._environments.envs[position], decode(entry.call)[0] if changes else call)
+        if changes:
+            self._environments.save_statistics(position)
+            if revived is not None:
+                revived.begin_again()
+        if rendering and env in self._crashed_in_render:
+            self._crashed_in_render.remove(env)
+            self._parent.send(Rendered(env))
+        # Neighbours' renderers may share one frame buffer.
+        return value.copy() if rendering and isinstance(value, np.ndarray) else value
+
+    def _reply(self, envs: list[int], values: list[Any]) -> None:
+        encode = self._parent.encoder.encode
+        try:
+            chunks = encode(values, "the reply")
+        except TypeError:
+            for env, value in zip(envs, values, strict=True):
+                encode(value, f"environment {env}: the value of {self._name!r}")
+            raise
+        self._mailboxes.write(self._reply_box, chunks)
+
+    def _note_change(self, entry: CallOf, call: Call) -> None:
+        """Tell the trainer what a successor must be told again, or will lack."""
+        if call.access in _SETS or call.name in self._replay_methods:
+            self._parent.send(Changed(entry.envs, call.name, (call.access, call.name), entry.call))
+        elif call.name == "set_wrapper_attr" and call.args:
+            self._parent.send(Changed(entry.envs, call.name, (Access.SET_WHERE_FOUND, call.args[0]), entry.call))
+        elif (call.args or call.kwargs) and (change := Changed(entry.envs, call.name)) not in self._not_replayed:
+            self._not_replayed.add(change)
+            self._parent.send(change)

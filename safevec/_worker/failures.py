@@ -1,4 +1,4 @@
-"""An exception, made fit to cross to the parent."""
+"""An exception, made fit to cross to the trainer."""
 
 import traceback
 from typing import Any
@@ -7,14 +7,14 @@ from safevec._transport.codec import decode, encode
 from safevec._transport.messages import Failure, Phase
 
 
-def describe(error: BaseException, phase: Phase, position: int) -> Failure:
+def describe(error: BaseException, phase: Phase, position: int, request: int) -> Failure:
     names = tuple(f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__)
     try:
         text = str(error)
     except Exception:
         text = "<unprintable>"
     trace = "".join(traceback.format_exception(error))
-    return Failure(phase, position, names, text, trace, _encode(error, text))
+    return Failure(phase, position, request, names, text, trace, _encode(error, text))
 
 
 class _Rebuilt:

@@ -1,151 +1,113 @@
-"""A worker's life: answer requests until told to close."""
+"""A worker's life: set up, build, answer requests until told to close, and close."""
 
-import os
-import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import partial
 
-from safevec._system.blackbox import PHASE, POSITION
+from safevec._system.affinity import on_core
+from safevec._system.ordering import fence, order
 from safevec._system.process import Endpoints
-from safevec._system.shared_file import Bytes
-from safevec._transport.channel import Kind, WorkerChannel
-from safevec._transport.codec import decode
-from safevec._transport.messages import (
-    Attach,
-    Build,
-    Built,
-    Call,
-    Failure,
-    Phase,
-    Reset,
-    RunTasks,
-    Setup,
-    Step,
-    Values,
-)
+from safevec._system.status import CLOSING, PHASE, POSITION, REQUEST
+from safevec._transport.messages import Build, Closed, Limit, Milestone, Phase, StepPlan, TaskPlan
+from safevec._transport.requests import OPERATION, Operation, OwnCells
 from safevec._transport.spin import Spinner
-from safevec._worker import failures, script
-from safevec._worker.host import Host
-from safevec._worker.outbox import Outbox
+from safevec._transport.table import Table
+from safevec._worker import script
+from safevec._worker.calls import Caller
+from safevec._worker.environments import Environments
+from safevec._worker.parent import Leaving, Parent
 from safevec._worker.stepper import Stepper
 
-if TYPE_CHECKING:
-    from safevec._worker.tasks import TaskRunner
+_IDLE, _CALL = int(Phase.IDLE), int(Operation.CALL)
+_HOMING_INTERVAL = 64  # rings; a worker that only ever spins may have drifted to another core
 
-_IDLE = int(Phase.IDLE)
-_ROUTINE, _CLOSE, _DONE, _STEP_AGAIN = map(int, (Kind.ROUTINE, Kind.CLOSE, Kind.DONE, Kind.STEP_AGAIN))
-_MOST_ROUTINES = 256
+Serve = Callable[[int, Sequence[int]], None]
 
 
-def serve(endpoints: Endpoints) -> None:
-    _Worker(endpoints).serve()
+def live(endpoints: Endpoints) -> None:
+    with suppress(Leaving):
+        parent = Parent(endpoints)
+        environments = Environments(endpoints, parent)
+        with suppress(Leaving):
+            _start(endpoints, parent, environments).run()
+        _close(endpoints, parent, environments)
 
 
-class _Worker:
-    _stepper: Stepper  # once it is attached
-
-    def __init__(self, endpoints: Endpoints) -> None:
-        self._endpoints, self._words, self._pid = endpoints, endpoints.box.words, os.getpid()
-        self._channel = WorkerChannel(endpoints.socket, endpoints.box.channel, endpoints.mailbox)
-        self._outbox = Outbox(self._channel)
-        self._host = Host(endpoints, self._outbox)
-        self._runner: TaskRunner | None = None
-        self._routines: dict[Bytes, Any] = {}
-        self._handlers: dict[type, Callable[[Any], Any]] = {
-            Setup: self._set_up,
-            Build: self._build,
-            Attach: self._attach,
-            RunTasks: self._run_tasks,
-        }
-
-    def serve(self) -> None:
-        receive, reply, post, words = self._channel.receive, self._channel.reply, self._outbox.post, self._words
-        while (kind := receive()) != _CLOSE:
-            try:
-                if kind < _STEP_AGAIN:
-                    self._handle(kind, self._channel.payload())
-                elif (record := self._stepper.step_again(kind - _STEP_AGAIN)) is not None:
-                    post(record)
-                outcome = _DONE
-            except BaseException as error:
-                post(self._failure(error))
-                outcome = Kind.FAILED
-            words[PHASE] = _IDLE
-            reply(outcome)
-        self._close()
-
-    def _handle(self, kind: int, payload: Bytes) -> None:
-        handler, request = (kind == _ROUTINE and self._routines.get(payload)) or self._interpret(kind, payload)
-        if (record := handler(request)) is not None:
-            self._post(request, record)
-
-    def _interpret(self, kind: int, payload: Bytes) -> tuple[Callable[[Any], Any], Any]:
-        (request,) = decode(payload)
-        meaning = self._handlers[type(request)], request
-        if kind == _ROUTINE:
-            if len(self._routines) >= _MOST_ROUTINES:
-                self._routines.clear()
-            self._routines[payload] = meaning
-        return meaning
-
-    def _post(self, request: Any, record: Any) -> None:
-        try:
-            self._outbox.post(record)
-        except Exception:
-            if isinstance(record, Values):
-                for index, value in zip(request.envs, record.values, strict=True):
-                    self._outbox.require_picklable(f"environment {index}: the value of {request.name!r}", value)
-            raise
-
-    def _build(self, build: Build) -> Built:
-        self._channel.home_core = build.home_core
-        return self._host.build(build)
-
-    def _set_up(self, setup: Setup) -> None:
-        self._channel.spinner = Spinner() if setup.spin and self._channel.ordered else None
-        script.set_up(setup)
-
-    def _attach(self, attach: Attach) -> None:
-        self._channel.free_overflow()  # factories and spaces can be large
-        if attach.parent_works_too:
-            self._channel.home_core = None  # an even spread would leave it no room
-        stepper = self._stepper = Stepper(self._host, attach, self._endpoints.shared, self._outbox)
-        self._handlers.update({Step: stepper.step, Reset: stepper.reset, Call: stepper.call})
-
-    def _run_tasks(self, request: RunTasks) -> Any:
-        if self._runner is None:
+def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> "_Loop":
+    try:
+        script.set_up(parent.setup)
+        build: Build = parent.receive(Build)
+        parent.send(Milestone.BUILDING)
+        with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
+            built = environments.build(build)
+        parent.send(built, "an environment's spaces or metadata")
+        plan = parent.receive(StepPlan | TaskPlan)
+        if isinstance(plan, TaskPlan):
             from safevec._worker.tasks import TaskRunner
 
-            self._runner = TaskRunner(self._host, self._endpoints.shared, self._outbox)
-        return self._runner.run(request)
+            return _Loop(endpoints, parent, build, None, TaskRunner(environments, parent, build).serve)
+        stepper = Stepper(environments, parent, build, plan, Table(endpoints.files[1], plan.table))
+        return _Loop(endpoints, parent, build, stepper.serve, Caller(environments, parent, build, stepper).serve)
+    except BaseException as error:
+        parent.report(error)
+        raise Leaving from None
 
-    def _close(self) -> None:
-        self._words[PHASE] = Phase.CLOSE
-        for position, env in enumerate(self._host.envs):
-            self._words[POSITION] = position
-            try:
-                env.close()
-            except BaseException as error:
-                self._outbox.post(self._failure(error))
-        self._channel.reply(Kind.CLOSED)
 
-    def _failure(self, error: BaseException) -> Failure:
-        if isinstance(error, SystemExit):
-            self._exit(error, error.code)
-        if os.getpid() != self._pid:  # a fork of the environment's must not answer in our place
-            traceback.print_exception(error)
-            os._exit(1)
-        return failures.describe(error, Phase(self._words[PHASE]), self._words[POSITION])
+class _Loop:
+    def __init__(self, endpoints: Endpoints, parent: Parent, build: Build, steps: Serve | None, calls: Serve) -> None:
+        self._status, self._parent, self._bell = endpoints.status.words, parent, parent.requests.bell
+        self._worker, self._home_core = build.worker, build.home_core
+        first = build.identities[0].env
+        self._steps = OwnCells(parent.requests.steps, range(first, first + len(build.identities)))
+        self._calls = OwnCells(parent.requests.calls, range(build.worker, build.worker + 1))
+        self._serve_steps, self._serve_calls = steps or calls, calls
+        self._spinner = Spinner() if parent.setup.spin else None
 
-    def _exit(self, error: BaseException, code: Any) -> NoReturn:
-        """At once: an orderly exit would wait for the environment's threads and children."""
-        if os.getpid() == self._pid:
-            self._endpoints.box.record_stack("".join(traceback.format_exception(error)))
-        with suppress(OSError, ValueError):
-            if not isinstance(code, int | None):
-                print(code, file=sys.stderr)
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(code if isinstance(code, int) else int(code is not None))
+    def run(self) -> None:
+        status, bell, steps, calls, spinner = self._status, self._bell.word, self._steps, self._calls, self._spinner
+        status[PHASE], served, rings = _IDLE, False, 0
+        while not status[CLOSING] or served:
+            raw = bell.tobytes()
+            rung, closing = bell[0], status[CLOSING]
+            order()
+            pending = steps.pending(rung) + calls.pending(rung)
+            if len(pending) > 1:
+                pending.sort()
+            for word, positions in pending:
+                status[REQUEST] = word
+                cells, serve = (calls, self._serve_calls) if word & OPERATION == _CALL else (steps, self._serve_steps)
+                serve(word, positions)
+                status[PHASE] = _IDLE
+                if not served:
+                    self._parent.send(Milestone.SERVED)
+                    served = True
+                if cells.answer(word, positions):
+                    self._parent.wake()
+            if closing and bell[0] == rung:
+                return
+            if spinner is None or not spinner.until_changed(bell.tobytes, raw):
+                self._sleep(rung)
+            elif self._home_core is not None and not (rings := rings + 1) % _HOMING_INTERVAL:
+                on_core(self._home_core, int)
+
+    def _sleep(self, rung: int) -> None:
+        bell = self._bell
+        sleep = partial(bell.sleep, rung, self._worker) if bell.has_futex else self._parent.listen
+        bell.sleepers[self._worker] = 1
+        fence()
+        while bell.word[0] == rung and not self._status[CLOSING]:
+            sleep() if self._home_core is None else on_core(self._home_core, sleep)
+        bell.sleepers[self._worker] = 0
+
+
+def _close(endpoints: Endpoints, parent: Parent, environments: Environments) -> None:
+    status, failures = endpoints.status.words, []
+    status[PHASE] = Phase.CLOSE
+    parent.send(Milestone.CLOSING)
+    for position, env in enumerate(environments.envs):
+        status[POSITION] = position
+        try:
+            env.close()
+        except BaseException as error:
+            failures.append(parent.describe(error))
+    parent.send(Closed(failures))

@@ -7,7 +7,6 @@ class Recycler:
     def __init__(self, episodes: int | None, max_memory: int | None, tree_root: int) -> None:
         self._episodes_left, self._max_memory, self._tree_root = episodes, max_memory, tree_root
         self._next_measurement = 0.0
-        self.active = episodes is not None or max_memory is not None
 
     def due_after_episode(self) -> bool:
         if self._episodes_left is not None:

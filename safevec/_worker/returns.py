@@ -7,7 +7,7 @@ import numpy as np
 from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.casting import as_scalar, cast, fit_shape
 from safevec._transport.layout import Layout, Leaf
-from safevec._worker.outbox import Outbox
+from safevec._worker.parent import Parent
 
 NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 _FLAGS = frozenset({bool, np.bool_})
@@ -62,8 +62,8 @@ def _count(result: Any) -> str:
 class Conformer:
     """Gives an observation's leaves with the shapes and dtypes of its space."""
 
-    def __init__(self, layout: Layout, outbox: Outbox) -> None:
-        self._layout, self._outbox = layout, outbox
+    def __init__(self, layout: Layout, parent: Parent) -> None:
+        self._layout, self._parent = layout, parent
 
     def leaves(self, observation: Any, index: int) -> list[Any]:
         parts = self._layout.split(observation, f"environment {index}: observation")
@@ -79,7 +79,7 @@ class Conformer:
         name = leaf.name("observation")
         array, lost = cast(fit_shape(part, leaf, f"environment {index}: {name}"), leaf.dtype)
         if lost is not None:
-            self._outbox.warn_once(
+            self._parent.warn_once(
                 name,
                 f"environment {index}: {name} holds {lost!r}, which changes when it is cast to its space's "
                 f"dtype, {leaf.dtype}. Give the space a dtype that can hold it, or convert the observation.",

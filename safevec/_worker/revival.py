@@ -1,31 +1,61 @@
-"""A rebuilt environment, until the learner has seen the old episode end and a new one begin."""
+"""A rebuilt environment, until the learner has seen the old episode end and a new one begin.
+
+All that it needs of its predecessor lies in the table: the last good result, and the last step of an episode that had
+really ended when the worker died.
+"""
 
 from typing import Any
 
-import gymnasium
-
-from safevec._transport.messages import Revival
+from safevec._transport.messages import CRASH_MARKER
+from safevec._transport.table import Origin
+from safevec._worker.drivers import Beginning, Driver
+from safevec._worker.rows import Info, Outcome, Row
 
 
 class Revived:
-    """Stands in for ``step`` and ``reset``, so that a crash follows each autoreset mode's ordinary rules."""
+    """Stands in for the driver once, so that a crash follows each autoreset mode's ordinary rules.
 
-    def __init__(self, env: gymnasium.Env, seed: int | None, revival: Revival) -> None:
-        self.seed, self.ever_reset = seed, revival.ever_reset
-        self._env, self._owed = env, revival.owed
-        self._beginning: Any = None
+    With no ``last_step`` to show, the predecessor was due for a reset.
+    """
 
-    def step(self, action: Any) -> tuple[Any, ...]:
-        """The old episode's last step. The action was meant for that episode, and is dropped."""
-        assert self._owed is not None
-        return self._owed[1:]
+    def __init__(self, driver: Driver, seed: int | None, last_step: list[Outcome] | None, ever_reset: bool) -> None:
+        self.seed, self.last_step, self.ever_reset = seed, last_step, ever_reset
+        self._driver = driver
+        self._beginning: Beginning | None = None
 
-    def begin(self) -> Any:
+    def step(self, action: Any, slot: int) -> list[Outcome] | None:
+        """The action was meant for the old episode, and is dropped."""
+        for row, outcome in zip(self._driver.rows, self.last_step or (), strict=True):
+            row.write(slot, *outcome, Origin.STEP)
+        return self.last_step
+
+    def begin(self) -> Beginning:
         """The first reset. A call such as ``render`` may need it before the learner does."""
         if self._beginning is None:
-            self._beginning = self._env.reset(seed=self.seed)
+            self._beginning = self._driver.reset(seed=self.seed)
         return self._beginning
 
     def begin_again(self) -> None:
         """A call has changed the environment, and the next episode must start from that."""
         self._beginning = None
+
+
+def real_last_step(row: Row, slot: int, crashed: bool) -> Outcome:
+    outcome = row.read_final(slot)
+    return outcome._replace(info={**outcome.info, CRASH_MARKER: True}) if crashed else outcome
+
+
+def invented_last_step(row: Row, good_slot: int, reward: float) -> Outcome:
+    good = row.read(good_slot)
+    info = keys_so_far(row, good_slot) or good.info
+    info.pop("episode", None)
+    if "is_success" in info:
+        info["is_success"] = False
+    return Outcome(good.observation, reward, False, True, {**info, CRASH_MARKER: True})
+
+
+def keys_so_far(row: Row, good_slot: int) -> Info:
+    """Learners read keys from every last step, some of which only a last step has."""
+    info = {**row.final_info(), **(row.info(good_slot) if row.origin(good_slot) is Origin.STEP else {})}
+    info.pop(CRASH_MARKER, None)
+    return info

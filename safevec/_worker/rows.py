@@ -1,115 +1,152 @@
-"""A worker's own rows of the shared buffers."""
+"""A worker's own rows of the shared table."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._transport.buffers import Buffers, Slot
-from safevec._transport.layout import Layout
-from safevec._transport.messages import Step
+from safevec._transport.codec import UnreadableError, decode
+from safevec._transport.records import EMPTY, RecordWriter
+from safevec._transport.table import PICKLED_ACTION, Origin, Table
 from safevec._worker.returns import Conformer
 
-_ALL = slice(None)
+_STEP, _RESET = int(Origin.STEP), int(Origin.RESET)
+Info = dict[str, Any]
 
 
-class ResultRows:
-    write: Callable[[int, Any], None]
+class Outcome(NamedTuple):
+    """What a step gave one row."""
 
-    def __init__(
-        self, slot: Slot, mine: slice, layout: Layout, conformer: Conformer, loose: dict[int, list[Any]]
-    ) -> None:
+    observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: Info
+
+
+class Row:
+    """One row, in both slots."""
+
+    def __init__(self, table: Table, row: int, writer: RecordWriter, conformer: Conformer) -> None:
+        self._table, self._row, self._writer, self._conformer = table, row, writer, conformer
+        self._env, self._layout = table.owners.item(row), table.plan.observations
+        self._places = (row, table.rows + row)
         # A store through a memoryview takes a fraction of the time of one through numpy.
-        self.rewards: Any = slot.rewards[mine].data
-        self.terminated: Any = slot.terminated[mine].data
-        self.truncated: Any = slot.truncated[mine].data
-        self._arrays: list[Any] = [None if array is None else array[mine] for array in slot.observations]
-        self._first, self._layout, self._conformer = mine.start, layout, conformer
-        self._loose = loose
-        self._has_loose = not layout.fixed
-        self._no_flags = np.zeros(len(self.rewards), bool).data
-        if not layout.plain:
-            self.write = self._write_leaves
-        elif self._arrays[0].ndim == 2:
-            self._vectors = [row.data for row in self._arrays[0]]
-            self.write = self._write_vector
+        self._rewards: Any = table.rewards.data
+        self._terminated: Any = table.terminated.data
+        self._truncated: Any = table.truncated.data
+        self._origins, self._digests = table.origins.data, writer.digests
+        self._info_name = f"environment {self._env}: info"
+        # An observation that is just what its space says needs no further look. Discrete ones are mostly plain ints.
+        column = self._column = table.observations[0] if self._layout.plain else np.empty(0)
+        self._shape, self._dtype = column.shape[1:] if self._layout.plain else None, column.dtype
+        self._scalars = (int, np.int64) if self._shape == () and self._dtype == np.int64 else ()
+
+    def write(
+        self, slot: int, observation: Any, reward: float, terminated: bool, truncated: bool, info: Info, origin: int
+    ) -> None:
+        place, kind = self._places[slot], type(observation)
+        if (kind is np.ndarray and observation.shape == self._shape and observation.dtype == self._dtype) or (
+            kind in self._scalars
+        ):
+            self._column[place] = observation
         else:
-            self.write = self._array_writer()
-
-    def clear_flags(self, positions: Sequence[int]) -> None:
-        if type(positions) is range:
-            self.terminated[_ALL] = self.truncated[_ALL] = self._no_flags
+            self._write_leaves(place, observation)
+        self._rewards[place] = reward
+        self._terminated[place] = terminated
+        self._truncated[place] = truncated
+        self._origins[place] = origin
+        if info:
+            self._writer.write(place, info, self._info_name)
         else:
-            for position in positions:
-                self.terminated[position] = self.truncated[position] = False
+            self._digests[place] = EMPTY
 
-    def write_reset(self, position: int, observation: Any) -> None:
-        self.write(position, observation)
-        self.rewards[position], self.terminated[position], self.truncated[position] = 0.0, False, False
+    def _write_leaves(self, place: int, observation: Any) -> None:
+        parts = self._conformer.leaves(observation, self._env)
+        for leaf, column in enumerate(self._table.observations):
+            if column is not None:
+                column[place], parts[leaf] = parts[leaf], None
+        if not self._layout.fixed:
+            self._writer.write(self._table.leaves_at + place, dict(enumerate(parts)), self._observation_name())
 
-    def outcome(self, position: int) -> tuple[float, bool, bool]:
-        return self.rewards[position], self.terminated[position], self.truncated[position]
+    def write_final_info(self, info: Info) -> None:
+        self._write_final(self._table.final_infos_at + self._row, info, self._info_name)
 
-    def read(self, position: int) -> Any:
-        loose = self._loose.get(self._first + position, [])
-        return self._layout.join(
-            [loose[leaf] if array is None else array[position] for leaf, array in enumerate(self._arrays)]
-        )
+    def write_final_observation(self, observation: Any) -> None:
+        """As the environment returned it, whatever its space says."""
+        box = self._table.final_observations_at + self._row
+        self._write_final(box, {"final_obs": observation}, self._observation_name())
 
-    def _write_vector(self, position: int, observation: Any) -> None:
-        try:
-            self._vectors[position][_ALL] = observation  # a memoryview refuses any other length or dtype
-        except Exception:
-            self.write = self._array_writer()  # more of its kind will follow
-        else:
-            return
-        self.write(position, observation)
+    def _write_final(self, box: int, record: Info, name: str) -> None:
+        self._digests[box] = EMPTY  # it has no second slot, so a death in mid-write must leave it empty
+        if record:
+            self._writer.write(box, record, name)
 
-    def _array_writer(self) -> Callable[[int, Any], None]:
-        array: Any = self._arrays[0]
-        # numpy keeps one object for each built-in dtype, but an unpickled one is a copy.
-        shape, dtype, ndarray = array.shape[1:], np.dtype(array.dtype.str), np.ndarray
-        # Discrete observations are mostly plain ints.
-        scalars = (int, np.int64) if shape == () and dtype == np.int64 else ()
+    def _observation_name(self) -> str:
+        return f"environment {self._env}: observation"
 
-        def write(position: int, observation: Any) -> None:
-            kind = type(observation)
-            if (kind is ndarray and observation.shape == shape and observation.dtype is dtype) or kind in scalars:
-                array[position] = observation
-            else:
-                self._write_leaves(position, observation)
+    def origin(self, slot: int) -> Origin:
+        return Origin(self._origins[self._places[slot]])
 
-        return write
+    def is_done(self, slot: int) -> bool:
+        return self._terminated[self._places[slot]] or self._truncated[self._places[slot]]
 
-    def _write_leaves(self, position: int, observation: Any) -> None:
-        parts = self._conformer.leaves(observation, self._first + position)
-        for leaf, array in enumerate(self._arrays):
-            if array is not None:
-                array[position], parts[leaf] = parts[leaf], None
-        if self._has_loose:
-            self._loose[self._first + position] = parts
+    def info(self, slot: int) -> Info:
+        return self._read_info(self._places[slot])
+
+    def final_info(self) -> Info:
+        return self._read_info(self._table.final_infos_at + self._row)
+
+    def read(self, slot: int) -> Outcome:
+        place = self._places[slot]
+        pickled = {} if self._layout.fixed else self._read(self._table.leaves_at + place)
+        columns = enumerate(self._table.observations)
+        parts = [pickled[leaf] if column is None else column[place].copy() for leaf, column in columns]
+        return self._outcome(place, self._layout.join(parts), self.info(slot))
+
+    def read_final(self, slot: int) -> Outcome:
+        """The last step of the episode that ended in the request for ``slot``."""
+        observation = self._read(self._table.final_observations_at + self._row)["final_obs"]
+        return self._outcome(self._places[slot], observation, self.final_info())
+
+    def _outcome(self, place: int, observation: Any, info: Info) -> Outcome:
+        return Outcome(observation, self._rewards[place], self._terminated[place], self._truncated[place], info)
+
+    def _read(self, box: int) -> dict[Any, Any]:
+        return self._table.records.read(np.array([box]))[0]
+
+    def _read_info(self, box: int) -> Info:
+        with suppress(UnreadableError):  # it names a class that only an earlier life knew
+            return self._read(box)
+        return {}
 
 
-class ActionRows:
-    def __init__(self, buffers: Buffers, mine: slice, layout: Layout) -> None:
-        self._buffers, self._mine, self._layout, self._nested = buffers, mine, layout, layout.nested
-        self._views: dict[tuple[str | None, ...], list[Any]] = {}
+class ActionReader:
+    def __init__(self, table: Table, envs: range) -> None:
+        self._table, self._envs, self._layout = table, envs, table.plan.actions
+        self._types = table.action_types[envs.start : envs.stop].item
+        self._rows = slice(table.first_rows.item(envs.start), table.first_rows.item(envs.stop))
+        self._views: dict[bytes, list[Any]] = {}
 
-    def plain_view(self, request: Step) -> np.ndarray | None:
-        """The actions in shared memory, if they are one whole array."""
-        return None if self._nested or request.envs is not None else self._views_of(request.dtypes)[0]
-
-    def read(self, request: Step, positions: Sequence[int]) -> list[Any]:
-        """The actions, in memory that an environment may keep."""
-        loose, views = request.loose or {}, self._views_of(request.dtypes)
-        columns = [loose[leaf] if view is None else view[list(positions)] for leaf, view in enumerate(views)]
+    def read(self, positions: Sequence[int]) -> Any:
+        """The action of each of these environments, with the type that was sent, in memory that it may keep."""
+        types = self._types(positions[0])
+        views = self._views.get(types) or self._views_of(types)
+        whole = len(positions) == len(self._envs)
+        columns: Any = [view if view is None else view.copy() if whole else view[list(positions)] for view in views]
+        if PICKLED_ACTION in types:
+            boxes = (self._table.requests_at + self._envs[position] for position in positions)
+            pickled = [decode(self._table.mailboxes.read(box))[0] for box in boxes]
+            columns = [[own[leaf] for own in pickled] if each is None else each for leaf, each in enumerate(columns)]
+        if not self._layout.nested:
+            return columns[0]
         return [self._layout.join([column[row] for column in columns]) for row in range(len(positions))]
 
-    def _views_of(self, dtypes: tuple[str | None, ...]) -> list[Any]:
-        views = self._views.get(dtypes)
-        if views is None:
-            views = self._views[dtypes] = [
-                None if dtype is None else self._buffers.actions(leaf, dtype)[self._mine]
-                for leaf, dtype in enumerate(dtypes)
-            ]
+    def _views_of(self, types: bytes) -> list[Any]:
+        views: list[Any] = [
+            None if code == PICKLED_ACTION[0] else self._table.action_view(leaf, np.dtype(chr(code)))
+            for leaf, code in enumerate(types)
+        ]
+        views = self._views[types] = [view if view is None else view[self._rows] for view in views]
         return views

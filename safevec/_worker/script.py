@@ -18,7 +18,7 @@ _rerunning = False
 
 
 def set_up(setup: Setup) -> None:
-    # Importing a module registers once more the ids that came along from the parent.
+    # Importing a module registers once more the ids that came along from the trainer.
     warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
     if setup.rerun is not None:
         _rerun(setup.rerun)

@@ -1,234 +1,232 @@
-"""Steps, resets and calls a worker's environments, and writes the results to shared memory."""
+"""Steps and resets a worker's environments, and keeps the rules of episodes: autoreset, recycling and revival."""
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
-from safevec._system.blackbox import PHASE, POSITION
-from safevec._system.shared_file import SharedFile
-from safevec._transport.buffers import Buffers
-from safevec._transport.messages import (
-    Access,
-    Attach,
-    Autoreset,
-    Call,
-    Calm,
-    Ended,
-    Keepsakes,
-    Phase,
-    Reset,
-    Results,
-    Retiring,
-    Step,
-    Values,
-)
-from safevec._worker import calls, keepsakes
-from safevec._worker.host import Host
-from safevec._worker.outbox import Outbox
-from safevec._worker.returns import NUMBERS, Conformer, checked_reset, checked_step, explain_old_step
-from safevec._worker.revival import Revived
-from safevec._worker.rows import ActionRows, ResultRows
+from safevec._system.status import PHASE, POSITION
+from safevec._transport.codec import decode
+from safevec._transport.messages import CRASH_MARKER, Autoreset, Build, Limit, Milestone, Phase, Stable, StepPlan
+from safevec._transport.records import RecordWriter
+from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, OPERATION, SLOT, Operation
+from safevec._transport.table import Origin, Table
+from safevec._worker.drivers import Beginning, Driver, GymnasiumDriver
+from safevec._worker.environments import Environments
+from safevec._worker.parent import Leaving, Parent
+from safevec._worker.returns import Conformer
+from safevec._worker.revival import Revived, invented_last_step, keys_so_far, real_last_step
+from safevec._worker.rows import ActionReader, Outcome, Row
 
-CALM_STEPS = 10_000
-_STEP, _AUTORESET, _CALL, _RENDER = map(int, (Phase.STEP, Phase.AUTORESET, Phase.CALL, Phase.RENDER))
-_READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
+STABLE_STEPS = 10_000
+_STEP, _AUTORESET, _FROM_RESET = int(Phase.STEP), int(Phase.AUTORESET), int(Origin.RESET)
 
 
 class Stepper:
-    _last_step: Step
-    _last_positions: Sequence[int]
-    _plain_actions: np.ndarray | None
-
-    def __init__(self, host: Host, attach: Attach, shared: SharedFile, outbox: Outbox) -> None:
-        self._host, self._outbox, self._words = host, outbox, host.words
-        self._envs, self._first = host.envs, host.first_index
-        self._same_step = attach.autoreset is Autoreset.SAME_STEP
-        self._next_step = attach.autoreset is Autoreset.NEXT_STEP
-        self._positions = range(len(self._envs))
-        buffers = Buffers(shared, attach.env_count, attach.observations, attach.actions)
-        mine = slice(self._first, self._first + len(self._envs))
-        conformer = Conformer(attach.observations, outbox)
-        self._results = Results({}, {}, {})  # of the call in progress
-        self._slots = [
-            ResultRows(slot, mine, attach.observations, conformer, self._results.loose) for slot in buffers.slots
-        ]
-        self._actions = ActionRows(buffers, mine, attach.actions)
-        self._steps: list[Callable[[Any], Any]] = [env.step for env in self._envs]
-        self._reset_due = [False] * len(self._envs)
-        self._revived: dict[int, Revived] = {}
-        for index, revival in attach.revivals.items():
-            position = index - self._first
-            revived = Revived(self._envs[position], host.contexts[position].seed, revival)
-            self._revived[position], self._steps[position] = revived, revived.step
-            self._reset_due[position] = revival.owed is None
-        self._normalising = [keepsakes.has_statistics(env) for env in self._envs]
-        self._restless = {position for position in self._positions if host.contexts[position].restarts}
-        self._counts_episodes = bool(self._restless) or any(self._normalising) or host.recycler.active
-        self._steps_until_calm = CALM_STEPS * len(self._envs)
+    def __init__(self, environments: Environments, parent: Parent, build: Build, plan: StepPlan, table: Table) -> None:
+        self._environments, self._parent, self._table, self._status = environments, parent, table, environments.status
+        self._envs, self._identities = environments.indices, build.identities
+        self._same_step = plan.autoreset is Autoreset.SAME_STEP
+        self._next_step = plan.autoreset is Autoreset.NEXT_STEP
+        self._takes_turns = Limit.STEPPING in build.limits
+        self._operations = {Operation.STEP: self._step, Operation.RESET: self._reset, Operation.KEEP: self._keep}
+        writer, conformer = (
+            RecordWriter(table.records, parent.encoder.encode),
+            Conformer(plan.table.observations, parent),
+        )
+        self._drivers: list[Driver] = []
+        for index, env in zip(self._envs, environments.envs, strict=True):
+            rows = [Row(table, row, writer, conformer) for row in range(*table.first_rows[index : index + 2])]
+            self._drivers.append(GymnasiumDriver(env, index, rows))
+        self._actions = ActionReader(table, self._envs)
+        self._ended, self._crashed = table.ended.data, table.crashed.data
+        self._lent = np.frombuffer(table.file.map(table.loans_end), np.uint8) if table.loans else np.empty(0)
+        # What the next step of each environment is: the driver's, a reset, or the end of a predecessor's episode.
+        self._next: list[Callable[[Any, int], list[Outcome] | None]] = [driver.step for driver in self._drivers]
+        self.revived: dict[int, Revived] = {}
+        for position in () if build.first_life else range(len(self._envs)):
+            self._revive(position, build.after_crash, plan.crash_reward if build.after_crash else 0.0)
+        self._unstable = {position for position, identity in enumerate(build.identities) if identity.restarts}
+        self._steps_until_stable = STABLE_STEPS * len(self._envs)
+        self._failed: set[int] = set()  # in this request
         self._retiring = False
         # Until its reset, the learner may still read or render a finished episode.
         self._retires_at_reset = not self._same_step and len(self._envs) == 1
-        self._settled: set[int] = set()  # in this step: posted as ended, or only reset
 
-    def step(self, request: Step) -> Results | Retiring | None:
-        positions = self._positions if request.envs is None else [index - self._first for index in request.envs]
-        self._last_step, self._plain_actions = request, self._actions.plain_view(request)
-        self._last_positions = positions
-        return self.step_again(request.slot)
+    def serve(self, word: int, positions: Sequence[int]) -> None:
+        operation = self._operations[word & OPERATION]  # type: ignore[index]
+        try:
+            if self._takes_turns:
+                with self._parent.turn(Limit.STEPPING):
+                    operation(word, positions)
+            else:
+                operation(word, positions)
+        except BaseException as error:  # not one environment's: the actions cannot be unpickled, say
+            self._fail(error, word, positions)
+        if word & LOAN:
+            self._lend(word, positions)
+        if word & FIRST_READY:
+            self._table.arrivals[self._envs.start : self._envs.stop].put(positions, time.monotonic_ns())
 
-    def step_again(self, slot: int) -> Results | Retiring | None:
-        """Like the last step, with the actions that lie in shared memory now. This is the hot path."""
-        positions, plain, rows = self._last_positions, self._plain_actions, self._slots[slot]
-        actions = self._actions.read(self._last_step, positions) if plain is None else plain.copy()
-        words, steps, reset_due = self._words, self._steps, self._reset_due
-        infos, reset_infos, loose = self._results
-        if infos or reset_infos or loose or self._settled:
-            self._start_afresh()
-        rows.clear_flags(positions)
-        words[PHASE] = _STEP
-        for position, action in zip(positions, actions):  # noqa: B905
-            words[POSITION] = position
-            if reset_due[position]:
-                if self._retiring and self._retires_at_reset:
-                    return Retiring()
-                self._settled.add(position)
-                rows.write_reset(position, self._autoreset(position, infos))
-                continue
+    def _fail(self, error: BaseException, word: int, positions: Sequence[int]) -> None:
+        """After a bug, the answer repeats the last good result."""
+        self._parent.report(error)
+        self._failed.update(positions)
+        for position in positions:
+            env = self._envs[position]
+            self._ended[env] = 0
+            if self._crashed[env] == word:
+                self._crashed[env] = 0
+        self._keep(word, positions)
+
+    # Steps
+
+    def _step(self, word: int, positions: Sequence[int]) -> None:
+        status, steps, slot = self._status, self._next, word & SLOT
+        status[PHASE] = _STEP
+        if self._failed:
+            self._failed.clear()
+        for position, action in zip(positions, self._actions.read(positions)):  # noqa: B905
+            status[POSITION] = position
             try:
-                result = steps[position](action)
-            except ValueError as error:
-                explain_old_step(error, self._first + position)
-                raise
-            try:
-                observation, reward, terminated, truncated, info = result
-                usual = terminated is False and truncated is False and type(reward) in NUMBERS and type(info) is dict
-            except (TypeError, ValueError):
-                usual = False
-            if not usual:
-                observation, reward, terminated, truncated, info = checked_step(result, self._first + position)
-                rows.terminated[position], rows.truncated[position] = terminated, truncated
-            rows.rewards[position] = reward
-            rows.write(position, observation)
-            if terminated or truncated:
-                self._end_episode(position, observation, info, rows)
-            elif info:
-                infos[self._first + position] = info
-        if self._counts_episodes:
-            if self._restless:
-                self._count_calm_steps(len(positions))
-            if self._retiring and not self._retires_at_reset:
-                return self._retire(positions, rows)
-        return self._results if infos or reset_infos or loose else None
+                if (last_step := steps[position](action, slot)) is not None:
+                    self._end_episode(position, word, last_step)
+            except BaseException as error:
+                self._fail(error, word, [position])
+                status[PHASE] = _STEP
+        if self._unstable:
+            self._steps_until_stable -= len(positions)
+            for position in list(self._unstable) if self._steps_until_stable <= 0 else ():
+                self._call_stable(position)
+        if self._retiring and not self._retires_at_reset:
+            self._cut_episodes(word, positions)
+            self._retire()
 
-    def _start_afresh(self) -> None:
-        for table in (*self._results, self._settled):
-            table.clear()
-
-    def reset(self, request: Reset) -> Results | Retiring:
-        if self._retiring and self._retires_at_reset:
-            return Retiring()
-        rows = self._slots[request.slot]
-        self._start_afresh()
-        self._words[PHASE] = Phase.RESET
-        for index, given in request.arguments.items():
-            arguments = copy.deepcopy(given) if given.get("options") else given  # neighbours share nothing
-            position = self._words[POSITION] = index - self._first
-            if arguments["seed"] is not None:
-                self._host.note_seed(position, arguments["seed"])
-            elif position in self._revived:
-                arguments["seed"] = self._revived[position].seed
-            observation, info = checked_reset(self._envs[position].reset(**arguments), index)
-            self._begin_episode(position)
-            rows.write_reset(position, observation)
-            if info:
-                self._results.reset_infos[index] = info
-        return self._results
-
-    def call(self, request: Call) -> Values:
-        access, name, envs, args, kwargs, muted = request
-        reads, changes = access in _READS, bool(args or kwargs)
-        rendering = reads and name == "render"
-        values: list[Any] = []
-        for index in envs:
-            position = self._words[POSITION] = index - self._first
-            if index in muted:
-                values.append(None)
-                continue
-            revived = self._revived.get(position)
-            if revived is not None and revived.ever_reset and reads:
-                self._words[PHASE] = Phase.RESET
-                revived.begin()
-            self._words[PHASE] = _RENDER if rendering else _CALL
-            own = copy.deepcopy(request) if changes and len(envs) > 1 else request  # neighbours share nothing
-            value = calls.perform(self._envs[position], own)
-            if changes:
-                self._post_statistics(position)
-                if revived is not None:
-                    revived.begin_again()
-            # Neighbours' renderers may share one frame buffer.
-            values.append(value.copy() if rendering and isinstance(value, np.ndarray) else value)
-        return Values(values)
-
-    def _end_episode(self, position: int, observation: Any, info: dict[str, Any], rows: ResultRows) -> None:
-        index = self._first + position
-        if self._counts_episodes and position not in self._revived:
-            if position in self._restless:
-                self._calm([position])
-            self._retiring |= self._host.recycler.due_after_episode()
-            self._post_statistics(position)
+    def _end_episode(self, position: int, word: int, last_step: list[Outcome]) -> None:
+        shows_crash = False
+        if position in self.revived:
+            shows_crash = CRASH_MARKER in last_step[0].info
+        else:
+            if position in self._unstable:
+                self._call_stable(position)
+            self._retiring |= self._environments.finish_episode(position)
         if self._same_step:
-            if self._counts_episodes:
-                self._settled.add(position)
-            self._outbox.post(Ended(index, observation, *rows.outcome(position), info))
+            self._save_last_step(position, word, last_step)  # before the reset, which may crash or reuse the arrays
             if not self._retiring:
-                rows.write(position, self._autoreset(position, self._results.reset_infos))
-            return
-        self._reset_due[position] = self._next_step
-        if info:
-            self._results.infos[index] = info
+                self._begin_episode(position, word & SLOT, self._autoreset(position), last_step)
+        else:
+            for row, outcome in zip(self._drivers[position].rows, last_step, strict=True):
+                row.write_final_info(outcome.info)
+            if self._next_step:
+                self._next[position] = partial(self._step_by_reset, position)
+        if shows_crash:
+            self._crashed[self._envs[position]] = word
 
-    def _post_statistics(self, position: int) -> None:
-        if self._normalising[position]:
-            self._outbox.post(Keepsakes(self._first + position, keepsakes.save(self._envs[position])))
+    def _save_last_step(self, position: int, word: int, last_step: list[Outcome]) -> None:
+        self._ended[self._envs[position]] = 0
+        for row, outcome in zip(self._drivers[position].rows, last_step, strict=True):
+            row.write_final_info(outcome.info)
+            row.write_final_observation(outcome.observation)
+        self._ended[self._envs[position]] = word
 
-    def _autoreset(self, position: int, infos: dict[int, dict[str, Any]]) -> Any:
-        self._words[PHASE] = _AUTORESET
-        revived = self._revived.get(position)
-        result = self._envs[position].reset() if revived is None else revived.begin()
-        observation, info = checked_reset(result, self._first + position)
-        if revived is not None or self._next_step:
-            self._begin_episode(position)
-        self._words[PHASE] = _STEP
-        if info:
-            infos[self._first + position] = info
-        return observation
+    def _step_by_reset(self, position: int, action: Any, slot: int) -> None:
+        if self._retiring and self._retires_at_reset:
+            self._retire()
+        self._begin_episode(position, slot, self._autoreset(position))
 
-    def _begin_episode(self, position: int) -> None:
-        self._reset_due[position] = False
-        if self._revived.pop(position, None) is not None:
-            self._steps[position] = self._envs[position].step
+    def _autoreset(self, position: int) -> Beginning:
+        self._status[PHASE] = _AUTORESET
+        revived = self.revived.get(position)
+        beginning = self._drivers[position].reset() if revived is None else revived.begin()
+        self._status[PHASE] = _STEP
+        return beginning
 
-    def _count_calm_steps(self, steps: int) -> None:
-        self._steps_until_calm -= steps
-        if self._steps_until_calm <= 0:
-            self._calm(list(self._restless))
+    def _begin_episode(self, position: int, slot: int, beginning: Beginning, last_step: Sequence[Outcome] = ()) -> None:
+        """``last_step`` is that of the episode before, if it ended in this same step."""
+        driver = self._drivers[position]
+        for place, (observation, info) in enumerate(beginning):
+            reward, terminated, truncated = last_step[place][1:4] if last_step else (0.0, False, False)
+            driver.rows[place].write(slot, observation, reward, terminated, truncated, info, _FROM_RESET)
+        self._next[position] = driver.step
+        self.revived.pop(position, None)
 
-    def _calm(self, positions: Iterable[int]) -> None:
+    def _call_stable(self, position: int) -> None:
+        self._unstable.remove(position)
+        self._parent.send(Stable(self._envs[position]))
+
+    # Resets and copies
+
+    def _reset(self, word: int, positions: Sequence[int]) -> None:
+        if self._retiring and self._retires_at_reset:
+            self._retire()
+        self._status[PHASE] = Phase.RESET
         for position in positions:
-            self._restless.remove(position)
-            self._outbox.post(Calm(self._first + position))
+            self._status[POSITION] = position
+            try:
+                self._reset_one(position, word)
+            except BaseException as error:
+                self._fail(error, word, [position])
 
-    def _retire(self, positions: Sequence[int], rows: ResultRows) -> Retiring:
+    def _reset_one(self, position: int, word: int) -> None:
+        env, driver, good_slot = self._envs[position], self._drivers[position], 1 - (word & SLOT)
+        (arguments,) = decode(self._table.mailboxes.read(self._table.requests_at + env))
+        if arguments["seed"] is not None and word != self._identities[position].crashed_reset:
+            self._environments.note_seed(position, arguments["seed"])
+        elif position in self.revived:
+            arguments["seed"] = self.revived[position].seed
+        beginning = driver.reset(**arguments)
+        for row in driver.rows:
+            if row.origin(good_slot) is Origin.STEP and not row.is_done(good_slot) and row.info(good_slot):
+                row.write_final_info(keys_so_far(row, good_slot))  # for a crash before the next step
+        self._begin_episode(position, word & SLOT, beginning)
+        self._crashed[env] = 0
+
+    def _keep(self, word: int, positions: Sequence[int]) -> None:
+        table, rows = self._table, self._table.rows_of(np.add(positions, self._envs.start))
+        slot = word & SLOT
+        table.copy_in(rows + slot * table.rows, table.copy_out(rows + (1 - slot) * table.rows))
+
+    def _lend(self, word: int, positions: Sequence[int]) -> None:
+        """A second copy, for the user to keep. Here all workers make it at once, where the trainer would be alone."""
+        table, first = self._table, (word & SLOT) * self._table.rows
+        for leaf, loans in table.loans.items():
+            source = table.observations[leaf][first : first + table.rows]
+            target = self._lent[loans[((word & LOAN) >> LOAN_SHIFT) - 1]].view(source.dtype).reshape(source.shape)
+            for position in reversed(positions):  # the latest are still in the cache
+                rows = slice(*table.first_rows[self._envs[position] : self._envs[position] + 2])
+                target[rows] = source[rows]
+
+    # From one life to the next
+
+    def _cut_episodes(self, word: int, positions: Sequence[int]) -> None:
         """Leave each environment's real step for the successor to deliver, as the last of its episode."""
+        slot = word & SLOT
         for position in positions:
-            index = self._first + position
-            self._post_statistics(position)
-            if position not in self._settled:
-                reward, terminated, truncated = rows.outcome(position)
-                info = self._results.infos.get(index, {})
-                self._outbox.post(
-                    Ended(index, rows.read(position), reward, terminated, truncated or not terminated, info)
-                )
-        return Retiring()
+            self._environments.save_statistics(position)
+            rows = self._drivers[position].rows
+            saved = self._ended[self._envs[position]] == word and self._same_step
+            if not saved and position not in self._failed and rows[0].origin(slot) is Origin.STEP:
+                outcomes = [row.read(slot) for row in rows]
+                last_step = [each._replace(truncated=each.truncated or not each.terminated) for each in outcomes]
+                for row, outcome in zip(rows, last_step, strict=True):
+                    row.write(slot, *outcome, Origin.STEP)
+                self._save_last_step(position, word, last_step)
+
+    def _retire(self) -> NoReturn:
+        self._parent.send(Milestone.RETIRING)
+        raise Leaving
+
+    def _revive(self, position: int, crashed: bool, reward: float) -> None:
+        env, driver, counters = self._envs[position], self._drivers[position], self._parent.requests.steps
+        asked, answered = counters.asked.item(env), counters.answered.item(env)
+        good_slot, rows = answered & SLOT, driver.rows
+        ever_reset = rows[0].origin(good_slot) is not Origin.NOTHING
+        last_step: list[Outcome] | None = None
+        if self._ended[env] == asked != answered:
+            last_step = [real_last_step(row, asked & SLOT, crashed) for row in rows]
+        elif ever_reset and not (self._next_step and all(row.is_done(good_slot) for row in rows)):
+            last_step = [invented_last_step(row, good_slot, reward) for row in rows]
+        revived = self.revived[position] = Revived(driver, self._identities[position].seed, last_step, ever_reset)
+        self._next[position] = partial(self._step_by_reset, position) if last_step is None else revived.step

@@ -1,30 +1,33 @@
 """Runs whole episodes, or the user's own rollout function, for an ``EpisodePool``."""
 
 import copy
+import pickle
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from safevec._system.blackbox import CANCELLED, PHASE, TICKS
-from safevec._system.shared_file import SharedFile
+from safevec._system.status import CLOSING, PHASE, REQUEST, TICKS
 from safevec._transport.codec import decode
 from safevec._transport.layout import Layout
-from safevec._transport.messages import Job, Keepsakes, Phase, Retiring, RunTasks, Task, TaskDone
-from safevec._worker import keepsakes
+from safevec._transport.messages import Build, Job, Milestone, Phase, Stable, Task, TaskDone
+from safevec._transport.requests import CANCELLED, JOB
 from safevec._worker.actors import Actor, ModelPolicy
+from safevec._worker.environments import Environments
 from safevec._worker.episode import Episode
-from safevec._worker.host import Host
-from safevec._worker.outbox import Outbox
+from safevec._worker.parent import Leaving, Parent
 from safevec._worker.returns import Conformer, checked_reset, checked_step, explain_old_step
 from safevec._worker.seeding import seed_globals
 
 _TIME_SLICE = 0.02  # after this long, the rest of a handful goes back for whichever worker is free
 _TASK, _CLOSE = int(Phase.TASK), int(Phase.CLOSE)
 _IMMUTABLE = (np.generic, int, float, str)
-_words: Any = [0] * (CANCELLED + 1)
+# Stand-ins outside a worker, where a task may have sent its environment.
+_status: Any = [0] * (CLOSING + 1)
+_shared: Any = [0] * (CANCELLED + 1)
 
 
 class _Cancelled(BaseException):
@@ -32,12 +35,12 @@ class _Cancelled(BaseException):
 
 
 def _tick(phase: int) -> None:
-    if _words[PHASE] == _CLOSE:  # the environment's own close may step or reset it
+    if _status[PHASE] == _CLOSE:  # the environment's own close may step or reset it
         return
-    if _words[CANCELLED]:
+    if _status[REQUEST] < _shared[CANCELLED] or _status[CLOSING]:
         raise _Cancelled
-    _words[TICKS] += 1
-    _words[PHASE] = phase
+    _status[TICKS] += 1
+    _status[PHASE] = phase
 
 
 class _Ticking:
@@ -63,54 +66,64 @@ def _make_tick(env: Any) -> None:
 
 
 class TaskRunner:
-    def __init__(self, host: Host, shared: SharedFile, outbox: Outbox) -> None:
-        global _words
-        _words = host.words
-        self._host, self._shared, self._outbox = host, shared, outbox
-        (self._env,) = host.envs
+    def __init__(self, environments: Environments, parent: Parent, build: Build) -> None:
+        global _status, _shared
+        _status, _shared = environments.status, parent.requests.words
+        self._environments, self._parent, self._requests = environments, parent, parent.requests
+        (self._env,), self._index = environments.envs, build.worker
         _make_tick(self._env)
         self._observations = Layout(self._env.observation_space)
         self._actions = Layout(self._env.action_space)
         first = None if self._observations.nested else self._observations.leaves[0]
         self._plain_form = first and (first.shape, first.dtype)
-        self._conformer = Conformer(self._observations, outbox)
-        self._normalising = keepsakes.has_statistics(self._env)
+        self._conformer = Conformer(self._observations, parent)
+        self._stable = not build.identities[0].restarts
         self._version = 0
         self._job = Job(None, None, None)
         self._actor = Actor(None, self._env, self._observations)
 
-    def run(self, request: RunTasks) -> Retiring | None:
-        if request.job_version != self._version:
-            self._load(request)
-        deadline = time.monotonic() + _TIME_SLICE
-        torch = sys.modules.get("torch")
-        with torch.no_grad() if torch else nullcontext():
-            for task in request.tasks:
-                try:
-                    self._outbox.post(TaskDone(task.number, self._run_one(task)))
-                except _Cancelled:
-                    break
-                if self._normalising:
-                    self._outbox.post(Keepsakes(self._host.first_index, keepsakes.save(self._env)))
-                if self._host.recycler.due_after_episode():
-                    return Retiring()
-                if time.monotonic() > deadline:
-                    break
-        return None
+    def serve(self, word: int, positions: Sequence[int]) -> None:
+        """Each result joins the reply at once, so a crash costs only the task that is running."""
+        try:
+            _tick(_TASK)
+            if _shared[JOB] != self._version:
+                self._load()
+            torch = sys.modules.get("torch")
+            with torch.no_grad() if torch else nullcontext():
+                self._run(pickle.loads(self._requests.mailboxes.read(self._requests.call_box(self._index))))
+        except _Cancelled:
+            pass
+        except BaseException as error:
+            self._parent.report(error)
 
-    def _load(self, request: RunTasks) -> None:
-        _words[PHASE] = Phase.BUILD  # this may import torch, which is no slow step
-        (self._job,) = decode(self._shared.read(0, request.job_size))
+    def _run(self, tasks: list[Task]) -> None:
+        deadline = time.monotonic() + _TIME_SLICE
+        for task in tasks:
+            done = TaskDone(task.number, self._run_one(task))
+            chunks = self._parent.encoder.encode(done, f"the result of task {task.number}")
+            self._requests.mailboxes.append(self._requests.reply_box(self._index), chunks)
+            if not self._stable:
+                self._stable = True
+                self._parent.send(Stable(self._index))
+            if self._environments.finish_episode(0):
+                self._parent.send(Milestone.RETIRING)
+                raise Leaving
+            if time.monotonic() > deadline:
+                break
+
+    def _load(self) -> None:
+        _status[PHASE] = Phase.BUILD  # this may import torch, which is no slow step
+        (self._job,) = decode(self._requests.mailboxes.read(self._requests.job_box))
         if isinstance(self._job.policy, ModelPolicy):
             self._job.policy.env = self._env
         if self._job.function is not None:
             _make_tick(self._env.unwrapped)  # which that function may step directly
         self._actor = Actor(self._job.policy, self._env, self._observations)
-        self._version = request.job_version
+        self._version = _shared[JOB]
 
     def _run_one(self, task: Task) -> Any:
         _tick(_TASK)
-        self._host.note_seed(0, task.seed)
+        self._environments.note_seed(0, task.seed)
         seed_globals(task.seed)
         self._actor.begin_episode(task.seed)
         if task.argument is not None:
@@ -118,11 +131,11 @@ class TaskRunner:
         try:
             return self._collect(task)
         except ValueError as error:
-            explain_old_step(error, self._host.first_index)
+            explain_old_step(error, self._index)
             raise
 
     def _collect(self, task: Task) -> Episode:
-        index, horizon = self._host.first_index, self._job.horizon
+        index, horizon = self._index, self._job.horizon
         observations = [self._keep(checked_reset(self._env.reset(seed=task.seed), index)[0])]
         actions, rewards = [], []
         terminated = truncated = False
@@ -146,7 +159,7 @@ class TaskRunner:
     def _keep(self, observation: Any) -> list[Any]:
         if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain_form:
             return [observation.copy()]
-        return list(map(_snapshot, self._conformer.leaves(observation, self._host.first_index)))
+        return list(map(_snapshot, self._conformer.leaves(observation, self._index)))
 
 
 def _snapshot(value: Any) -> Any:

@@ -40,7 +40,7 @@ def cluster():
 
 
 def nodes_of(envs):
-    return [seat.link.node for seat in envs._supervisor.seats]
+    return envs._supervisor.nodes()
 
 
 def test_without_ray_the_error_has_the_install_command(tmp_path):

@@ -13,39 +13,41 @@ from typing import Any
 import gymnasium
 
 from safevec._errors import BadTypeError, BadValueError
-from safevec._system.blackbox import PHASE, POSITION
 from safevec._system.process import Endpoints
+from safevec._system.status import PHASE, POSITION
 from safevec._transport.codec import decode
-from safevec._transport.messages import Build, Built, Description, Identity, Keepsakes, Phase
-from safevec._worker import calls, keepsakes
+from safevec._transport.messages import Build, Built, Description, Identity, Phase, WrapperState
+from safevec._worker import wrapper_state
+from safevec._worker.access import perform
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
-from safevec._worker.outbox import Outbox
+from safevec._worker.parent import Parent
 from safevec._worker.recycling import Recycler
 from safevec._worker.seeding import seed_globals
 
 
-class Host:
+class Environments:
     """An environment's *position* counts within this worker; its *index* is the one that users know."""
 
-    def __init__(self, endpoints: Endpoints, outbox: Outbox) -> None:
-        self.words = endpoints.box.words
+    def __init__(self, endpoints: Endpoints, parent: Parent) -> None:
+        self.status_page, self.status = endpoints.status, endpoints.status.words
         self.envs: list[gymnasium.Env] = []
-        self.contexts: list[EnvContext] = []
-        self.first_index = 0
-        self.recycler = Recycler(None, None, endpoints.tree_root)
-        self._endpoints, self._outbox = endpoints, outbox
+        self.indices = range(0)
+        self._contexts: list[EnvContext] = []
+        self._normalising: list[bool] = []
+        self._recycler = Recycler(None, None, endpoints.tree_root)
+        self._tree_root, self._parent = endpoints.tree_root, parent
 
     def build(self, build: Build) -> Built:
-        self.words[PHASE] = Phase.BUILD
-        self.first_index = build.identities[0].env
-        self.contexts = [self._context(identity, build) for identity in build.identities]
-        provide_contexts(lambda: self.contexts[self.words[POSITION]])
+        self.status[PHASE] = Phase.BUILD
+        self.indices = range(build.identities[0].env, build.identities[-1].env + 1)
+        self._contexts = [self._context(identity, build) for identity in build.identities]
+        provide_contexts(lambda: self._contexts[self.status[POSITION]])
         episodes = build.recycle_after and build.recycle_after * len(build.identities)
-        self.recycler = Recycler(episodes, build.max_memory, self._endpoints.tree_root)
+        self._recycler = Recycler(episodes, build.max_memory, self._tree_root)
         (factories,) = decode(build.factories)
         built: set[int] = set()
         for position, (factory, identity) in enumerate(zip(factories, build.identities, strict=True)):
-            self.words[POSITION] = position
+            self.status[POSITION] = position
             self._build_one(factory, identity, None if build.first_life else identity.seed)
             if id(self.envs[-1].unwrapped) in built:
                 raise BadValueError(
@@ -53,16 +55,30 @@ class Host:
                     "Create the environment inside the factory: `lambda: MyEnv()`, not `lambda: env`."
                 )
             built.add(id(self.envs[-1].unwrapped))
-        self._outbox.refresh()
-        described = enumerate(self.envs if build.describe else (), self.first_index)
+        self._parent.encoder.refresh()
+        described = enumerate(self.envs if build.describe else (), self.indices.start)
         stock = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
         return Built([_describe(env, index) for index, env in described], _source_files(), stock)
 
     def note_seed(self, position: int, seed: int) -> None:
-        self.contexts[position] = dataclasses.replace(self.contexts[position], seed=seed)
+        self._contexts[position] = dataclasses.replace(self._contexts[position], seed=seed)
+
+    def finish_episode(self, position: int) -> bool:
+        """True if the worker is now due for recycling."""
+        self.save_statistics(position)
+        return self._recycler.due_after_episode()
+
+    def save_statistics(self, position: int) -> None:
+        if self._normalising[position]:
+            self._save_wrapper_state(position)
+
+    def _save_wrapper_state(self, position: int) -> None:
+        if (state := wrapper_state.save(self.envs[position])) is not None:
+            encoded = b"".join(self._parent.encoder.encode(state, "a wrapper's state"))
+            self._parent.send(WrapperState(self.indices[position], encoded))
 
     def _context(self, identity: Identity, build: Build) -> EnvContext:
-        announce = functools.partial(self._endpoints.box.ports.__setitem__, identity.env - self.first_index)
+        announce = functools.partial(self.status_page.ports.__setitem__, identity.env - self.indices.start)
         lease = PortLease(
             build.base_port, identity.port_search_start, build.ports_per_env, identity.previous_port, announce
         )
@@ -72,16 +88,17 @@ class Host:
         had_torch = "torch" in sys.modules
         if global_seed is not None:
             seed_globals(global_seed)
-        with keepsakes.resuming_monitor_files(identity.keepsakes):
+        state = None if identity.wrapper_state is None else decode(identity.wrapper_state)[0]
+        with wrapper_state.resuming_monitor_files(state):
             env = as_gymnasium(factory(), f"the factory of environment {identity.env}")
         self.envs.append(env)
+        self._normalising.append(wrapper_state.has_statistics(env))
         if global_seed is not None and not had_torch and "torch" in sys.modules:
             sys.modules["torch"].manual_seed(global_seed)
         for encoded in identity.replays:
-            calls.perform(env, decode(encoded)[0])
-        keepsakes.restore(env, identity.keepsakes)  # last, since they are newer than any that were set
-        if (state := keepsakes.save(env)) is not None:
-            self._outbox.post(Keepsakes(identity.env, state))
+            perform(env, decode(encoded)[0])
+        wrapper_state.restore(env, state)  # last, since it is newer than any that was set
+        self._save_wrapper_state(len(self.envs) - 1)
 
 
 def as_gymnasium(env: Any, source: str) -> gymnasium.Env:
@@ -106,7 +123,7 @@ def _describe(env: gymnasium.Env, index: int) -> Description:
     for name in ("observation_space", "action_space"):
         if not isinstance(space := getattr(env, name, None), gymnasium.Space):
             raise BadTypeError(f"environment {index}: its {name} is {space!r:.80}. Set it to one of gymnasium.spaces.")
-    return Description(env.observation_space, env.action_space, dict(env.metadata), env.render_mode)
+    return Description(env.observation_space, env.action_space, dict(env.metadata), env.render_mode, rows=1)
 
 
 def _source_files() -> dict[str, int]:

@@ -1,0 +1,106 @@
+"""What crosses between the trainer's copy of the shared memory and a node's.
+
+Requests go out with their inputs, and answers come back with their results. Each carries the words of its counters,
+which are stored last, so applying one twice is harmless.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safevec._transport.requests import OPERATION, SLOT, Operation, Requests
+from safevec._transport.table import PICKLED_ACTION, Origin, Results, Table
+
+
+class Inputs(NamedTuple):
+    envs: np.ndarray
+    words: np.ndarray
+    action_types: np.ndarray
+    actions: list[Any]
+    messages: dict[int, bytearray]  # by environment
+
+
+class Outputs(NamedTuple):
+    envs: np.ndarray
+    words: np.ndarray
+    places: np.ndarray
+    results: Results
+    final_boxes: np.ndarray
+    finals: tuple[np.ndarray, list[bytearray]]
+    marks: tuple[np.ndarray, np.ndarray]  # ``Table.ended`` and ``Table.crashed``
+
+
+class Message(NamedTuple):
+    """A call, or the reply to one."""
+
+    worker: int
+    word: int
+    content: bytearray
+
+
+class Mirror:
+    """The same code serves both ends."""
+
+    def __init__(self, requests: Requests) -> None:
+        self.requests = requests
+        self.table: Table | None = None
+
+    def inputs(self, envs: np.ndarray) -> Inputs | None:
+        if (table := self.table) is None or not len(envs):
+            return None
+        words, types, rows = self.requests.steps.asked[envs], table.action_types[envs], table.rows_of(envs)
+        pickled = words & OPERATION == Operation.RESET
+        if PICKLED_ACTION in types.tobytes():
+            pickled[:] = True
+        messages = {env: table.mailboxes.read(table.requests_at + env) for env in envs[pickled].tolist()}
+        return Inputs(envs, words, types, [raw if raw is None else raw[rows] for raw in table.actions], messages)
+
+    def apply_inputs(self, inputs: Inputs | None) -> None:
+        if (table := self.table) is None or inputs is None:
+            return
+        rows = table.rows_of(inputs.envs)
+        table.action_types[inputs.envs] = inputs.action_types
+        for raw, values in zip(table.actions, inputs.actions, strict=True):
+            if raw is not None:
+                raw[rows] = values
+        for env, message in inputs.messages.items():
+            table.mailboxes.write(table.requests_at + env, [message])
+        self.requests.steps.asked[inputs.envs] = inputs.words
+
+    def outputs(self, envs: np.ndarray, everything: bool = False) -> Outputs | None:
+        """The answers of ``envs``. ``everything`` adds what a successor may need of a request that is unanswered."""
+        if (table := self.table) is None or not len(envs):
+            return None
+        words, rows = self.requests.steps.answered[envs], table.rows_of(envs)
+        places = table.places_of(envs, words & SLOT)
+        if everything:
+            places = np.concatenate([rows, rows + table.rows])
+        else:
+            rows = rows[table.terminated[places] | table.truncated[places] | (table.origins[places] != Origin.STEP)]
+        boxes, marks = table.final_boxes(rows), (table.ended[envs], table.crashed[envs])
+        return Outputs(envs, words, places, table.copy_out(places), boxes, table.records.copy_out(boxes), marks)
+
+    def apply_outputs(self, outputs: Outputs | None) -> None:
+        if (table := self.table) is None or outputs is None:
+            return
+        table.copy_in(outputs.places, outputs.results)
+        table.records.copy_in(outputs.final_boxes, *outputs.finals)
+        table.ended[outputs.envs], table.crashed[outputs.envs] = outputs.marks
+        self.requests.steps.answered[outputs.envs] = outputs.words
+
+    def call(self, worker: int) -> Message:
+        requests = self.requests
+        return Message(worker, requests.calls.asked.item(worker), requests.mailboxes.read(requests.call_box(worker)))
+
+    def apply_call(self, call: Message) -> None:
+        self.requests.put_call(call.worker, [call.content])
+        self.requests.calls.asked[call.worker] = call.word
+
+    def reply(self, worker: int) -> Message:
+        requests = self.requests
+        word = requests.calls.answered.item(worker)
+        return Message(worker, word, requests.mailboxes.read(requests.reply_box(worker)))
+
+    def apply_reply(self, reply: Message) -> None:
+        self.requests.mailboxes.write(self.requests.reply_box(reply.worker), [reply.content])
+        self.requests.calls.answered[reply.worker] = reply.word

@@ -1,0 +1,153 @@
+"""What is remembered of each environment from one life to the next, and the crash report that is drawn from it."""
+
+import secrets
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from safevec._backends.interface import Death
+from safevec._options import Options, whole_number
+from safevec._reports.faults import Fault
+from safevec._reports.hints import hint_for
+from safevec._reports.report import CrashReport
+from safevec._reports.reporter import Reporter
+from safevec._supervisor import policy
+from safevec._transport.messages import Changed, Identity, Phase, Rendered, Stable, WrapperState
+
+_LONGEST_CAUSE = 2000
+_LONGEST_STACK = 32_000
+_RENDER_CRASHES_TOLERATED = 2
+
+
+@dataclass(eq=False, slots=True)
+class EnvHistory:
+    index: int
+    base_seed: int  # the latest explicit seed, or entropy
+    seed: int | None
+    port_search_start: int
+    port: int | None = None
+    lives: int = 0  # crashes and recycles
+    restarts: int = 0
+    crashed: bool = False  # how the last life ended
+    crashes_in_a_row: int = 0
+    render_crashes: int = 0  # in a row
+    crashed_reset: int = 0
+    wrapper_state: bytes | None = None
+    replays: dict[Any, bytes] = field(default_factory=dict)
+    not_replayed: set[str] = field(default_factory=set)
+
+    @property
+    def renders(self) -> bool:
+        return self.render_crashes < _RENDER_CRASHES_TOLERATED
+
+    def identity(self) -> Identity:
+        return Identity(
+            self.index,
+            self.seed,
+            self.restarts,
+            self.port_search_start,
+            self.port,
+            self.wrapper_state,
+            list(self.replays.values()),
+            self.crashed_reset,
+            self.render_crashes,
+            self.renders,
+        )
+
+
+class History:
+    def __init__(self, count: int, options: Options, reporter: Reporter) -> None:
+        self._given, self._reporter = weakref.ref(options), reporter
+        self._base_port, self._ports_per_env = options.base_port, options.ports_per_env
+        entropy = secrets.randbits(64)
+        self.envs = []
+        for index in range(count):
+            seed = None if options.seed is None else options.seed + index
+            port = options.base_port + index * options.ports_per_env
+            self.envs.append(EnvHistory(index, entropy if seed is None else seed, seed, port))
+        self._first_spare_port = options.base_port + count * options.ports_per_env
+        self._latest_port = 0
+
+    def of(self, envs: range) -> list[EnvHistory]:
+        return self.envs[envs.start : envs.stop]
+
+    def note_seed(self, env: int, seed: int) -> None:
+        self.envs[env].base_seed = self.envs[env].seed = seed
+
+    def note(self, message: Stable | Rendered | WrapperState | Changed) -> None:
+        match message:
+            case Stable(env):
+                self.envs[env].crashes_in_a_row = 0
+            case Rendered(env):
+                self.envs[env].render_crashes = 0
+            case WrapperState(env, encoded):
+                self.envs[env].wrapper_state = encoded
+            case Changed(envs, name, key, call):
+                for history in map(self.envs.__getitem__, envs):
+                    if call is None:
+                        history.not_replayed.add(name)
+                    else:
+                        history.replays.pop(key, None)  # so that they are replayed in the order of their last use
+                        history.replays[key] = call
+
+    def count_crash(self, envs: range, fault: Fault) -> int:
+        """Charge the environment that was running, or all if none was. Gives the highest count."""
+        suspects = self.of(envs) if fault.position is None else [self.envs[envs[fault.position]]]
+        for env in suspects:
+            env.crashes_in_a_row += 1
+            if fault.phase is Phase.RESET:
+                env.crashed_reset = fault.request
+            elif fault.phase is Phase.RENDER:
+                self._count_render_crash(env)
+        return max(env.crashes_in_a_row for env in suspects)
+
+    def _count_render_crash(self, env: EnvHistory) -> None:
+        env.render_crashes += 1
+        if not env.renders:
+            self._reporter.warn_once(
+                f"render {env.index}",
+                f"environment {env.index} crashed in render twice in a row, so its rendering is turned off. "
+                "Training goes on; the crash reports say why it crashed.",
+            )
+
+    def renew(self, envs: range, ports: Sequence[int], crashed: bool) -> None:
+        """New seeds and ports for the next life."""
+        for env, port in zip(self.of(envs), ports_of(envs, ports), strict=True):
+            env.lives += 1
+            env.restarts, env.crashed = env.restarts + crashed, crashed
+            env.port = port or env.port
+            env.seed = self.restart_seed(env.base_seed, env.index, env.lives)
+            env.port_search_start = self._latest_port = policy.next_port_search(
+                max(self._latest_port, port or 0), self._base_port, self._first_spare_port, self._ports_per_env
+            )
+
+    def restart_seed(self, base: int, index: int, life: int) -> int | None:
+        choose = getattr(self._given(), "restart_seed", None)
+        if choose is None:
+            return policy.derive_seed(base, index, life)
+        return whole_number(0, None).check("the result of restart_seed", choose(index, life))
+
+    def report(self, envs: range, fault: Fault, death: Death, node: str | None) -> CrashReport:
+        operation = f"call of {death.call}" if fault.phase is Phase.CALL and death.call else fault.phase.name.lower()
+        running = 0 if len(envs) == 1 else fault.position
+        return CrashReport(
+            envs=tuple(envs),
+            env=None if running is None else envs[running],
+            operation=operation,
+            cause=fault.summary[:_LONGEST_CAUSE],
+            stack=(death.stack if fault.stack is None else fault.stack)[-_LONGEST_STACK:],
+            stderr=death.stderr,
+            time=datetime.now().astimezone(),
+            pid=death.progress.pid,
+            old_seeds=tuple(env.seed for env in self.of(envs)),
+            old_ports=ports_of(envs, death.ports),
+            hint=hint_for(fault.summary, operation, death.stderr),
+            not_replayed=tuple(sorted({name for env in self.of(envs) for name in env.not_replayed})),
+            node=node,
+        )
+
+
+def ports_of(envs: range, known: Sequence[int]) -> tuple[int | None, ...]:
+    return tuple(port or None for port in [*known, *[0] * len(envs)][: len(envs)])

@@ -1,0 +1,121 @@
+"""A worker's life, as one table from state and event to state and effects. Nothing here acts or tells the time.
+
+    WAITING ─► STARTING ─► BUILDING ─► READY ─► FINISHING ─► CLOSING ─► EXITING ─► TERMINATED ─► KILLED
+       ▲           └───────────┴─────────┼──── an exception ─► FAILING ────┘                       ▲
+       │                                 └──── a hang ───────► ABORTED ────────────────────────────┘
+       └─ DEAD ◄─ from any of them, when the process is gone
+
+Whether a ready worker is busy is no state of its own: the counters say that.
+"""
+
+from enum import Enum, auto
+
+
+class State(Enum):
+    WAITING = auto()  # for its time to start; it has no process
+    STARTING = auto()  # a spare stays here
+    BUILDING = auto()
+    READY = auto()
+    FINISHING = auto()  # asked to close, and still busy with a request
+    CLOSING = auto()  # its environments are closing, for good or to be recycled
+    FAILING = auto()  # the same, after an exception that is a crash
+    EXITING = auto()
+    ABORTED = auto()  # it hung, and is to record its stack and die
+    TERMINATED = auto()
+    KILLED = auto()
+    DEAD = auto()
+
+
+class Event(Enum):
+    # From the supervisor.
+    RESTART = auto()
+    LAUNCHED = auto()
+    HUNG = auto()
+    CLOSE = auto()
+    CLOSE_WHILE_BUSY = auto()
+    DISMISS = auto()  # end it at once, and call that no crash
+    LET_GO = auto()  # its process is another's now: a worker's, if it was a spare, or the back end's at the very end
+    # From the process.
+    BUILD_BEGAN = auto()
+    BUILT = auto()
+    RAISED = auto()  # an exception that is a crash
+    RETIRED = auto()
+    CLOSE_BEGAN = auto()
+    CLOSED = auto()
+    DIED = auto()
+    # From the clock: the state's time is up.
+    DUE = auto()
+
+
+class Effect(Enum):
+    LAUNCH = auto()
+    ASK_TO_CLOSE = auto()
+    HURRY = auto()
+    WARN_OF_SLOW_CLOSE = auto()
+    ABORT = auto()
+    TERMINATE = auto()
+    KILL = auto()
+    BLAME = auto()  # the event's fault is a crash, and the reason for this end
+    BLAME_CLOSE = auto()  # it is reported, but the worker was ending anyway
+    BURY = auto()  # report, release the process, and plan the successor
+
+
+Transition = tuple[State, tuple[Effect, ...]]
+_RUNNING = (State.STARTING, State.BUILDING, State.READY)
+_ASKED_TO_CLOSE = (State.FINISHING, State.CLOSING)
+_ENDING = (State.FAILING, State.EXITING, State.ABORTED, State.TERMINATED, State.KILLED)
+_CLOSES = (Event.CLOSE, Event.CLOSE_WHILE_BUSY)
+
+_ROWS: list[tuple[tuple[State, ...], tuple[Event, ...], State | None, tuple[Effect, ...]]] = [
+    # in these states, on these events, go to (None: stay), and do
+    ((State.DEAD,), (Event.RESTART,), State.WAITING, ()),
+    ((State.WAITING,), (Event.DUE,), None, (Effect.LAUNCH,)),
+    ((State.WAITING,), (Event.LAUNCHED,), State.STARTING, ()),
+    ((State.WAITING,), _CLOSES, State.DEAD, ()),
+    ((State.STARTING,), (Event.BUILD_BEGAN,), State.BUILDING, ()),
+    ((State.BUILDING,), (Event.BUILT,), State.READY, ()),
+    # Crashes.
+    ((State.WAITING, *_RUNNING), (Event.DIED,), State.DEAD, (Effect.BLAME, Effect.BURY)),
+    ((*_RUNNING, State.FINISHING), (Event.RAISED,), State.FAILING, (Effect.BLAME, Effect.ASK_TO_CLOSE)),
+    (_RUNNING, (Event.HUNG,), State.ABORTED, (Effect.BLAME, Effect.ABORT)),
+    # Ends that are no crash.
+    (_RUNNING, (Event.DISMISS,), State.KILLED, (Effect.KILL,)),
+    ((State.STARTING,), _CLOSES, State.KILLED, (Effect.KILL,)),
+    ((State.BUILDING, State.READY), (Event.CLOSE_WHILE_BUSY,), State.FINISHING, (Effect.ASK_TO_CLOSE,)),
+    ((State.BUILDING,), (Event.CLOSE,), State.FINISHING, (Effect.ASK_TO_CLOSE,)),
+    ((State.READY,), (Event.CLOSE,), State.CLOSING, (Effect.ASK_TO_CLOSE,)),
+    ((State.READY,), (Event.RETIRED,), State.CLOSING, ()),
+    ((State.FINISHING,), (Event.CLOSE_BEGAN,), State.CLOSING, ()),
+    ((*_ASKED_TO_CLOSE, *_ENDING), _CLOSES, None, (Effect.HURRY,)),
+    # By degrees.
+    ((State.CLOSING,), (Event.CLOSED,), State.EXITING, (Effect.BLAME_CLOSE,)),
+    ((State.FAILING,), (Event.CLOSED,), State.EXITING, ()),
+    ((State.CLOSING,), (Event.DUE,), State.TERMINATED, (Effect.WARN_OF_SLOW_CLOSE, Effect.TERMINATE)),
+    ((State.FINISHING, State.FAILING, State.EXITING), (Event.DUE,), State.TERMINATED, (Effect.TERMINATE,)),
+    ((State.ABORTED, State.TERMINATED), (Event.DUE,), State.KILLED, (Effect.KILL,)),
+    ((State.KILLED,), (Event.DUE,), State.DEAD, (Effect.BURY,)),
+    (_ASKED_TO_CLOSE, (Event.DIED,), State.DEAD, (Effect.BLAME_CLOSE, Effect.BURY)),
+    (_ENDING, (Event.DIED,), State.DEAD, (Effect.BURY,)),
+    (tuple(State), (Event.LET_GO,), State.DEAD, ()),
+]
+TABLE: dict[tuple[State, Event], Transition] = {
+    (state, event): (then or state, effects)
+    for states, events, then, effects in _ROWS
+    for state in states
+    for event in events
+}
+
+# How long each state may last. The watchdog bounds the running ones, and the event that enters it the others.
+SECONDS = {
+    State.FINISHING: 5.0,
+    State.FAILING: 2.0,  # lets a simulator's client remove its files, and neighbours finish theirs
+    State.EXITING: 2.0,
+    State.ABORTED: 0.5,
+    State.TERMINATED: 1.0,
+    State.KILLED: 10.0,
+}
+
+
+def transition(state: State, event: Event) -> Transition:
+    """An event that the table lacks has come too late to matter."""
+    return TABLE.get((state, event), (state, ()))

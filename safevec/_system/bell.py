@@ -1,0 +1,53 @@
+"""One word that all workers wait on, so that one store and at most one system call start them all.
+
+On Linux, a sleeping worker waits on the word itself, with a futex. Elsewhere it waits on its socket, and the back end
+writes to that.
+"""
+
+import ctypes
+import os
+
+from safevec._system.host import portable
+from safevec._system.ordering import fence, order
+
+EVERYONE = 2**32 - 1
+_FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}  # all little-endian
+_WAIT_BITSET, _WAKE_BITSET = 9, 10
+_SLEEPERS_AT = 64
+
+
+def bit_of(worker: int) -> int:
+    """A ring names workers by these bits. Past 32 they share one, and some wake for nothing."""
+    return 1 << worker % 32
+
+
+class Bell:
+    def __init__(self, memory: memoryview) -> None:
+        self.word = memory[:8].cast("q")
+        self.sleepers = memory[_SLEEPERS_AT:]  # a byte for each worker
+        self._nobody = bytes(len(self.sleepers))
+        self._call = None if portable() else _FUTEX_CALLS.get(os.uname().machine)
+        self.has_futex = self._call is not None
+        if self.has_futex:
+            self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+            self._syscall = ctypes.CDLL(None).syscall
+            self._syscall.argtypes = [ctypes.c_long] * 7
+
+    @staticmethod
+    def size(workers: int) -> int:
+        return _SLEEPERS_AT + workers
+
+    def advance(self, value: int) -> bool:
+        """Raise the word to at least ``value``, which spinning workers see. True if some worker sleeps."""
+        order()
+        self.word[0] = max(value, self.word[0] + 1)
+        fence()
+        return self.sleepers.tobytes() != self._nobody
+
+    def wake(self, workers: int) -> None:
+        if self.has_futex:
+            self._syscall(self._call, self._address, _WAKE_BITSET, 2**31 - 1, 0, 0, workers)
+
+    def sleep(self, seen: int, worker: int) -> None:
+        """Until a wake or a signal. The kernel returns at once if the word's low half is no longer that of ``seen``."""
+        self._syscall(self._call, self._address, _WAIT_BITSET, seen & EVERYONE, 0, 0, bit_of(worker))

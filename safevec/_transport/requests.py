@@ -1,0 +1,144 @@
+"""The one record of what is in flight.
+
+A request is a *word*: a number that only grows, above a few bits that say what to do. Each environment has three
+counters for its steps and resets, and each worker three for its method calls and tasks:
+
+    asked      the trainer stores the word here, once the actions or the message are in place, and rings the bell
+    answered   the worker stores the same word here, once the results are in place
+    collected  the trainer stores it here, as the last thing before it hands those results to the user
+
+A request is in flight while ``asked != answered``, and nothing else remembers that. Each change is one store, so an
+exception or a death between any two lines leaves counters that are true. They belong to no process: a dead worker's
+successor finds the same word unanswered, and answers it. The trainer asks again only after the answer.
+
+A worker serves only words below the bell's, so it never sees half of a request for several environments.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from safevec._system.bell import Bell
+from safevec._system.ordering import fence, order
+from safevec._system.shared_file import Bytes, SharedFile
+from safevec._transport.mailboxes import Mailboxes
+from safevec._transport.memory import map_arrays, release
+
+# The low bits of a word.
+SLOT = 1  # which of the environment's two slots takes the result
+OPERATION = 6
+FIRST_READY = 8  # the trainer takes answers in their order of arrival
+LOAN_SHIFT, LOAN = 4, 7 << 4  # which lent array also takes the observation, from 1; 0 for none
+_NUMBER = 1 << 8
+
+
+class Operation(IntEnum):
+    STEP = 0
+    RESET = 2
+    KEEP = 4  # copy the last result to the other slot
+    CALL = 6  # a method call or tasks: the worker's mailbox says which
+
+
+# Indices of ``Requests.words``.
+ATTENTION = 0  # a worker has sent a message over its socket
+CANCELLED = 1  # tasks that were asked for below this word are to stop
+JOB = 2  # the version of a pool's policy
+
+_HEAD_BYTES = 16 * 1024
+
+
+class Counters:
+    """There is a *cell* for each environment, or for each worker."""
+
+    def __init__(self, asked: np.ndarray, answered: np.ndarray, alarm: np.ndarray) -> None:
+        self.asked, self.answered, self.collected = asked, answered, np.zeros_like(asked)
+        self.alarm = alarm.data  # one more than the number of unanswered cells at which the trainer wants waking
+
+    def unanswered(self) -> int:
+        same = self.asked.tobytes() == self.answered.tobytes()
+        count = 0 if same else int(np.count_nonzero(self.asked != self.answered))
+        order()  # results are read after their answer
+        return count
+
+    def set_alarm(self, at_most: int) -> bool:
+        """Before the trainer sleeps. False if no more than ``at_most`` cells are unanswered already."""
+        self.alarm[0] = at_most + 1
+        fence()
+        return self.unanswered() > at_most
+
+    def clear_alarm(self) -> None:
+        self.alarm[0] = 0
+
+
+class OwnCells:
+    """A worker's side of the counters. A *position* counts from its first cell."""
+
+    def __init__(self, counters: Counters, cells: range) -> None:
+        self._counters, self._alarm, self._all = counters, counters.alarm, range(len(cells))
+        self._asked = counters.asked[cells.start : cells.stop].data
+        self._answered = counters.answered[cells.start : cells.stop].data
+
+    def pending(self, bell: int) -> list[tuple[int, Sequence[int]]]:
+        """Each unanswered word, with the positions that it was asked of."""
+        asked, answered = self._asked.tolist(), self._answered.tolist()
+        if asked == answered:
+            return []
+        if asked.count(asked[0]) == len(asked) and asked[0] not in answered:
+            return [(asked[0], self._all)] if asked[0] < bell else []
+        batches: dict[int, list[int]] = {}
+        for position, word in enumerate(asked):
+            if answered[position] != word < bell:
+                batches.setdefault(word, []).append(position)
+        return list(batches.items())
+
+    def answer(self, word: int, positions: Sequence[int]) -> bool:
+        """True if the trainer sleeps, and now has all that it waits for."""
+        order()
+        if positions is self._all:
+            self._answered[:] = self._asked
+        else:
+            for position in positions:
+                self._answered[position] = word
+        fence()
+        return bool(self._alarm[0]) and self._counters.unanswered() < self._alarm[0]
+
+
+class Requests:
+    """The bell, the counters, and the messages that go beside them. Every process maps the same."""
+
+    def __init__(self, file: SharedFile, envs: int, workers: int) -> None:
+        boxes = 2 * workers + 1  # a call and a reply for each worker, and the pool's job
+        cells = {"steps": envs, "calls": workers}
+        arrays, end = map_arrays(
+            file,
+            {
+                "bell": ((Bell.size(workers),), np.uint8),  # first, where the keeper looks for it
+                "words": ((3,), np.int64),
+                **{(name, part): ((count,), np.int64) for name, count in cells.items() for part in range(2)},
+                **{(name, 2): ((1,), np.int64) for name in cells},
+                "sizes": ((boxes,), np.int64),
+                "heads": ((boxes, _HEAD_BYTES), np.uint8),
+            },
+        )
+        self.bell, self.words = Bell(arrays["bell"].data), arrays["words"].data
+        self.steps, self.calls = (Counters(*(arrays[name, part] for part in range(3))) for name in cells)
+        self.mailboxes = Mailboxes(file, arrays["sizes"], arrays["heads"], end)
+        self.job_box = 2 * workers
+        self.new_word = itertools.count(_NUMBER, _NUMBER).__next__
+
+    @staticmethod
+    def call_box(worker: int) -> int:
+        return 2 * worker
+
+    @staticmethod
+    def reply_box(worker: int) -> int:
+        return 2 * worker + 1
+
+    def put_call(self, worker: int, message: Iterable[Bytes]) -> None:
+        self.mailboxes.write(2 * worker, message)
+        self.mailboxes.sizes[2 * worker + 1] = 0
+
+    def close(self) -> None:
+        release(self.bell, self.steps, self.calls, self.mailboxes, self)

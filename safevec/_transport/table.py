@@ -1,0 +1,133 @@
+"""The shared table: actions, and two *slots* of results for each row.
+
+An environment owns a run of rows. Its answers alternate between the slots, so the last good one is never torn, whenever
+its worker dies. A result's *place* is ``slot * rows + row``. Only workers write results, and only the trainer actions.
+"""
+
+import math
+import mmap
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safevec._system.shared_file import SharedFile
+from safevec._transport.layout import Layout
+from safevec._transport.mailboxes import Mailboxes
+from safevec._transport.memory import map_arrays, release, round_up
+from safevec._transport.records import HEAD_BYTES, Records
+
+LOANS = 4
+PICKLED_ACTION = b"-"  # in place of a dtype's character
+_ACTION_ITEM = 8  # bytes kept for each number of an action, which arrives in whatever dtype it was sent
+_LARGE_BATCH = 256 * 1024
+
+
+class Origin(IntEnum):
+    """Where a result's observation and info come from."""
+
+    NOTHING = 0  # the environment was never reset
+    STEP = 1
+    RESET = 2  # after a same-step reset, the reward and the flags are still the step's
+
+
+class TablePlan(NamedTuple):
+    rows: tuple[int, ...]  # how many each environment owns
+    observations: Layout
+    actions: Layout
+    lends: bool  # whether large observations are handed out as loans
+
+
+class Results(NamedTuple):
+    """A copy of some results, to be put in other places or on another machine."""
+
+    columns: list[np.ndarray]
+    records: tuple[np.ndarray, list[bytearray]]
+
+
+class Table:
+    def __init__(self, file: SharedFile, plan: TablePlan) -> None:
+        self.plan, self.rows, envs = plan, sum(plan.rows), len(plan.rows)
+        self.first_rows = np.cumsum([0, *plan.rows])
+        self.owners = np.repeat(np.arange(envs), plan.rows)
+        places = 2 * self.rows
+        # The mailboxes, in runs: infos and pickled leaves by place, final ones by row, and requests by environment.
+        self.leaves_at, self.final_infos_at, self.final_observations_at = places, 2 * places, 2 * places + self.rows
+        self.requests_at = 3 * places
+        shapes = {number: leaf.shape for number, leaf in enumerate(plan.observations.leaves) if leaf.shape is not None}
+        dtypes = [np.dtype(leaf.dtype.str) for leaf in plan.observations.leaves]
+        wanted: dict[Any, Any] = {
+            **{("observations", number): ((places, *shape), dtypes[number]) for number, shape in shapes.items()},
+            **{
+                ("actions", number): ((self.rows, math.prod(leaf.shape) * _ACTION_ITEM), np.uint8)
+                for number, leaf in enumerate(plan.actions.leaves)
+                if leaf.shape is not None
+            },
+            "action_types": ((envs,), f"S{max(1, len(plan.actions.leaves))}"),
+            "rewards": ((places,), np.float64),
+            **dict.fromkeys(("terminated", "truncated"), ((places,), np.bool_)),
+            "origins": ((places,), np.uint8),
+            **dict.fromkeys(("ended", "crashed", "arrivals"), ((envs,), np.int64)),
+            **dict.fromkeys(("digests", "sizes"), ((self.requests_at + envs,), np.int64)),
+            "heads": ((self.requests_at + envs, HEAD_BYTES), np.uint8),
+        }
+        arrays, end = map_arrays(file, wanted)
+        self.observations: list[Any] = [arrays.get(("observations", number)) for number in range(len(dtypes))]
+        self.rewards, self.terminated, self.truncated = arrays["rewards"], arrays["terminated"], arrays["truncated"]
+        self.origins = arrays["origins"]
+        self.actions: list[Any] = [arrays.get(("actions", number)) for number in range(len(plan.actions.leaves))]
+        self.action_types = arrays["action_types"]  # a character for each leaf
+        self.ended = arrays["ended"]  # the request whose step ended an episode, once its final records are whole
+        self.crashed = arrays["crashed"]  # the request whose answer shows a crash, until a reset
+        self.arrivals = arrays["arrivals"]  # when a first-ready request was answered
+        # For each large leaf, where in the file each loan of a whole batch lies.
+        self.loans: dict[int, list[slice]] = {}
+        for number in shapes:
+            size = self.observations[number].nbytes // 2
+            if plan.lends and size >= _LARGE_BATCH:
+                stride = round_up(size, mmap.ALLOCATIONGRANULARITY)
+                self.loans[number] = [slice(start, start + size) for start in range(end, end + LOANS * stride, stride)]
+                end += LOANS * stride
+        self.file, self.loans_end = file, end
+        self.mailboxes = Mailboxes(file, arrays["sizes"], arrays["heads"], end)
+        self.records = Records(arrays["digests"], self.mailboxes, np.tile(self.owners, 6))
+        fixed = [column for column in self.observations if column is not None]
+        self._columns = [*fixed, self.rewards, self.terminated, self.truncated, self.origins]
+        self._action_views: dict[tuple[int, np.dtype], np.ndarray] = {}
+        self._one_row_each = self.rows == envs
+
+    def rows_of(self, envs: np.ndarray) -> np.ndarray:
+        if self._one_row_each:
+            return envs
+        return np.concatenate([envs[:0], *map(np.arange, self.first_rows[envs], self.first_rows[envs + 1])])
+
+    def places_of(self, envs: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        slots = slots if self._one_row_each else slots.repeat(self.first_rows[envs + 1] - self.first_rows[envs])
+        return slots * self.rows + self.rows_of(envs)
+
+    def action_view(self, leaf: int, dtype: np.dtype) -> np.ndarray | None:
+        """One leaf of every row's action, if it can be stored as ``dtype``. A row's bytes are the same for any."""
+        view = self._action_views.get((leaf, dtype))
+        if view is None:
+            shape, raw = self.plan.actions.leaves[leaf].shape, self.actions[leaf]
+            if shape is None or dtype.kind not in "biuf" or dtype.itemsize > _ACTION_ITEM or not dtype.isnative:
+                return None
+            view = self._action_views[leaf, dtype] = raw.view(dtype)[:, : math.prod(shape)].reshape(len(raw), *shape)
+        return view
+
+    def final_boxes(self, rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([rows + self.final_infos_at, rows + self.final_observations_at])
+
+    def copy_out(self, places: np.ndarray) -> Results:
+        return Results([column[places] for column in self._columns], self.records.copy_out(self._boxes(places)))
+
+    def copy_in(self, places: np.ndarray, results: Results) -> None:
+        for column, values in zip(self._columns, results.columns, strict=True):
+            column[places] = values
+        self.records.copy_in(self._boxes(places), *results.records)
+
+    def _boxes(self, places: np.ndarray) -> np.ndarray:
+        return places if self.plan.observations.fixed else np.concatenate([places, places + self.leaves_at])
+
+    def close(self) -> None:
+        release(self.mailboxes, self.records, self)
