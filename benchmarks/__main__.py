@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import plot, scaling, throughput, training
 from benchmarks.contender import CORES
+from benchmarks.measuring import add_baseline_option, baseline
 
 SECTIONS = {
     "throughput": throughput.measure,
@@ -20,15 +21,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
     parser.add_argument("--out", type=Path, default=Path("results"))
+    add_baseline_option(parser)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     versions = {name: version(name) for name in ("safevec", "numpy", "gymnasium", "stable-baselines3", "torch")}
     results = {
         "machine": {"cores": CORES, "platform": platform.platform(), "python": platform.python_version(), **versions}
     }
-    for name in arguments.only:
-        results[name] = SECTIONS[name]()
-        (arguments.out / "benchmarks.json").write_text(json.dumps(results, indent=1))
+    with baseline(arguments.baseline):
+        for name in arguments.only:
+            results[name] = SECTIONS[name]()
+            (arguments.out / "benchmarks.json").write_text(json.dumps(results, indent=1))
     if "throughput" in results:
         plot.draw(results["throughput"], arguments.out / "throughput.png")
     print(f"Saved in {arguments.out}/")

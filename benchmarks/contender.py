@@ -38,18 +38,21 @@ def lockstep(envs, space, count):
         envs.step(next(actions))
         return count
 
-    step.envs = envs
     return repeat(step)
 
 
-def sb3(kind, work, count, **options):
+def method_calls(envs, space, count):
+    return repeat(lambda: len(envs.env_method("action_masks")))
+
+
+def sb3(kind, work, count, drive=lockstep, **options):
     from stable_baselines3.common import vec_env
 
     import safevec
 
     cls = getattr(safevec if kind.startswith("Safe") else vec_env, kind)
     envs = cls([workloads.factory(work)] * count, **options)
-    return lockstep(envs, envs.action_space, count)
+    return drive(envs, envs.action_space, count)
 
 
 def gym(kind, work, count, **options):
@@ -158,7 +161,7 @@ def bare_lockstep(work, count):
     return repeat(step)
 
 
-CONTENDERS = {
+STEPPERS = {
     "safevec": functools.partial(sb3, "SafeSubprocVecEnv"),
     "safevec packed": functools.partial(sb3, "SafeSubprocVecEnv", n_workers="auto"),
     "safevec packed, copy=False": functools.partial(sb3, "SafeSubprocVecEnv", n_workers="auto", copy=False),
@@ -174,6 +177,11 @@ CONTENDERS = {
     "bare lockstep": bare_lockstep,
     "ceiling": ceiling,
 }
+CALLERS = {
+    f"{name}, env_method": functools.partial(STEPPERS[name], drive=method_calls)
+    for name in ("safevec", "safevec packed", "SubprocVecEnv")
+}
+CONTENDERS = {**STEPPERS, **CALLERS}
 
 
 def serve(name, work, count):

@@ -16,7 +16,38 @@ from rich.table import Table
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 PEERS = ("EnvPool", "PufferLib")
+BEFORE = " @ baseline"  # ends the label of a contender that runs another commit's safevec
 console = Console(width=150)
+_baseline = []  # the folder of that commit, if there is one
+
+
+def add_baseline_option(parser):
+    parser.add_argument("--baseline", metavar="COMMIT", help="run that commit's safevec too, in the same rounds")
+
+
+@contextlib.contextmanager
+def baseline(commit):
+    with tempfile.TemporaryDirectory() as folder:
+        if commit is not None:
+            archive = subprocess.run(["git", "archive", commit, "safevec"], cwd=ROOT, capture_output=True, check=True)
+            subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
+            subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+            _baseline.append(folder)
+        yield
+        _baseline.clear()
+
+
+def with_baseline(entries, name_of=lambda entry: entry):
+    """A second label for each entry that is safevec's."""
+    ours = {label + BEFORE: entry for label, entry in entries.items() if name_of(entry).lower().startswith("safe")}
+    return {**entries, **(ours if _baseline else {})}
+
+
+def print_against_baseline(title, figures):
+    """``figures`` has a speed for each label."""
+    pairs = {label: ratio(own, figures[label + BEFORE]) for label, own in figures.items() if label + BEFORE in figures}
+    if pairs:
+        print_table(title, ["", "speed / baseline's"], [[label, shown(own, ".2f")] for label, own in pairs.items()])
 
 
 def summary(values):
@@ -58,14 +89,15 @@ def pss_megabytes(processes):
     return sum(process.memory_full_info().pss for process in processes) / 1e6
 
 
-def child_environ():
-    return {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore"}
+def child_environ(label=""):
+    path = [*(_baseline if label.endswith(BEFORE) else ()), str(ROOT)]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "PYTHONWARNINGS": "ignore"}
 
 
 class Contender:
     """A running ``benchmarks.contender``. It is frozen between its turns, since some libraries spin when idle."""
 
-    def __init__(self, name, work, count):
+    def __init__(self, label, name, work, count):
         self._folder = tempfile.TemporaryDirectory()
         self._errors = open(Path(self._folder.name) / "stderr", "w+")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -75,7 +107,7 @@ class Contender:
             stderr=self._errors,
             text=True,
             cwd=self._folder.name,
-            env={**child_environ(), "OMP_NUM_THREADS": "1"},
+            env={**child_environ(label), "OMP_NUM_THREADS": "1"},
         )
         self._family = []
 
@@ -125,8 +157,8 @@ def race(entries, rounds, seconds):
     """``entries`` maps a label to (contender, work, count). Gives each label's figures."""
     with contextlib.ExitStack() as stack:
         running = {}
-        for label, entry in entries.items():
-            contender = Contender(*entry)
+        for label, entry in with_baseline(entries, lambda entry: entry[0]).items():
+            contender = Contender(label, *entry)
             stack.callback(contender.close)
             try:
                 contender.warm_up()

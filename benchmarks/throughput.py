@@ -5,8 +5,18 @@ import contextlib
 import subprocess
 import sys
 
-from benchmarks.contender import CONTENDERS, CORES
-from benchmarks.measuring import PEERS, PEERS_PYTHON, print_table, race, ratio, shown
+from benchmarks.contender import CONTENDERS, CORES, STEPPERS
+from benchmarks.measuring import (
+    PEERS,
+    PEERS_PYTHON,
+    add_baseline_option,
+    baseline,
+    print_against_baseline,
+    print_table,
+    race,
+    ratio,
+    shown,
+)
 from benchmarks.workloads import ENVPOOL_IDS
 
 ROWS = ("cartpole:8", "cartpole:64", "halfcheetah:8", "pong:8", "frames:8", "straggler:16")
@@ -19,7 +29,7 @@ def contenders_for(work):
         return ["SafeVectorEnv first-ready", "SafeVectorEnv", "AsyncVectorEnv"]
     left_out = {"SafeVectorEnv first-ready", *(() if PEERS_PYTHON.exists() else PEERS)}
     left_out |= set() if work in ENVPOOL_IDS else {"EnvPool"}
-    return [name for name in CONTENDERS if name not in left_out]
+    return [name for name in STEPPERS if name not in left_out]
 
 
 @contextlib.contextmanager
@@ -45,7 +55,9 @@ def measure(rows=ROWS, only=None, rounds=15, seconds=0.25, busy=False):
 
 
 def report(title, figures):
-    peers = [name for name in ("SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv", "ceiling") if name in figures]
+    peers = [
+        name for name in ("SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv", "EnvPool", "ceiling") if name in figures
+    ]
     rows = [
         [
             name,
@@ -59,6 +71,7 @@ def report(title, figures):
     ]
     over = [f"/ {peer.removesuffix('VecEnv').removesuffix('VectorEnv')}" for peer in peers]
     print_table(title, ["", "steps/s (quartiles)", *over, "CPU us/step", "parent's", "PSS MB"], rows)
+    print_against_baseline(title, {name: own["steps_per_s"] for name, own in figures.items()})
 
 
 if __name__ == "__main__":
@@ -68,4 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.25)
     parser.add_argument("--busy", action="store_true", help="with a busy process on every core")
-    measure(**vars(parser.parse_args()))
+    add_baseline_option(parser)
+    arguments = vars(parser.parse_args())
+    with baseline(arguments.pop("baseline")):
+        measure(**arguments)

@@ -6,19 +6,20 @@ import logging
 import subprocess
 import sys
 
-from benchmarks.measuring import ROOT, child_environ, interleaved, print_table, ratio, shown, summary
+from benchmarks.measuring import ROOT, child_environ, interleaved, print_table, ratio, shown, summary, with_baseline
 
 NAMES = ("safevec", "safevec packed", "SubprocVecEnv", "DummyVecEnv")
 STEPS = 25_000
 
 
-def run_script(name):
+def run_script(label, name):
     command = [sys.executable, ROOT / "benchmarks" / "user_script.py", name, str(STEPS)]
-    return json.loads(subprocess.run(command, env=child_environ(), capture_output=True, check=True).stdout)
+    return json.loads(subprocess.run(command, env=child_environ(label), capture_output=True, check=True).stdout)
 
 
 def measure(rounds=3):
-    runs = interleaved({name: functools.partial(run_script, name) for name in NAMES}, rounds)
+    names = with_baseline({name: name for name in NAMES})
+    runs = interleaved({label: functools.partial(run_script, label, name) for label, name in names.items()}, rounds)
     curves = {json.dumps(run["returns"]) for own in runs.values() for run in own}
     results = {
         name: {key: summary([run[key] for run in own]) for key in ("start_s", "workers_mb", "learn_s")}
