@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from safevec._adapters.base import WorkerOwner
 from safevec._adapters.gymnasium_batches import choose_spaces, reset_arguments, stack_leaf
-from safevec._adapters.gymnasium_infos import reset_infos, step_infos
+from safevec._adapters.gymnasium_infos import InfoBatcher
 from safevec._errors import BadValueError, MisuseError
 from safevec._options import Options, whole_number
 from safevec._supervisor.blueprint import checked_factories
@@ -26,10 +26,10 @@ from safevec._transport.layout import Layout, leaf_space
 from safevec._transport.messages import Access, Autoreset, Limit
 from safevec._vector.batch import Batch
 from safevec._vector.calls import Calls
-from safevec._vector.requester import NO_REQUEST, Request, Requester
+from safevec._vector.requester import Requester
 from safevec._vector.start import start_stepping
 
-_IDLE = AsyncState.DEFAULT
+_IDLE, _STEPPING = AsyncState.DEFAULT, AsyncState.WAITING_STEP
 Seeds = int | Sequence[int | None] | None
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -82,8 +82,9 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
 
             self._to_device = ToDevice(device)
         self._state = _IDLE  # the one store that says that a ``*_async`` returned
-        self._request, self._streaming = NO_REQUEST, False
+        self._tickets, self._streaming = {"reset": -1, "step": -1, "call": -1}, False
         self._all = tuple(range(self.num_envs))
+        self._infos, self._first_infos = InfoBatcher(self.num_envs), InfoBatcher(self.batch_size)
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         parsed = Options.parse({**options, "copy": copy}, ("batch_size", "device", "autoreset_mode"))
         supervise = functools.partial(Supervisor, self.env_fns, parsed, {Limit.STEPPING: self.max_concurrency})
@@ -100,6 +101,7 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         stack = functools.partial(stack_leaf, self.single_observation_space)
         self._steps = start_stepping(self._supervisor, self._given_options, descriptions, spaces, mode, stack)
         self._calls, self._action_layout = Calls(self._supervisor), Layout(self.single_action_space)
+        self._plain_actions = self._action_layout.plain
 
     def _checked_batch_size(self, batch_size: int | None) -> int:
         size = whole_number(1, None).check("batch_size", batch_size) or self.num_envs
@@ -139,15 +141,15 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         if len(arguments) < self.num_envs and not arguments.keys() >= set(self._steps.never_reset().tolist()):
             raise _ResetNeededError("the first reset must be of all environments. Leave out reset_mask.")
         self._streaming = False
-        self._request = self._steps.begin_reset(arguments)
+        self._tickets["reset"] = self._steps.begin_reset(arguments)
         self._state = AsyncState.WAITING_RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        request = self._wait(self._steps, "reset", timeout)
-        observations, batch = self._steps.results(request)
-        infos = reset_infos(batch, self.num_envs, self._steps.rows_of(request))
+        ticket = self._wait(self._steps, "reset", timeout)
+        observations, batch = self._steps.results()
+        infos = self._infos.of_reset(batch, self._steps.reset_rows())
         result = observations if self._to_device is None else self._to_device(observations), infos
-        self._steps.collect(request)
+        self._steps.collect_reset(ticket)
         return result
 
     def step(self, actions: Any) -> StepResult:
@@ -160,19 +162,23 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
             raise
 
     def step_async(self, actions: Any) -> None:
-        self._require_idle("step_async")
-        if self._streaming:
-            raise MisuseError("step cannot be mixed with async_reset, send and recv. Use send, or call reset().")
-        if not self._steps.all_reset and len(self._steps.never_reset()):
-            raise _ResetNeededError("cannot step before the first reset. Call reset().")
-        columns = (actions,) if self._action_layout.plain else self._action_columns(actions)
-        self._request = self._steps.begin_step(columns)
-        self._state = AsyncState.WAITING_STEP
+        if self._state is not _IDLE or self._streaming or not (self._supervisor.usable and self._steps.all_reset):
+            self._require_idle("step_async")
+            if self._streaming:
+                raise MisuseError("step cannot be mixed with async_reset, send and recv. Use send, or call reset().")
+            if len(self._steps.never_reset()):
+                raise _ResetNeededError("cannot step before the first reset. Call reset().")
+        self._tickets["step"] = self._steps.begin_step(
+            actions if self._plain_actions else self._action_columns(actions)
+        )
+        self._state = _STEPPING
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        request = self._wait(self._steps, "step", timeout)
-        result = self._result(*self._steps.results(request))
-        self._steps.collect(request)
+        steps = self._steps
+        ticket = self._wait(steps, "step", timeout)
+        observations, batch = steps.results()
+        result = self._result(observations, batch, self._infos)
+        steps.collect_step(ticket)
         return result
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -189,7 +195,7 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         self._require_idle("call_async")
         if name in ("reset", "step", "close"):
             raise BadValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
-        self._request = self._calls.begin(Access.METHOD_OR_GET, name, self._all, args, kwargs)
+        self._tickets["call"] = self._calls.begin(Access.METHOD_OR_GET, name, self._all, args, kwargs)
         self._state = AsyncState.WAITING_CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
@@ -202,15 +208,15 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         """A list or tuple gives each environment its own value."""
         self._require_idle("set_attr")
         if not isinstance(values, list | tuple):
-            request = self._calls.begin(Access.SET_WHERE_FOUND, name, self._all, (values,), {})
+            ticket = self._calls.begin(Access.SET_WHERE_FOUND, name, self._all, (values,), {})
         elif len(values) == self.num_envs:
-            request = self._calls.begin_sets(Access.SET_WHERE_FOUND, name, values)
+            ticket = self._calls.begin_sets(Access.SET_WHERE_FOUND, name, values)
         else:
             raise BadValueError(
                 "Values must be a list or tuple with length equal to the number of environments. "
                 f"Got `{len(values)}` values for {self.num_envs} environments."
             )
-        self._calls.finish(request)
+        self._calls.finish(ticket)
 
     def render(self) -> tuple[Any, ...] | None:
         return self.call("render")
@@ -243,7 +249,7 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         self._require_streaming("recv")
         envs, batch = self._steps.first_ready(self.batch_size)
         try:
-            result = self._result(batch.observations({}), batch)
+            result = self._result(batch.observations(), batch, self._first_infos)
         except UnreadableError as error:
             self._steps.collect_some(np.array([error.env]))  # or every later recv would meet it again
             raise
@@ -257,38 +263,34 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         ids = np.asarray(untensor(env_ids))
         if ids.ndim != 1 or not (ids.size == 0 or ids.dtype.kind in "iu"):
             raise BadValueError(f"env_ids must be a list of integers, such as info['env_id'], not {env_ids!r:.80}.")
-        columns = (actions,) if self._action_layout.plain else self._action_columns(actions)
-        self._steps.send(columns, ids.astype(np.int64))
+        self._steps.send(actions if self._plain_actions else self._action_columns(actions), ids.astype(np.int64))
 
     # Shared steps
 
-    def _result(self, observations: Any, batch: Batch) -> StepResult:
-        rewards, terminated, truncated = batch.outcomes()
-        infos = step_infos(batch, len(rewards), (terminated | truncated).nonzero()[0] if self._same_step else None)
-        if self._to_device is not None:
-            observations, rewards, terminated, truncated = self._to_device(
-                (observations, rewards, terminated, truncated)
-            )
-        return observations, rewards, terminated, truncated, infos
+    def _result(self, observations: Any, batch: Batch, batcher: InfoBatcher) -> StepResult:
+        infos = batcher.of_step(batch, self._same_step)
+        result = observations, batch.rewards.copy(), batch.terminated.copy(), batch.truncated.copy(), infos
+        return result if self._to_device is None else (*self._to_device(result[:4]), infos)  # type: ignore[return-value]
 
-    def _action_columns(self, actions: Any) -> list[Any]:
+    def _action_columns(self, actions: Any) -> Any:
         layout = self._action_layout
-        return [
+        columns = [
             list(iterate(leaf_space(self.action_space, leaf), column))
             if leaf.shape is None and not isinstance(column, list | tuple)
             else column
             for leaf, column in zip(layout.leaves, layout.split(actions, "actions"), strict=True)
         ]
+        return columns if layout.nested else columns[0]
 
-    def _wait(self, requester: Requester, name: str, timeout: float | None) -> Request:
-        request = self._request
-        self._require_open(name)
-        if request.over or request.name != name:
+    def _wait(self, requester: Requester, name: str, timeout: float | None) -> int:
+        ticket, state = self._tickets[name], self._state
+        if ticket != requester.current or not self._supervisor.usable or (state is not _IDLE and state._value_ != name):
+            self._require_open(name)
             raise NoAsyncCallError(f"Calling `{name}_wait` without any prior call to `{name}_async`.", name)
         self._state = _IDLE
-        if not requester.finish(request, timeout):
+        if not requester.finish(ticket, timeout):
             raise multiprocessing.TimeoutError(f"The call to `{name}_wait` has timed out after {timeout} second(s).")
-        return request
+        return ticket
 
     def _require_open(self, action: str) -> None:
         if self._supervisor.closed:

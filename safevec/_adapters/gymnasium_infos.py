@@ -9,87 +9,91 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from safevec._transport.messages import CRASH_MARKER
-from safevec._transport.records import Column, Columns, Group
-from safevec._vector.batch import Batch
+from safevec._transport.records import Column, Columns
+from safevec._vector.batch import Batch, Group
 
 Infos = dict[str, Any]
 
 
-def step_infos(batch: Batch, count: int, ended: np.ndarray | None) -> Infos:
-    """``ended`` has the positions of the rows that were reset in this same step."""
-    groups = batch.info_groups()
-    if ended is not None and len(ended):
-        observations = np.fromiter(batch.final_observations(ended), object, len(ended))
-        finals = [Group(ended, {"final_obs": Column(observations, object)})]
-        for group in batch.final_info_groups(ended) or [Group(np.arange(len(ended)), {})]:
-            finals.append(_as_final(group, ended[group.positions]))
-        groups = finals + groups
-    return _Batcher(count).merge(groups) if groups else {}
-
-
-def _as_final(group: Group, positions: np.ndarray) -> Group:
-    """The crash marker also stands where the other modes have it."""
-    if group.pickled is not None:
-        marker = {CRASH_MARKER: True} if CRASH_MARKER in group.pickled else {}
-        return Group(positions, {}, {"final_info": group.pickled, **marker})
-    column = {CRASH_MARKER: group.columns[CRASH_MARKER]} if CRASH_MARKER in group.columns else {}
-    return Group(positions, {"final_info": group.columns, **column})
-
-
-def reset_infos(batch: Batch, count: int, rows: np.ndarray) -> Infos:
-    return _Batcher(count).merge([each._replace(positions=rows[each.positions]) for each in batch.info_groups(rows)])
-
-
-class _Batcher:
+class InfoBatcher:
     _add_info: Any = VectorEnv._add_info  # Gymnasium's own rule, for a batch of any size
 
     def __init__(self, count: int) -> None:
-        self.num_envs = count
+        self.num_envs, self._all, self._everyone = count, np.arange(count), np.ones(count, bool)
 
-    def merge(self, groups: list[Group]) -> Infos:
+    def of_reset(self, batch: Batch, positions: np.ndarray) -> Infos:
+        return self._merge(batch, [(group, False) for group in batch.groups(positions, batch.places[positions])], {})
+
+    def of_step(self, batch: Batch, same_step: bool) -> Infos:
+        groups = [(group, False) for group in batch.groups(self._all, batch.places)] if batch.has_infos() else []
+        if same_step and 1 in batch.from_reset.tobytes():
+            (ended,) = (batch.terminated | batch.truncated).nonzero()
+            if len(ended):
+                rows, finals = batch.rows[ended], np.full(self.num_envs, None)
+                finals[ended] = np.fromiter(map(batch.final_observation, rows.tolist()), object, len(rows))
+                groups[:0] = [(group, True) for group in batch.groups(ended, rows + batch.final_infos_at)]
+                return self._merge(batch, groups, {"final_obs": finals, "_final_obs": self._mask(ended).copy()})
+        return self._merge(batch, groups, {}) if groups else {}
+
+    def _merge(self, batch: Batch, groups: list[tuple[Group, bool]], finals: Infos) -> Infos:
         """A key's place and dtype are set by the first row that has it, so the groups go in order of their first."""
         infos: Infos = {}
-        for group in sorted(groups, key=_first_row) if len(groups) > 1 else groups:
-            if group.pickled is None:
-                self._add_columns(infos, group.columns, group.positions)
-            else:
-                self._add_info(infos, group.pickled, group.positions.item())
+        if len(groups) > 1:
+            groups.sort(key=lambda entry: entry[0].positions.item(0))
+        for (positions, boxes, columns), is_final in groups:
+            content: Any = batch.records.read(boxes.item(), {}) if columns is None else columns
+            if is_final:  # the marker also stands where the other modes have it
+                infos.update(finals)
+                content = {"final_info": content, **{key: content[key] for key in content.keys() & {CRASH_MARKER}}}
+            if columns is None:
+                self._add_info(infos, content, positions.item())
+            elif content:
+                self._add_columns(infos, content, positions, boxes)
         return infos
 
-    def _add_columns(self, infos: Infos, columns: Columns, positions: np.ndarray) -> None:
+    def _mask(self, positions: np.ndarray) -> np.ndarray:
+        if len(positions) == self.num_envs:
+            return self._everyone
         mask = np.zeros(self.num_envs, bool)
         mask[positions] = True
+        return mask
+
+    def _add_columns(self, infos: Infos, columns: Columns, positions: np.ndarray, boxes: np.ndarray) -> None:
+        mask = self._mask(positions)
         for key, column in columns.items():
-            if not isinstance(column, Column):
-                if key == "final_obs":
-                    self._add_each(infos, key, Group(positions, column).records({}), positions)
-                else:
-                    self._add_columns(infos.setdefault(key, {}), column, positions)
-            elif key in infos or column.kind in (object, np.bool_) or key == "final_obs":
-                self._add_to_existing(infos, key, column, positions)
-            elif len(positions) == self.num_envs:
-                infos[key] = column.array.copy()
+            if key == "final_obs":
+                self._add_each(infos, key, column, positions, boxes)
+            elif type(column) is not Column:
+                self._add_columns(infos.setdefault(key, {}), column, positions, boxes)
+            elif key in infos or column.kind is np.bool_:  # Gymnasium has a rule of its own for those
+                self._add_to_existing(infos, key, column, positions, boxes)
+            elif mask is self._everyone:
+                infos[key] = column.array[boxes]
             else:
                 infos[key] = np.zeros((self.num_envs, *column.array.shape[1:]), column.array.dtype)
-                infos[key][positions] = column.array
+                infos[key][positions] = column.array[boxes]
             name = f"_{key}"
             infos[name] = infos[name] | mask if name in infos else mask.copy()
 
-    def _add_to_existing(self, infos: Infos, key: str, column: Column, positions: np.ndarray) -> None:
+    def _add_to_existing(
+        self, infos: Infos, key: str, column: Column, positions: np.ndarray, boxes: np.ndarray
+    ) -> None:
         if key not in infos:
-            self._add_each(infos, key, Column(column.array[:1], column.kind).values(), positions[:1])
+            self._add_each(infos, key, column, positions[:1], boxes[:1])
         target, array = infos[key], column.array
         if type(target) is np.ndarray and (target.dtype, target.shape[1:]) == (array.dtype, array.shape[1:]):
-            target[positions] = array
-        elif type(target) is np.ndarray and target.dtype == object and target.ndim == 1:
-            target[positions] = np.fromiter(column.values(), object, len(positions))
+            target[positions] = array[boxes]
+        elif type(target) is np.ndarray and target.dtype == object and column.kind is np.bool_:
+            target[positions] = np.fromiter(array[boxes].flat, object, len(boxes))
         else:  # a cast, which may also fail
-            self._add_each(infos, key, column.values(), positions)
+            self._add_each(infos, key, column, positions, boxes)
 
-    def _add_each(self, infos: Infos, key: str, values: list[Any], positions: np.ndarray) -> None:
-        for position, value in zip(positions.tolist(), values, strict=True):
-            self._add_info(infos, {key: value}, position)
+    def _add_each(self, infos: Infos, key: str, column: Any, positions: np.ndarray, boxes: np.ndarray) -> None:
+        for position, box in zip(positions.tolist(), boxes.tolist(), strict=True):
+            self._add_info(infos, {key: _value(column, box)}, position)
 
 
-def _first_row(group: Group) -> int:
-    return group.positions.item(0)
+def _value(column: Column | Columns, box: int) -> Any:
+    if isinstance(column, Column):
+        return column.array[box].copy() if column.kind is np.ndarray else column.kind(column.array[box])
+    return {key: _value(part, box) for key, part in column.items()}

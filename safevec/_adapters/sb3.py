@@ -21,8 +21,8 @@ from safevec._supervisor.supervisor import Supervisor
 from safevec._transport.layout import Layout, Leaf
 from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Description
 from safevec._vector.actions import require_count
+from safevec._vector.batch import Batch
 from safevec._vector.calls import Calls
-from safevec._vector.requester import NO_REQUEST
 from safevec._vector.start import start_stepping
 from safevec._worker.access import class_name
 
@@ -45,7 +45,7 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             multiprocessing.get_context(start_method)
         factories, parsed = checked_factories(env_fns), Options.parse(options)
         self.waiting = False  # the one store that says that step_async returned
-        self._step = NO_REQUEST
+        self._ticket = -1
         self._all = tuple(range(len(factories)))
         self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
         self._own(functools.partial(Supervisor, factories, parsed), self._start, factories, parsed)
@@ -58,6 +58,7 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             self._supervisor, self._given_options, descriptions, spaces, Autoreset.SAME_STEP, _stack_leaf
         )
         self._calls, self._action_layout = Calls(self._supervisor), Layout(spaces[1])
+        self._nested_actions = self._action_layout.nested
         VecEnv.__init__(self, len(self._all), *spaces)
 
     @property
@@ -71,13 +72,13 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             env: {"seed": seed, **({"options": options} if options else {})}
             for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
         }
-        request = self._steps.begin_reset(arguments)
-        self._steps.finish(request)
-        observations, batch = self._steps.results(request)
-        self.reset_infos = batch.infos()
+        ticket = self._steps.begin_reset(arguments)
+        self._steps.finish(ticket)
+        observations, batch = self._steps.results()
+        self.reset_infos = batch.infos({})
         self._reset_seeds()
         self._reset_options()
-        self._steps.collect(request)
+        self._steps.collect_reset(ticket)
         return observations
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
@@ -90,33 +91,36 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             raise
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._require_idle("step")
-        if not self._steps.all_reset and len(self._steps.never_reset()):
-            raise MisuseError("cannot step before the first reset. Call reset().")
-        self._step = self._steps.begin_step(self._action_columns(actions) if self._action_layout.nested else (actions,))
+        if self.waiting or not (self._supervisor.usable and self._steps.all_reset):
+            self._require_idle("step")
+            if len(self._steps.never_reset()):
+                raise MisuseError("cannot step before the first reset. Call reset().")
+        self._ticket = self._steps.begin_step(self._action_columns(actions) if self._nested_actions else actions)
         self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
-        """If an exception interrupts this, it may be called again. Any other call drops the step."""
-        request, steps = self._step, self._steps
-        self._supervisor.require_open("step")
-        if request.over:
+        """If an exception interrupts this, it may be called again. Another step or a reset drops the result."""
+        ticket, steps = self._ticket, self._steps
+        if ticket != steps.current or not self._supervisor.usable:
+            self._supervisor.require_open("step")
             raise MisuseError("there is no step to wait for. Call step_async(actions) first.")
         self.waiting = False
-        steps.finish(request)
-        observations, batch = steps.results(request)
-        rewards, terminated, truncated = batch.outcomes()
-        dones = terminated | truncated
-        (ended,) = dones.nonzero()
-        infos = batch.step_infos(ended, _NOT_TRUNCATED)
-        if len(ended):
-            cut = (truncated > terminated)[ended].tolist()
-            lasts = zip(ended.tolist(), cut, batch.final_observations(ended), batch.infos(ended), strict=True)
-            for env, was_cut, observation, self.reset_infos[env] in lasts:
-                info = infos[env] = _CrashInfo(infos[env]) if CRASH_MARKER in infos[env] else infos[env]
-                info["TimeLimit.truncated"], info["terminal_observation"] = was_cut, observation
-        steps.collect(request)
+        steps.finish(ticket)
+        observations, batch = steps.results()
+        rewards, dones, infos = batch.rewards.copy(), batch.from_reset.copy(), batch.infos(_NOT_TRUNCATED)
+        if 1 in dones.tobytes():
+            self._end_episodes(batch, dones, infos)
+        steps.collect_step(ticket)
         return observations, rewards, dones, infos
+
+    def _end_episodes(self, batch: Batch, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        """So far these rows have the infos of their resets."""
+        read, terminated = batch.records.read, batch.terminated.data
+        for row in dones.nonzero()[0].tolist():
+            self.reset_infos[row] = read(batch.places.item(row), {})
+            last = {"TimeLimit.truncated": not terminated[row], "terminal_observation": batch.final_observation(row)}
+            info = read(batch.final_infos_at + row, last)
+            infos[row] = _CrashInfo(info) if CRASH_MARKER in info else info
 
     def close(self) -> None:
         self.waiting = False
@@ -158,9 +162,9 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
     ) -> list[Any]:
         self._require_idle(f"reach {name!r}")
         envs = self._all if indices is None else self._checked_indices(indices)
-        request = self._calls.begin(access, name, envs, args, kwargs or {})
-        self._calls.finish(request)
-        return self._calls.collect(request)
+        ticket = self._calls.begin(access, name, envs, args, kwargs or {})
+        self._calls.finish(ticket)
+        return self._calls.collect(ticket)
 
     def _checked_indices(self, indices: int | Iterable[int]) -> tuple[int, ...]:
         given = [operator.index(index) for index in (indices if isinstance(indices, Iterable) else [indices])]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safevec._transport.requests import OPERATION, SLOT, Operation, Requests
-from safevec._transport.table import PICKLED_ACTION, Origin, Results, Table
+from safevec._transport.table import PICKLED_ACTION, WRITTEN, Results, Table
 
 
 class Inputs(NamedTuple):
@@ -17,7 +17,7 @@ class Inputs(NamedTuple):
     words: np.ndarray
     action_types: np.ndarray
     actions: list[Any]
-    messages: dict[int, bytearray]  # by environment
+    messages: dict[int, bytearray]  # by box
 
 
 class Outputs(NamedTuple):
@@ -25,8 +25,8 @@ class Outputs(NamedTuple):
     words: np.ndarray
     places: np.ndarray
     results: Results
-    final_boxes: np.ndarray
-    finals: tuple[np.ndarray, list[bytearray]]
+    final_rows: np.ndarray
+    finals: Results
     marks: tuple[np.ndarray, np.ndarray]  # ``Table.ended`` and ``Table.crashed``
 
 
@@ -48,23 +48,24 @@ class Mirror:
     def inputs(self, envs: np.ndarray) -> Inputs | None:
         if (table := self.table) is None or not len(envs):
             return None
-        words, types, rows = self.requests.steps.asked[envs], table.action_types[envs], table.rows_of(envs)
-        pickled = words & OPERATION == Operation.RESET
-        if PICKLED_ACTION in types.tobytes():
-            pickled[:] = True
-        messages = {env: table.mailboxes.read(table.requests_at + env) for env in envs[pickled].tolist()}
+        words, types, rows = self.requests.steps.asked[envs], table.action_types[:, envs], table.rows_of(envs)
+        pickled = types == PICKLED_ACTION
+        pickled[0] |= words & OPERATION == Operation.RESET
+        leaves, positions = pickled.nonzero()
+        boxes = map(table.request_box, leaves.tolist(), envs[positions].tolist())
+        messages = {box: table.mailboxes.read(box) for box in boxes}
         return Inputs(envs, words, types, [raw if raw is None else raw[rows] for raw in table.actions], messages)
 
     def apply_inputs(self, inputs: Inputs | None) -> None:
         if (table := self.table) is None or inputs is None:
             return
         rows = table.rows_of(inputs.envs)
-        table.action_types[inputs.envs] = inputs.action_types
+        table.action_types[:, inputs.envs] = inputs.action_types
         for raw, values in zip(table.actions, inputs.actions, strict=True):
             if raw is not None:
                 raw[rows] = values
-        for env, message in inputs.messages.items():
-            table.mailboxes.write(table.requests_at + env, [message])
+        for box, message in inputs.messages.items():
+            table.mailboxes.write(box, [message])
         self.requests.steps.asked[inputs.envs] = inputs.words
 
     def outputs(self, envs: np.ndarray, everything: bool = False) -> Outputs | None:
@@ -76,15 +77,15 @@ class Mirror:
         if everything:
             places = np.concatenate([rows, rows + table.rows])
         else:
-            rows = rows[table.terminated[places] | table.truncated[places] | (table.origins[places] != Origin.STEP)]
-        boxes, marks = table.final_boxes(rows), (table.ended[envs], table.crashed[envs])
-        return Outputs(envs, words, places, table.copy_out(places), boxes, table.records.copy_out(boxes), marks)
+            rows = rows[table.flags[places] != WRITTEN]
+        marks = table.ended[envs], table.crashed[envs]
+        return Outputs(envs, words, places, table.copy_out(places), rows, table.copy_finals_out(rows), marks)
 
     def apply_outputs(self, outputs: Outputs | None) -> None:
         if (table := self.table) is None or outputs is None:
             return
         table.copy_in(outputs.places, outputs.results)
-        table.records.copy_in(outputs.final_boxes, *outputs.finals)
+        table.copy_finals_in(outputs.final_rows, outputs.finals)
         table.ended[outputs.envs], table.crashed[outputs.envs] = outputs.marks
         self.requests.steps.answered[outputs.envs] = outputs.words
 

@@ -2,8 +2,9 @@
 
 import math
 import os
-import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
 from typing import Any
 
 from safevec._backends import ray_cluster
@@ -19,11 +20,23 @@ from safevec._supervisor.lives import Lives, OnEnd
 from safevec._supervisor.states import Event, State
 from safevec._system.host import usable_cores
 from safevec._system.interrupts import ending_on_interrupt, signals_held
+from safevec._system.ordering import order
 from safevec._transport.messages import Description, Limit
 from safevec._transport.requests import ATTENTION, Counters
 from safevec._transport.spin import Spinner
 
 _CLOSE_AFTER_INTERRUPT = 3.0
+_supervisors: weakref.WeakSet["Supervisor"] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    """A fork shares the trainer's counters, and would take its answers."""
+    for supervisor in _supervisors:
+        supervisor.usable = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
 
 
 def count_workers(options: Options) -> int | None:
@@ -62,7 +75,12 @@ class Supervisor:
         self.closed, self._closed_because, self._ended = False, "it is closed", False
         self._owner, self._next_check = os.getpid(), 0.0
         self._before_release: list[Callable[[], None]] = []
-        self._spinner = Spinner() if blueprint.spins else None
+        # Workers that take turns would wait out each spin.
+        self._spin = (
+            Spinner().until if blueprint.spins and Limit.STEPPING not in blueprint.limits else lambda done: False
+        )
+        self.usable = True  # neither closed, nor in a fork
+        _supervisors.add(self)
 
     def build(self) -> list[Description]:
         """Build every environment. The caller closes us if this fails."""
@@ -88,55 +106,57 @@ class Supervisor:
     def require_open(self, action: str) -> None:
         if self.closed:
             raise MisuseError(f"cannot {action}: {self._closed_because}. Create new environments.")
-        if os.getpid() != self._owner:
+        if not self.usable:
             raise MisuseError(
                 f"cannot {action}: these environments belong to process {self._owner}, and this is a fork of it. "
                 "Use them only there, and create others here."
             )
 
-    # Waiting
+    # Waiting. Crashes, hangs and restarts are no other path: they are what ``attend`` finds once the spin has run out.
 
     def wait(self, counters: Counters, deadline: float = math.inf) -> bool:
         """Until every cell is answered. False if the deadline came first."""
-        done = self.wait_briefly(counters, 0, deadline)
-        while not done and time.monotonic() < deadline:
-            done = self.wait_briefly(counters, 0, deadline, spin=False)
-        return done
+        if not self._spin(counters.all_answered):
+            while not counters.all_answered():
+                left = deadline - monotonic()
+                self.attend(left, counters)
+                if left <= 0 and not counters.all_answered():
+                    return False
+        return self._answered()
 
-    def wait_briefly(self, counters: Counters, at_most: int, deadline: float = math.inf, spin: bool = True) -> bool:
-        """Until no more than ``at_most`` cells are unanswered, which gives True, or until anything else has happened.
+    def wait_briefly(self, counters: Counters, at_most: int) -> bool:
+        """Until no more than ``at_most`` cells are unanswered, which gives True, or until anything else happens."""
 
-        Crashes, hangs and restarts are no other path: they are what ``attend`` finds once the spin has run out.
-        """
-        spinner, words, answers = self._spinner if spin else None, self.requests.words, counters.answered.tobytes
-        while True:
-            seen = answers()
-            done = counters.unanswered() <= at_most
-            if done or spinner is None or words[ATTENTION] or not spinner.until_changed(answers, seen):
-                break
-        if not done:
-            self.attend(deadline - time.monotonic(), counters, at_most)
-            done = counters.unanswered() <= at_most
-        # Whatever a worker said before it answered is heard before its answer is used.
-        if done and (words[ATTENTION] or time.monotonic() >= self._next_check):
+        def enough() -> bool:
+            return counters.unanswered() <= at_most
+
+        if not self._spin(enough) and not enough():
+            self.attend(math.inf, counters, at_most)
+            return enough() and self._answered()
+        return self._answered()
+
+    def _answered(self) -> bool:
+        """Whatever a worker said before it answered is heard before its answer is used."""
+        order()
+        if self.requests.words[ATTENTION] or monotonic() >= self._next_check:
             self.attend(0)
-        return done
+        return True
 
     def attend(self, seconds: float, counters: Counters | None = None, at_most: int = 0) -> None:
         """Sleep until something happens, at most ``seconds``, and deal with it."""
         lives = self._lives
         with signals_held():
             self.requests.words[ATTENTION] = 0
-            seconds = max(0.0, min(seconds, self._next_check - time.monotonic()))
+            seconds = max(0.0, min(seconds, self._next_check - monotonic()))
             events = self.backend.wait(seconds if counters is None or counters.set_alarm(at_most) else 0)
             if counters is not None:
                 counters.clear_alarm()
             lives.clock.tick()
             for link, event in events:
                 lives.hear(link, event)
-            if time.monotonic() >= self._next_check:
+            if monotonic() >= self._next_check:
                 lives.check()
-                self._next_check = time.monotonic() + lives.watchdog.interval
+                self._next_check = monotonic() + lives.watchdog.interval
             if self.closed:
                 return
             if lives.fatal is None:
@@ -180,7 +200,7 @@ class Supervisor:
         limits = [seconds, _CLOSE_AFTER_INTERRUPT if ending_on_interrupt() else None]
         try:
             with signals_held():
-                self.closed = True
+                self.closed, self.usable = True, False
                 lives.stop_restarts()
                 self.attend(0)  # a death that came before is a crash
                 lives.close(min((limit for limit in limits if limit is not None), default=math.inf))
@@ -198,7 +218,7 @@ class Supervisor:
 
     def _end(self) -> None:
         if not self._ended:
-            self.closed = self._ended = True
+            self.closed, self.usable, self._ended = True, False, True
             self._lives.let_go()
             self._lives.fatal = None  # its traceback would keep our owner alive
             try:

@@ -8,7 +8,7 @@ import ctypes
 import os
 
 from safevec._system.host import portable
-from safevec._system.ordering import fence, order
+from safevec._system.ordering import order
 
 EVERYONE = 2**32 - 1
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}  # all little-endian
@@ -39,9 +39,12 @@ class Bell:
 
     def advance(self, value: int) -> bool:
         """Raise the word to at least ``value``, which spinning workers see. True if some worker sleeps."""
+        word = self.word
         order()
-        self.word[0] = max(value, self.word[0] + 1)
-        fence()
+        word[0] = value if value > word[0] else word[0] + 1
+        order()
+        # On x86 this look may pass the store by some nanoseconds, and miss a worker that is just lying down. The kernel
+        # reads the word again a whole system call later, and the supervisor rings again at each of its checks.
         return self.sleepers.tobytes() != self._nobody
 
     def wake(self, workers: int) -> None:

@@ -20,7 +20,7 @@ from safevec._system.shared_file import Bytes
 from safevec._transport.codec import UnreadableError, decode_reply
 from safevec._transport.messages import Phase, Task
 from safevec._transport.requests import CANCELLED, FIRST_READY, JOB, Operation
-from safevec._vector.requester import Request
+from safevec._vector.requester import overtaken
 
 _HANDFUL_SECONDS = 0.01  # short tasks go out several at a time, so that the round trip does not dominate
 
@@ -34,7 +34,6 @@ class _Run:
     retries: dict[int, Task] = field(default_factory=dict)  # by worker
     first_seeds: dict[int, int] = field(default_factory=dict)
     results: dict[int, Any] = field(default_factory=dict)
-    request: Request = field(default_factory=lambda: Request("call"))
 
 
 class TaskPool:
@@ -47,7 +46,6 @@ class TaskPool:
 
     def run(self, job: list[Bytes], tasks: list[Task], on_progress: Callable[[int], Any] = int) -> list[Any]:
         """``job`` is an encoded ``Job``. Gives the results in order."""
-        self._run.request.over = True
         run = self._run = _Run(deque(tasks))
         try:
             self._settle()
@@ -63,7 +61,8 @@ class TaskPool:
                 for worker in list(run.handfuls):
                     if self._counters.asked[worker] == self._counters.answered[worker]:
                         self._collect(run, worker)
-                run.request.require_current()
+                if self._run is not run:
+                    raise overtaken()
                 on_progress(len(run.results))
         except BaseException:
             if not self.supervisor.closed:
@@ -103,7 +102,8 @@ class TaskPool:
             run.handfuls[worker] = tasks, time.monotonic()
             requests.put_call(worker, [pickle.dumps(tasks, 5)])
             word = requests.new_word() | Operation.CALL | FIRST_READY
-            run.request.require_current()
+            if self._run is not run:
+                raise overtaken()
             self._counters.asked[worker] = word
             self.supervisor.backend.ring(bit_of(worker))
 

@@ -1,4 +1,4 @@
-"""Dicts in shared memory: infos, final observations, and the leaves that have no fixed shape.
+"""Dicts in shared memory: infos, and observations that fit no column.
 
 A dict whose values are numbers, small arrays and dicts of those has a *form*: its keys and types. Its mailbox holds the
 bare values and then the form's text, and a column holds a digest of that text. Mailboxes lie at a fixed stride, so the
@@ -9,8 +9,9 @@ itself, so there is nothing to agree on when keys come and go or a worker is rep
 import hashlib
 import itertools
 import json
+import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +19,17 @@ import numpy as np
 from safevec._system.shared_file import Bytes
 from safevec._transport.codec import decode_reply
 from safevec._transport.mailboxes import Mailboxes
+from safevec._transport.memory import round_up
 
 HEAD_BYTES = 2048 + 64  # not a power of two, or a column would fall into a few sets of the cache
-EMPTY, _PICKLED = 0, 1  # in place of a digest
+EMPTY, PICKLED = 0, 1  # in place of a digest
 _TEXT_SIZE = struct.Struct("=H")  # ends the message
 _CODES: dict[type, str] = {
     **{bool: "?", int: "q", float: "d", np.bool_: "?", np.float16: "e", np.float32: "f", np.float64: "d"},
     **{np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q"},
     **{np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q"},
 }
+_DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
 _NAMES = {kind: f"{kind.__module__}.{kind.__name__}" for kind in _CODES}
 _SCALARS = {name: kind for kind, name in _NAMES.items()}
 _DEEPEST = 4
@@ -36,122 +39,96 @@ Record = dict[Any, Any]
 
 
 class Column(NamedTuple):
-    """One key's values in several records. ``kind`` is the type of each."""
+    """One key's value in every box. ``kind`` is the type that it had."""
 
     array: np.ndarray
     kind: type
 
-    def values(self) -> list[Any]:
-        if self.kind is np.ndarray:
-            return list(map(np.ndarray.copy, self.array))
-        return list(self.array) if issubclass(self.kind, np.generic) else self.array.tolist()
-
 
 Columns = dict[str, "Column | Columns"]
+Reader = Callable[[int, Record], Record]  # from a box, and items to add, to a new dict
 
 
-class Group(NamedTuple):
-    """Records of one form, or one pickled record. ``positions`` count within the boxes that were asked for."""
-
-    positions: np.ndarray
-    columns: Columns
-    pickled: Record | None = None
-
-    def records(self, extra: Record) -> list[Record]:
-        if self.pickled is not None:
-            return [{**self.pickled, **extra}]
-        return _records(self.columns, len(self.positions), extra)
-
-
-def _records(columns: Columns, count: int, extra: Record) -> list[Record]:
-    values = [_records(part, count, {}) if isinstance(part, dict) else part.values() for part in columns.values()]
-    if not values:
-        return list(map(dict.copy, itertools.repeat(extra, count)))
-    rows = zip(*values, *map(itertools.repeat, extra.values()), strict=False)
-    return list(map(dict, map(zip, itertools.repeat([*columns, *extra]), rows)))
+def _columns(schema: dict[str, Any], heads: np.ndarray, offset: int = 0) -> tuple[Columns, int]:
+    """And the offset after them."""
+    columns: Columns = {}
+    for key, part in schema.items():
+        if isinstance(part, dict):
+            columns[key], offset = _columns(part, heads, offset)
+            continue
+        kind = _SCALARS[part] if isinstance(part, str) else np.ndarray
+        dtype, shape = (np.dtype(part[0]), part[1]) if kind is np.ndarray else (np.dtype(_DTYPES.get(kind, kind)), ())
+        start = round_up(offset, _alignment(kind, dtype.itemsize))
+        offset = start + math.prod(shape) * dtype.itemsize
+        columns[key] = Column(heads[:, start:offset].view(dtype).reshape(len(heads), *shape), kind)
+    return columns, offset
 
 
-class _Form:
-    """Reads the values that ``schema`` describes from every box."""
-
-    def __init__(self, schema: dict[str, Any], heads: np.ndarray) -> None:
-        fields: list[tuple[str, Any, tuple[int, ...]]] = []
-        self._tree = self._grow(schema, fields)
-        self._dtype = np.dtype(fields)
-        # Whole records are gathered as plain bytes, which numpy does far quicker.
-        self._raw = heads[:, : self._dtype.itemsize].view(f"V{self._dtype.itemsize}")[:, 0] if fields else None
-
-    def _grow(self, schema: dict[str, Any], fields: list[Any]) -> dict[str, Any]:
-        tree: dict[str, Any] = {}
-        for key, part in schema.items():
-            if isinstance(part, dict):
-                tree[key] = self._grow(part, fields)
-                continue
-            kind = _SCALARS[part] if isinstance(part, str) else np.ndarray
-            dtype, shape = part if kind is np.ndarray else (np.int64 if kind is int else kind, ())
-            fields.append((f"f{len(fields)}", dtype, tuple(shape)))
-            tree[key] = fields[-1][0], kind
-        return tree
-
-    def read(self, boxes: np.ndarray) -> Columns:
-        return _columns(self._tree, None if self._raw is None else self._raw[boxes].view(self._dtype))
+def _alignment(kind: type, size: int) -> int:
+    return 16 if kind is np.ndarray else size
 
 
-def _columns(tree: dict[str, Any], values: Any) -> Columns:
-    return {
-        key: _columns(part, values) if type(part) is dict else Column(values[part[0]], part[1])
-        for key, part in tree.items()
-    }
+def _reader(columns: Columns) -> Reader:
+    """A dict display, compiled as ``namedtuple`` compiles its methods. No loop builds dicts half as quickly.
+
+    Only numbers go into its source: the keys and the columns are variables.
+    """
+    names: dict[str, Any] = {}
+
+    def named(value: Any) -> str:
+        names[name := f"v{len(names)}"] = value
+        return name
+
+    def item(key: str, column: Column | Columns) -> str:
+        if not isinstance(column, Column):
+            return f"{named(key)}: {{{''.join(itertools.starmap(item, column.items()))}}}, "
+        # A memoryview gives Python's own numbers, and an array numpy's.
+        source = column.array.data if column.kind in _DTYPES else column.array
+        return f"{named(key)}: {named(source)}[box]{'.copy()' * (column.kind is np.ndarray)}, "
+
+    source = f"lambda box, extra: {{{''.join(itertools.starmap(item, columns.items()))}**extra}}"
+    scope = dict(names)
+    names.clear()  # ``item`` refers to itself, and so would keep the columns until the next garbage collection
+    return eval(source, scope)
 
 
 class Records:
     """``owners`` gives the environment of each box."""
 
     def __init__(self, digests: np.ndarray, mailboxes: Mailboxes, owners: np.ndarray) -> None:
-        self.digests, self.mailboxes, self._owners = digests, mailboxes, owners
-        self._forms: dict[int, _Form] = {}
+        self.digests, self.mailboxes, self._owners, self._digest_of = digests, mailboxes, owners, digests.data
+        self._forms: dict[int, tuple[Columns, Reader]] = {}
 
-    def groups(self, boxes: np.ndarray) -> list[Group]:
-        """None at all if every record is empty."""
-        digests = self.digests.take(boxes)
-        raw = digests.tobytes()
-        if raw == raw[:8] * len(boxes):
-            return list(self._groups(digests.item(0), boxes, np.arange(len(boxes)))) if any(raw[:8]) else []
-        groups: list[Group] = []
-        for digest in dict.fromkeys(digests.tolist()):
-            (positions,) = (digests == digest).nonzero()
-            groups += self._groups(digest, boxes[positions], positions)
-        return groups
-
-    def _groups(self, digest: int, boxes: np.ndarray, positions: np.ndarray) -> Iterator[Group]:
+    def read(self, box: int, extra: Record) -> Record:
+        """A new dict, with the items of ``extra`` added."""
+        digest = self._digest_of[box]
         if digest == EMPTY:
-            yield Group(positions, {})
-        elif digest == _PICKLED:
-            for place, box in enumerate(boxes.tolist()):
-                (record,) = decode_reply(self.mailboxes.read(box), self._owners.item(box))
-                yield Group(positions[place : place + 1], {}, record)
-        else:
-            yield Group(positions, (self._forms.get(digest) or self._learn(digest, boxes.item(0))).read(boxes))
+            return extra.copy()
+        if digest == PICKLED:
+            return {**decode_reply(self.mailboxes.read(box), self._owners.item(box))[0], **extra}
+        return (self._forms.get(digest) or self._learn(digest, box))[1](box, extra)
 
-    def _learn(self, digest: int, box: int) -> _Form:
+    def reader(self, box: int) -> Reader:
+        """``read``, for boxes that all have this one's digest."""
+        digest = self._digest_of[box]
+        return self.read if digest <= PICKLED else (self._forms.get(digest) or self._learn(digest, box))[1]
+
+    def columns(self, box: int) -> Columns | None:
+        """Those of this box's form. None if it is pickled."""
+        digest = self._digest_of[box]
+        if digest <= PICKLED:
+            return {} if digest == EMPTY else None
+        return (self._forms.get(digest) or self._learn(digest, box))[0]
+
+    def _learn(self, digest: int, box: int) -> tuple[Columns, Reader]:
         message = self.mailboxes.read(box)
         end = len(message) - _TEXT_SIZE.size
         schema = json.loads(message[end - _TEXT_SIZE.unpack_from(message, end)[0] : end])
         if len(self._forms) >= _MOST_FORMS:
             self._forms.clear()
-        form = self._forms[digest] = _Form(schema, self.mailboxes.heads)
+        columns, _ = _columns(schema, self.mailboxes.heads)
+        form = self._forms[digest] = columns, _reader(columns)
         return form
-
-    def read(self, boxes: np.ndarray, extra: Record | None = None) -> list[Record]:
-        """A new dict for each box, with the items of ``extra`` added."""
-        groups, extra = self.groups(boxes), extra or {}
-        if len(groups) < 2:
-            return groups[0].records(extra) if groups else _records({}, len(boxes), extra)
-        records: list[Any] = [None] * len(boxes)
-        for group in groups:
-            for position, record in zip(group.positions.tolist(), group.records(extra), strict=True):
-                records[position] = record
-        return records
 
     def copy_out(self, boxes: np.ndarray) -> tuple[np.ndarray, list[bytearray]]:
         digests = self.digests[boxes]
@@ -199,7 +176,7 @@ class RecordWriter:
                 self._sizes[box], self.digests[box] = size, digest
                 return
         self._mailboxes.write(box, self._encode(record, name))
-        self.digests[box] = _PICKLED
+        self.digests[box] = PICKLED
 
 
 def _flatten(record: Record, values: list[Any], depth: int) -> tuple[Any, ...] | None:
@@ -236,12 +213,14 @@ def _schema(record: Record, codes: list[str]) -> dict[str, Any] | None:
     for key, value in record.items():
         if type(value) is dict:
             schema[key] = _schema(value, codes)
-        elif type(value) is np.ndarray:
-            schema[key] = value.dtype.str, value.shape
-            codes.append(f"{value.nbytes}s")
         else:
-            schema[key] = _NAMES[type(value)]
-            codes.append(_CODES[type(value)])
+            is_array = type(value) is np.ndarray
+            schema[key] = (value.dtype.str, value.shape) if is_array else _NAMES[type(value)]
+            code, offset = (
+                f"{value.nbytes}s" if is_array else _CODES[type(value)],
+                struct.calcsize(f"={''.join(codes)}"),
+            )
+            codes.append(f"{-offset % _alignment(type(value), struct.calcsize(f'={code}'))}x{code}")
         if type(key) is not str or schema[key] is None:
             return None
     return schema

@@ -15,8 +15,10 @@ A worker serves only words below the bell's, so it never sees half of a request 
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
@@ -55,10 +57,12 @@ class Counters:
     def __init__(self, asked: np.ndarray, answered: np.ndarray, alarm: np.ndarray) -> None:
         self.asked, self.answered, self.collected = asked, answered, np.zeros_like(asked)
         self.alarm = alarm.data  # one more than the number of unanswered cells at which the trainer wants waking
+        # No Python runs in these, which matters in a spin.
+        self.all_answered: Callable[[], bool] = partial(operator.eq, asked.data, answered.data)
+        self.all_collected: Callable[[], bool] = partial(operator.eq, asked.data, self.collected.data)
 
     def unanswered(self) -> int:
-        same = self.asked.tobytes() == self.answered.tobytes()
-        count = 0 if same else int(np.count_nonzero(self.asked != self.answered))
+        count = 0 if self.all_answered() else int(np.count_nonzero(self.asked != self.answered))
         order()  # results are read after their answer
         return count
 
@@ -76,33 +80,36 @@ class OwnCells:
     """A worker's side of the counters. A *position* counts from its first cell."""
 
     def __init__(self, counters: Counters, cells: range) -> None:
-        self._counters, self._alarm, self._all = counters, counters.alarm, range(len(cells))
+        self._counters, self._alarm, self._count, self.all = counters, counters.alarm, len(cells), range(len(cells))
         self._asked = counters.asked[cells.start : cells.stop].data
         self._answered = counters.answered[cells.start : cells.stop].data
 
-    def pending(self, bell: int) -> list[tuple[int, Sequence[int]]]:
-        """Each unanswered word, with the positions that it was asked of."""
+    def next_request(self, bell: int) -> tuple[int, Sequence[int]]:
+        """The oldest unanswered word, and the positions that it was asked of. With none, the word is ``bell``."""
         asked, answered = self._asked.tolist(), self._answered.tolist()
-        if asked == answered:
-            return []
-        if asked.count(asked[0]) == len(asked) and asked[0] not in answered:
-            return [(asked[0], self._all)] if asked[0] < bell else []
-        batches: dict[int, list[int]] = {}
-        for position, word in enumerate(asked):
-            if answered[position] != word < bell:
-                batches.setdefault(word, []).append(position)
-        return list(batches.items())
+        word = asked[0]
+        if asked.count(word) == self._count and word < bell and word not in answered:
+            return word, self.all
+        word = min(itertools.compress(asked, map(operator.ne, asked, answered)), default=bell)
+        if word >= bell:
+            return bell, ()
+        return word, [position for position in self.all if asked[position] == word != answered[position]]
 
     def answer(self, word: int, positions: Sequence[int]) -> bool:
-        """True if the trainer sleeps, and now has all that it waits for."""
+        """True if the trainer needs waking."""
         order()
-        if positions is self._all:
+        if positions is self.all:
             self._answered[:] = self._asked
         else:
             for position in positions:
                 self._answered[position] = word
-        fence()
-        return bool(self._alarm[0]) and self._counters.unanswered() < self._alarm[0]
+        order()  # on x86 that is no fence, so the worker looks again before it sleeps
+        return self._alarm[0] and self.is_awaited()  # type: ignore[return-value]
+
+    def is_awaited(self) -> bool:
+        """Whether the trainer sleeps, though it has all that it waits for."""
+        alarm = self._alarm[0]
+        return self._counters.all_answered() if alarm == 1 else alarm > 1 and self._counters.unanswered() < alarm
 
 
 class Requests:

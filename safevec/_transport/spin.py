@@ -28,12 +28,12 @@ class Spinner:
     def __init__(self) -> None:
         self._to_skip = self._penalty = 0
 
-    def until_changed(self, read: Callable[[], bytes], old: bytes) -> bool:
+    def until(self, done: Callable[[], bool]) -> bool:
         if self._to_skip:
             self._to_skip -= 1
             return False
         deadline = perf_counter() + _BUDGET
-        while read() == old:
+        while not done():
             os.sched_yield()
             if perf_counter() > deadline:
                 self._to_skip = self._penalty

@@ -2,11 +2,13 @@
 
 An environment owns a run of rows. Its answers alternate between the slots, so the last good one is never torn, whenever
 its worker dies. A result's *place* is ``slot * rows + row``. Only workers write results, and only the trainer actions.
+
+The observations have a third run of rows, for the last one of an episode.
 """
 
 import math
 import mmap
-from enum import IntEnum
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,17 +20,16 @@ from safevec._transport.memory import map_arrays, release, round_up
 from safevec._transport.records import HEAD_BYTES, Records
 
 LOANS = 4
-PICKLED_ACTION = b"-"  # in place of a dtype's character
+PICKLED_ACTION = 0  # in place of a dtype's character
 _ACTION_ITEM = 8  # bytes kept for each number of an action, which arrives in whatever dtype it was sent
 _LARGE_BATCH = 256 * 1024
 
 
-class Origin(IntEnum):
-    """Where a result's observation and info come from."""
-
-    NOTHING = 0  # the environment was never reset
-    STEP = 1
-    RESET = 2  # after a same-step reset, the reward and the flags are still the step's
+# A result's flags are the four bytes of one number, so that one store sets them all.
+TERMINATED, TRUNCATED, FROM_RESET, WRITTEN = (
+    int.from_bytes(bytes(at) + b"\1" + bytes(3 - at), sys.byteorder) for at in range(4)
+)
+"""``FROM_RESET``: the observation and the info are a reset's. After a same-step reset, the rest is still the step's."""
 
 
 class TablePlan(NamedTuple):
@@ -51,39 +52,43 @@ class Table:
         self.first_rows = np.cumsum([0, *plan.rows])
         self.owners = np.repeat(np.arange(envs), plan.rows)
         places = 2 * self.rows
-        # The mailboxes, in runs: infos and pickled leaves by place, final ones by row, and requests by environment.
+        # The mailboxes, in runs: infos and pickled leaves by place, final ones by row, and each leaf's pickled actions
+        # by environment. A reset's arguments lie where the first leaf's action would.
         self.leaves_at, self.final_infos_at, self.final_observations_at = places, 2 * places, 2 * places + self.rows
-        self.requests_at = 3 * places
+        self.requests_at, action_leaves = 3 * places, max(1, len(plan.actions.leaves))
+        boxes = self.requests_at + action_leaves * envs
         shapes = {number: leaf.shape for number, leaf in enumerate(plan.observations.leaves) if leaf.shape is not None}
         dtypes = [np.dtype(leaf.dtype.str) for leaf in plan.observations.leaves]
         wanted: dict[Any, Any] = {
-            **{("observations", number): ((places, *shape), dtypes[number]) for number, shape in shapes.items()},
+            **{
+                ("observations", number): ((places + self.rows, *shape), dtypes[number])
+                for number, shape in shapes.items()
+            },
             **{
                 ("actions", number): ((self.rows, math.prod(leaf.shape) * _ACTION_ITEM), np.uint8)
                 for number, leaf in enumerate(plan.actions.leaves)
                 if leaf.shape is not None
             },
-            "action_types": ((envs,), f"S{max(1, len(plan.actions.leaves))}"),
+            "action_types": ((action_leaves, envs), np.uint8),
             "rewards": ((places,), np.float64),
-            **dict.fromkeys(("terminated", "truncated"), ((places,), np.bool_)),
-            "origins": ((places,), np.uint8),
+            "flags": ((places,), np.uint32),
             **dict.fromkeys(("ended", "crashed", "arrivals"), ((envs,), np.int64)),
-            **dict.fromkeys(("digests", "sizes"), ((self.requests_at + envs,), np.int64)),
-            "heads": ((self.requests_at + envs, HEAD_BYTES), np.uint8),
+            **dict.fromkeys(("digests", "sizes"), ((boxes,), np.int64)),
+            "heads": ((boxes, HEAD_BYTES), np.uint8),
         }
         arrays, end = map_arrays(file, wanted)
         self.observations: list[Any] = [arrays.get(("observations", number)) for number in range(len(dtypes))]
-        self.rewards, self.terminated, self.truncated = arrays["rewards"], arrays["terminated"], arrays["truncated"]
-        self.origins = arrays["origins"]
+        self.rewards, self.flags = arrays["rewards"], arrays["flags"]
+        self.terminated, self.truncated, self.from_reset, _ = self.flags.view(np.bool_).reshape(places, 4).T
         self.actions: list[Any] = [arrays.get(("actions", number)) for number in range(len(plan.actions.leaves))]
-        self.action_types = arrays["action_types"]  # a character for each leaf
+        self.action_types = arrays["action_types"]  # by leaf and environment: a dtype's character
         self.ended = arrays["ended"]  # the request whose step ended an episode, once its final records are whole
         self.crashed = arrays["crashed"]  # the request whose answer shows a crash, until a reset
         self.arrivals = arrays["arrivals"]  # when a first-ready request was answered
         # For each large leaf, where in the file each loan of a whole batch lies.
         self.loans: dict[int, list[slice]] = {}
         for number in shapes:
-            size = self.observations[number].nbytes // 2
+            size = self.observations[number].nbytes // 3
             if plan.lends and size >= _LARGE_BATCH:
                 stride = round_up(size, mmap.ALLOCATIONGRANULARITY)
                 self.loans[number] = [slice(start, start + size) for start in range(end, end + LOANS * stride, stride)]
@@ -92,8 +97,7 @@ class Table:
         self.mailboxes = Mailboxes(file, arrays["sizes"], arrays["heads"], end)
         self.records = Records(arrays["digests"], self.mailboxes, np.tile(self.owners, 6))
         fixed = [column for column in self.observations if column is not None]
-        self._columns = [*fixed, self.rewards, self.terminated, self.truncated, self.origins]
-        self._action_views: dict[tuple[int, np.dtype], np.ndarray] = {}
+        self._columns = [*fixed, self.rewards, self.flags]
         self._one_row_each = self.rows == envs
 
     def rows_of(self, envs: np.ndarray) -> np.ndarray:
@@ -107,16 +111,30 @@ class Table:
 
     def action_view(self, leaf: int, dtype: np.dtype) -> np.ndarray | None:
         """One leaf of every row's action, if it can be stored as ``dtype``. A row's bytes are the same for any."""
-        view = self._action_views.get((leaf, dtype))
-        if view is None:
-            shape, raw = self.plan.actions.leaves[leaf].shape, self.actions[leaf]
-            if shape is None or dtype.kind not in "biuf" or dtype.itemsize > _ACTION_ITEM or not dtype.isnative:
-                return None
-            view = self._action_views[leaf, dtype] = raw.view(dtype)[:, : math.prod(shape)].reshape(len(raw), *shape)
-        return view
+        shape, raw = self.plan.actions.leaves[leaf].shape, self.actions[leaf]
+        if shape is None or dtype.kind not in "biuf" or dtype.itemsize > _ACTION_ITEM or not dtype.isnative:
+            return None
+        return raw.view(dtype)[:, : math.prod(shape)].reshape(len(raw), *shape)
 
-    def final_boxes(self, rows: np.ndarray) -> np.ndarray:
+    def request_box(self, leaf: int, env: int) -> int:
+        return self.requests_at + leaf * len(self.plan.rows) + env
+
+    def copy_finals_out(self, rows: np.ndarray) -> Results:
+        columns = [self.observations[0][rows + 2 * self.rows]] if self.plan.observations.plain else []
+        return Results(columns, self.records.copy_out(self._final_boxes(rows)))
+
+    def copy_finals_in(self, rows: np.ndarray, finals: Results) -> None:
+        for values in finals.columns:
+            self.observations[0][rows + 2 * self.rows] = values
+        self.records.copy_in(self._final_boxes(rows), *finals.records)
+
+    def _final_boxes(self, rows: np.ndarray) -> np.ndarray:
         return np.concatenate([rows + self.final_infos_at, rows + self.final_observations_at])
+
+    def final_observation(self, row: int) -> Any:
+        """As the environment returned it. It is a record, unless that is just what the column holds."""
+        record = self.records.read(self.final_observations_at + row, {})
+        return record["final_obs"] if record else self.observations[0][2 * self.rows + row].copy()
 
     def copy_out(self, places: np.ndarray) -> Results:
         return Results([column[places] for column in self._columns], self.records.copy_out(self._boxes(places)))

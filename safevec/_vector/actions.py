@@ -13,28 +13,46 @@ from safevec._transport.layout import Leaf
 from safevec._transport.table import PICKLED_ACTION, Table
 
 
-def write_actions(table: Table, columns: Sequence[Any], envs: np.ndarray | None) -> None:
-    """``columns`` has, for each leaf, the values of all rows of ``envs``, or of the whole table."""
-    rows = ... if envs is None else table.rows_of(envs)
-    count = table.rows if rows is ... else len(rows)
-    types, pickled = "", {}
-    for number, leaf in enumerate(table.plan.actions.leaves):
-        column = columns[number]
-        if type(column) is not np.ndarray or column.shape != (count, *(leaf.shape or ())):
-            column = _checked_column(leaf, column, count, envs)
-        fits = type(column) is np.ndarray and column.shape[1:] == leaf.shape
-        if fits and (view := table.action_view(number, column.dtype)) is not None:
+class ActionWriter:
+    """``write(actions, rows, count)``, where ``rows`` is an array, or ``...`` for all."""
+
+    def __init__(self, table: Table) -> None:
+        self.leaves = [_ActionLeaf(table, number) for number in range(len(table.plan.actions.leaves))]
+        self.write = self._write_nested if table.plan.actions.nested else self.leaves[0].write
+
+    def _write_nested(self, columns: Sequence[Any], rows: Any, count: int) -> None:
+        for leaf, column in zip(self.leaves, columns, strict=True):
+            leaf.write(column, rows, count)
+
+
+class _ActionLeaf:
+    def __init__(self, table: Table, number: int) -> None:
+        self._table, self._number, self._leaf = table, number, table.plan.actions.leaves[number]
+        self._shape = self._leaf.shape or ()
+        self._view: Any = None  # as the dtype that every environment's type says, if they all say the same
+
+    def write(self, column: Any, rows: Any, count: int) -> None:
+        view = self._view
+        fits = view is not None and type(column) is np.ndarray and column.dtype == view.dtype
+        if not (fits and column.shape == (count, *self._shape)):
+            column, view = self._adapt(column, rows, count)
+        if view is not None:
             view[rows] = column
-            types += column.dtype.char
+
+    def _adapt(self, column: Any, rows: Any, count: int) -> tuple[Any, np.ndarray | None]:
+        """Say what type these environments' actions have. Those that no array can hold as they are, are pickled."""
+        table, envs = self._table, self._table.owners[rows]
+        column, types = _checked_column(self._leaf, column, count, envs), table.action_types[self._number]
+        fits = type(column) is np.ndarray and column.shape[1:] == self._leaf.shape
+        view, self._view = table.action_view(self._number, column.dtype) if fits else None, None
+        if view is None:
+            types[envs] = PICKLED_ACTION
+            for env, message in zip(envs.tolist(), encode_each(column, "step"), strict=True):
+                table.mailboxes.write(table.request_box(self._number, env), [message])
         else:
-            pickled[number] = column
-            types += PICKLED_ACTION.decode()
-    if pickled:
-        owners = table.owners[rows].tolist()
-        parts = ({number: column[row] for number, column in pickled.items()} for row in range(count))
-        for env, message in zip(owners, encode_each(parts, "step"), strict=True):
-            table.mailboxes.write(table.requests_at + env, [message])
-    table.action_types[... if envs is None else envs] = types.encode()
+            types[envs] = code = ord(column.dtype.char)
+            self._view = view if types.tobytes().count(code) == len(types) else None
+        return column, view
 
 
 def require_count(actions: Any, count: int, name: str = "actions") -> None:
@@ -46,7 +64,7 @@ def require_count(actions: Any, count: int, name: str = "actions") -> None:
         raise BadValueError(f"{name}: got {len(actions)} for {count} environments. Pass one action for each.")
 
 
-def _checked_column(leaf: Leaf, column: Any, count: int, envs: np.ndarray | None) -> Any:
+def _checked_column(leaf: Leaf, column: Any, count: int, envs: np.ndarray) -> Any:
     column = untensor(column)
     require_count(column, count, leaf.name("actions"))
     if not isinstance(column, np.ndarray):
@@ -58,7 +76,7 @@ def _checked_column(leaf: Leaf, column: Any, count: int, envs: np.ndarray | None
     numeric = leaf.shape is not None and column.dtype.kind in "biuf"
     if count and numeric and math.prod(column.shape[1:]) != math.prod(leaf.shape or ()):
         raise BadValueError(
-            f"environment {0 if envs is None else envs[0]}: {leaf.name('action')} has shape {column.shape[1:]}, "
+            f"environment {envs[0]}: {leaf.name('action')} has shape {column.shape[1:]}, "
             f"but its space has shape {leaf.shape}. Pass a batch of shape {(count, *(leaf.shape or ()))}."
         )
     return column

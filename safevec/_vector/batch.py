@@ -1,66 +1,94 @@
 """Reads some results out of the table, into arrays and dicts that are the caller's own."""
 
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from safevec._transport.layout import Leaf
-from safevec._transport.records import Group, Record
+from safevec._transport.records import Columns, Record
 from safevec._transport.table import Table
 
 StackLeaf = Callable[[Leaf, list[Any]], Any]  # a framework's way to batch values that have no fixed shape
 
 
+class Group(NamedTuple):
+    """The records in ``boxes``, which are for ``positions``. They have one form, or there is one, and it is pickled."""
+
+    positions: np.ndarray
+    boxes: np.ndarray
+    columns: Columns | None
+
+
 class Batch:
-    """The results in ``places``, which belong to ``rows``. A *position* counts within them."""
+    """The results in ``places``, which belong to ``rows``. A *position* counts within them.
 
-    __slots__ = ("_places", "_rows", "_stack", "_table")
+    ``index`` picks those places from a column. If it is a slice, the arrays here are views, and always up to date.
+    """
 
-    def __init__(self, table: Table, places: np.ndarray, rows: np.ndarray, stack: StackLeaf) -> None:
-        self._table, self._places, self._rows, self._stack = table, places, rows, stack
+    def __init__(self, table: Table, places: np.ndarray, rows: np.ndarray, index: Any, stack: StackLeaf, copy: bool):
+        self.count, self.places, self.rows, self.records = len(places), places, rows, table.records
+        self.final_observation, self.final_infos_at = table.final_observation, table.final_infos_at
+        self.rewards, self.from_reset = table.rewards[index], table.from_reset[index]
+        self.terminated, self.truncated = table.terminated[index], table.truncated[index]
+        self._table, self._stack, self._boxes = table, stack, places.tolist()
+        self._digests, self._no_infos = table.records.digests[index].data, bytes(8 * len(places))
+        self._leaves = {
+            leaf: _getter(column, index, copy) for leaf, column in enumerate(table.observations) if column is not None
+        }
+        self.observations = self._leaves[0] if table.plan.observations.plain else self.observations_with
 
-    def views(self) -> dict[int, np.ndarray]:
-        """The fixed leaves in shared memory, if the places are one block."""
-        block = slice(self._places.item(0), self._places.item(-1) + 1)
-        return {leaf: column[block] for leaf, column in enumerate(self._table.observations) if column is not None}
+    @classmethod
+    def of_slot(cls, table: Table, slot: int, stack: StackLeaf, copy: bool) -> "Batch":
+        rows, first = np.arange(table.rows), slot * table.rows
+        return cls(table, rows + first, rows, slice(first, first + table.rows), stack, copy)
 
-    def observations(self, given: dict[int, np.ndarray]) -> Any:
+    @classmethod
+    def of_envs(cls, table: Table, envs: np.ndarray, slots: np.ndarray, stack: StackLeaf) -> "Batch":
+        places = table.places_of(envs, slots)
+        return cls(table, places, table.rows_of(envs), places, stack, copy=True)
+
+    def observations_with(self, given: dict[int, np.ndarray] = {}) -> Any:  # noqa: B006
         """``given`` has the leaves that need no copy."""
-        table, places = self._table, self._places
-        layout = table.plan.observations
-        pickled = [] if layout.fixed else table.records.read(places + table.leaves_at)
+        layout, at = self._table.plan.observations, self._table.leaves_at
+        pickled = [] if layout.fixed else [self.records.read(at + box, {}) for box in self._boxes]
         parts = []
-        for leaf, column in enumerate(table.observations):
-            if column is None:
-                parts.append(self._stack(layout.leaves[leaf], [own[leaf] for own in pickled]))
+        for number, leaf in enumerate(layout.leaves):
+            if leaf.shape is None:
+                parts.append(self._stack(leaf, [own[number] for own in pickled]))
             else:
-                parts.append(given[leaf] if leaf in given else column.take(places, 0))
-        return layout.join(parts) if layout.nested else parts[0]
+                parts.append(given[number] if number in given else self._leaves[number]())
+        return layout.join(parts)
 
-    def outcomes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rewards, terminated and truncated."""
-        table, places = self._table, self._places
-        return table.rewards.take(places), table.terminated.take(places), table.truncated.take(places)
+    def has_infos(self) -> bool:
+        return self._digests.tobytes() != self._no_infos
 
-    def info_groups(self, positions: Any = ...) -> list[Group]:
-        return self._table.records.groups(self._places[positions])
+    def infos(self, extra: Record) -> list[Record]:
+        """Each with the items of ``extra`` added."""
+        digests = self._digests.tobytes()
+        if digests == self._no_infos:
+            return list(map(dict.copy, itertools.repeat(extra, self.count)))
+        read = self.records.reader(self._boxes[0]) if digests[8:] == digests[:-8] else self.records.read
+        return list(map(read, self._boxes, itertools.repeat(extra)))
 
-    def infos(self, positions: Any = ...) -> list[Record]:
-        return self._table.records.read(self._places[positions])
+    def groups(self, positions: np.ndarray, boxes: np.ndarray) -> Sequence[Group]:
+        """The records in ``boxes``, sorted by form."""
+        digests = self.records.digests[boxes]
+        raw = digests.tobytes()
+        groups = []
+        for digest in (None,) if raw[8:] == raw[:-8] else dict.fromkeys(digests.tolist()):
+            own = ... if digest is None else (digests == digest).nonzero()[0]
+            group = Group(positions[own], boxes[own], self.records.columns(boxes[own].item(0)))
+            if group.columns is None:
+                groups += map(Group, group.positions[:, None], group.boxes[:, None], itertools.repeat(None))
+            else:
+                groups.append(group)
+        return groups
 
-    # After a same-step reset, the observation and the info above are the reset's, and these are the last step's.
 
-    def step_infos(self, ended: np.ndarray, extra: Record) -> list[Record]:
-        boxes = self._places
-        if len(ended):
-            boxes = boxes.copy()
-            boxes[ended] = self._rows[ended] + self._table.final_infos_at
-        return self._table.records.read(boxes, extra)
-
-    def final_info_groups(self, ended: np.ndarray) -> list[Group]:
-        return self._table.records.groups(self._rows[ended] + self._table.final_infos_at)
-
-    def final_observations(self, ended: np.ndarray) -> list[Any]:
-        records = self._table.records.read(self._rows[ended] + self._table.final_observations_at)
-        return [record["final_obs"] for record in records]
+def _getter(column: np.ndarray, index: Any, copy: bool) -> Callable[[], np.ndarray]:
+    if type(index) is slice:
+        return column[index].copy if copy else column[index].view
+    return partial(column.take, index, 0)

@@ -10,7 +10,7 @@ from safevec._system.bell import bit_of
 from safevec._transport.codec import decode_reply, encode_each
 from safevec._transport.messages import Access, Call, CallOf
 from safevec._transport.requests import Operation
-from safevec._vector.requester import Request, Requester
+from safevec._vector.requester import Requester, overtaken
 
 _CALL = int(Operation.CALL)
 
@@ -27,42 +27,49 @@ class _Mail(NamedTuple):
 class Calls(Requester):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__(supervisor, supervisor.requests.calls, supervisor.call_bugs)
-        self._groups = supervisor.groups
+        self._groups, self._mail = supervisor.groups, _Mail({}, [], 0, [])
         worker_of = [worker for worker, envs in enumerate(self._groups) for _ in envs]
         self._prepare = functools.partial(_prepare, worker_of)
         # MaskablePPO makes the same call before every step.
         self._prepare_plain = functools.lru_cache(256)(functools.partial(_prepare_plain, worker_of))
 
-    def begin(self, access: Access, name: str, envs: tuple[int, ...], args: tuple[Any, ...], kwargs: Any) -> Request:
+    def begin(self, access: Access, name: str, envs: tuple[int, ...], args: tuple[Any, ...], kwargs: Any) -> int:
         if args or kwargs:
             mail = self._prepare([CallOf(envs, *encode_each([Call(access, name, args, kwargs)], name))])
         else:
             mail = self._prepare_plain(access, name, envs)
-        return self._begin("call", self._ask, mail)
+        return self._begin(self._ask, mail)
 
-    def begin_sets(self, access: Access, name: str, values: Sequence[Any]) -> Request:
+    def begin_sets(self, access: Access, name: str, values: Sequence[Any]) -> int:
         """Set an attribute to a different value in each environment."""
         calls = encode_each((Call(access, name, (value,), {}) for value in values), name)
-        return self._begin("call", self._ask, self._prepare([CallOf((env,), call) for env, call in enumerate(calls)]))
+        return self._begin(self._ask, self._prepare([CallOf((env,), call) for env, call in enumerate(calls)]))
 
-    def _ask(self, request: Request, mail: _Mail) -> None:
-        requests, request.asked = self._requests, mail
+    def _ask(self, ticket: int, mail: _Mail) -> None:
+        put_call, asked = self._supervisor.requests.put_call, self._counters.asked.data
         for worker, message in mail.messages.items():
-            requests.put_call(worker, (message,))
-        word = requests.new_word() | _CALL
-        request.require_current()
-        self._counters.asked[... if len(mail.workers) == len(self._groups) else mail.workers] = word
+            put_call(worker, (message,))
+        if self.current != ticket:
+            raise overtaken()
+        self._mail, word = mail, ticket | _CALL
+        for worker in mail.workers:
+            asked[worker] = word
         self._supervisor.backend.ring(mail.bits)
 
-    def collect(self, request: Request, container: Callable[[Any], Any] = list) -> Any:
-        """The value of each environment, once the request is finished."""
-        requests, mail, values = self._requests, request.asked, []
-        for worker in mail.workers:
-            reply = requests.mailboxes.read(requests.reply_box(worker))
-            values += decode_reply(reply, self._groups[worker].start)[0]
-        result = container(map(values.__getitem__, mail.order))
-        request.require_current()
-        request.over = True
+    def collect(self, ticket: int, container: Callable[[Any], Any] = list) -> Any:
+        """The value of each environment, once the call is finished."""
+        requests, mail, values = self._supervisor.requests, self._mail, []
+        try:
+            for worker in mail.workers:
+                reply = requests.mailboxes.read(requests.reply_box(worker))
+                values += decode_reply(reply, self._groups[worker].start)[0]
+            result = container(map(values.__getitem__, mail.order))
+        except IndexError:
+            if self.current == ticket:
+                raise
+        if self.current != ticket:
+            raise overtaken()
+        self.current = 0
         return result
 
 

@@ -8,6 +8,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,72 +19,61 @@ from safevec._system.interrupts import signals_held
 from safevec._transport.requests import Counters
 
 
-class Request:
-    """One call, from its beginning until it is ``over``: collected, failed, timed out, or followed by another."""
-
-    __slots__ = ("asked", "name", "over", "postponed")
-
-    def __init__(self, name: str) -> None:
-        self.name, self.over = name, False
-        self.asked: Any = None  # what whoever asks will need to read the answer
-        self.postponed: Callable[[], None] | None = None
-
-    def require_current(self) -> None:
-        if self.over:
-            raise MisuseError(
-                f"the environments were used in the middle of this {self.name}, by a signal handler or another "
-                "thread, so its result is lost. In a handler, set a flag and act on it afterwards."
-            )
-
-
-NO_REQUEST = Request("")
-NO_REQUEST.over = True
+def overtaken() -> MisuseError:
+    return MisuseError(
+        "the environments were used in the middle of this call, by a signal handler or another thread, so its result "
+        "is lost. In a handler, set a flag and act on it afterwards."
+    )
 
 
 class Requester:
+    """A call goes by its *ticket*, a new word. It is ``current`` until it is collected, fails, or another begins."""
+
     def __init__(self, supervisor: Supervisor, counters: Counters, bugs: dict[int, Bug]) -> None:
-        self._supervisor, self._requests, self._counters, self._bugs = supervisor, supervisor.requests, counters, bugs
-        self._latest = NO_REQUEST
+        self.current = 0
+        self._supervisor, self._counters, self._bugs = supervisor, counters, bugs
+        self._new_word = supervisor.requests.new_word
+        self._postponed: Callable[[], None] | None = None
 
     def _is_free(self) -> bool:
-        return not self._counters.unanswered()
+        return self._counters.all_answered()
 
     def _become_free(self, deadline: float = math.inf) -> bool:
         return self._supervisor.wait(self._counters, deadline)
 
-    def _begin(self, name: str, ask: Callable[..., None], *arguments: Any) -> Request:
-        """``ask(request, *arguments)`` raises the counters. This never waits, so a time-out can still be given."""
-        self._latest.over = True
-        request = self._latest = Request(name)
+    def _begin(self, ask: Callable[[int, Any], None], argument: Any) -> int:
+        """``ask(ticket, argument)`` raises the counters. This never waits, so a time-out can still be given."""
+        ticket = self.current = self._new_word()
+        self._postponed = None
         if not self._is_free():
-            with signals_held():
-                try:  # the caller is free to reuse its arrays
-                    request.postponed = partial(ask, request, *copy.deepcopy(arguments))
-                    return request
-                except Exception:
-                    pass
+            with signals_held(), suppress(Exception):  # the caller is free to reuse its arrays
+                self._postponed = partial(ask, ticket, copy.deepcopy(argument))
+                return ticket
             self._become_free()
         self._bugs.clear()
-        ask(request, *arguments)
-        return request
+        ask(ticket, argument)
+        return ticket
 
-    def finish(self, request: Request, timeout: float | None = None) -> bool:
+    def finish(self, ticket: int, timeout: float | None = None) -> bool:
         """Wait for every answer, and raise an environment's exception. False if the time ran out."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        if request.postponed is not None and self._become_free(deadline):
-            with signals_held():
-                request.require_current()
-                ask, request.postponed = request.postponed, None
-                self._bugs.clear()
-                try:
-                    ask()
-                except BaseException:
-                    request.over = True
-                    raise
-        if request.postponed is not None or not self._supervisor.wait(self._counters, deadline):
-            request.over = True
+        if self._postponed is not None and self._become_free(deadline):
+            self._ask_postponed()
+        if self._postponed is not None or not self._supervisor.wait(self._counters, deadline):
+            self.current = 0
             return False
         if self._bugs:
-            error, request.over = self._bugs[min(self._bugs)].error(), True
+            error, self.current = self._bugs[min(self._bugs)].error(), 0
             raise error
         return True
+
+    def _ask_postponed(self) -> None:
+        with signals_held():
+            ask, self._postponed = self._postponed, None
+            self._bugs.clear()
+            try:
+                if ask is not None:
+                    ask()
+            except BaseException:
+                self.current = 0
+                raise

@@ -10,7 +10,6 @@ from safevec._transport.layout import Layout
 from safevec._transport.messages import Autoreset, Description, StepPlan
 from safevec._transport.table import TablePlan
 from safevec._vector.batch import StackLeaf
-from safevec._vector.loans import Loans
 from safevec._vector.steps import Steps
 
 
@@ -27,7 +26,6 @@ def start_stepping(
     plan = TablePlan(tuple(each.rows for each in descriptions), Layout(spaces[0]), Layout(spaces[1]), lends)
     with signals_held():
         table = supervisor.backend.open_table(plan)
-        loans = Loans(table)
-        supervisor.before_release(loans.close)
+        steps = Steps(supervisor, table, stack, options.copy, options.seed)
         supervisor.begin_serving(StepPlan(plan, autoreset, float(options.crash_reward)))
-        return Steps(supervisor, table, loans, stack, options.copy, options.seed)
+    return steps

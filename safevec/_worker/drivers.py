@@ -5,11 +5,10 @@ from typing import Any, Protocol
 
 import gymnasium
 
-from safevec._transport.table import Origin
+from safevec._transport.table import WRITTEN
 from safevec._worker.returns import NUMBERS, checked_reset, checked_step, explain_old_step
 from safevec._worker.rows import Info, Outcome, Row
 
-_STEP = int(Origin.STEP)
 Beginning = list[tuple[Any, Info]]  # each row's first observation, and its info
 
 
@@ -36,10 +35,10 @@ class GymnasiumDriver:
         if type(result) is tuple and len(result) == 5:
             observation, reward, terminated, truncated, info = result
             if terminated is False and truncated is False and type(reward) in NUMBERS and type(info) is dict:
-                return self._write(slot, observation, reward, False, False, info, _STEP)  # type: ignore
-        outcome = checked_step(result, self._index)
-        self._write(slot, *outcome, _STEP)
-        return [Outcome._make(outcome)] if outcome[2] or outcome[3] else None
+                return self._write(slot, observation, reward, WRITTEN, info)  # type: ignore
+        outcome = Outcome(*checked_step(result, self._index))
+        self.rows[0].write_step(slot, outcome)
+        return [outcome] if outcome.terminated or outcome.truncated else None
 
     def reset(self, **arguments: Any) -> Beginning:
         return [checked_reset(self._env.reset(**arguments), self._index)]

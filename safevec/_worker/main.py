@@ -1,5 +1,6 @@
 """A worker's life: set up, build, answer requests until told to close, and close."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,7 +10,7 @@ from safevec._system.ordering import fence, order
 from safevec._system.process import Endpoints
 from safevec._system.status import CLOSING, PHASE, POSITION, REQUEST
 from safevec._transport.messages import Build, Closed, Limit, Milestone, Phase, StepPlan, TaskPlan
-from safevec._transport.requests import OPERATION, Operation, OwnCells
+from safevec._transport.requests import OwnCells
 from safevec._transport.spin import Spinner
 from safevec._transport.table import Table
 from safevec._worker import script
@@ -18,7 +19,7 @@ from safevec._worker.environments import Environments
 from safevec._worker.parent import Leaving, Parent
 from safevec._worker.stepper import Stepper
 
-_IDLE, _CALL = int(Phase.IDLE), int(Operation.CALL)
+_IDLE = int(Phase.IDLE)
 _HOMING_INTERVAL = 64  # rings; a worker that only ever spins may have drifted to another core
 
 Serve = Callable[[int, Sequence[int]], None]
@@ -61,40 +62,54 @@ class _Loop:
         self._steps = OwnCells(parent.requests.steps, range(first, first + len(build.identities)))
         self._calls = OwnCells(parent.requests.calls, range(build.worker, build.worker + 1))
         self._serve_steps, self._serve_calls = steps or calls, calls
-        self._spinner = Spinner() if parent.setup.spin else None
+        self._spin = Spinner().until if parent.setup.spin else lambda done: False
+        self._served, self._woke_for = False, 0
 
     def run(self) -> None:
-        status, bell, steps, calls, spinner = self._status, self._bell.word, self._steps, self._calls, self._spinner
-        status[PHASE], served, rings = _IDLE, False, 0
-        while not status[CLOSING] or served:
-            raw = bell.tobytes()
-            rung, closing = bell[0], status[CLOSING]
+        status, bell, steps, spin, serve = self._status, self._bell.word, self._steps, self._spin, self._serve_steps
+        calls, heard = self._parent.requests.calls, memoryview(bytearray(8)).cast("q")
+        calls_asked, calls_answered, me = calls.asked.data, calls.answered.data, self._worker
+        has_rung, rings = partial(operator.ne, bell, heard), 0
+        status[PHASE] = _IDLE
+        # One that is closed before its first request was still building, and does not begin.
+        while self._served or not status[CLOSING]:
+            heard[0] = rung = bell[0]
+            closing = status[CLOSING]
             order()
-            pending = steps.pending(rung) + calls.pending(rung)
-            if len(pending) > 1:
-                pending.sort()
-            for word, positions in pending:
-                status[REQUEST] = word
-                cells, serve = (calls, self._serve_calls) if word & OPERATION == _CALL else (steps, self._serve_steps)
-                serve(word, positions)
-                status[PHASE] = _IDLE
-                if not served:
-                    self._parent.send(Milestone.SERVED)
-                    served = True
-                if cells.answer(word, positions):
-                    self._parent.wake()
-            if closing and bell[0] == rung:
+            word, positions = steps.next_request(rung)
+            if calls_answered[me] != calls_asked[me] < word:
+                self._answer(self._calls, self._serve_calls, calls_asked[me], self._calls.all)
+                if positions:
+                    continue
+            elif positions:
+                self._answer(steps, serve, word, positions)
+                if positions is not steps.all or calls_answered[me] != calls_asked[me]:
+                    continue
+            if closing and not has_rung():
                 return
-            if spinner is None or not spinner.until_changed(bell.tobytes, raw):
+            if not spin(has_rung):
                 self._sleep(rung)
-            elif self._home_core is not None and not (rings := rings + 1) % _HOMING_INTERVAL:
+            elif not (rings := rings + 1) % _HOMING_INTERVAL and self._home_core is not None:
                 on_core(self._home_core, int)
+
+    def _answer(self, cells: OwnCells, serve: Serve, word: int, positions: Sequence[int]) -> None:
+        self._status[REQUEST] = word
+        serve(word, positions)
+        self._status[PHASE] = _IDLE
+        if not self._served:
+            self._parent.send(Milestone.SERVED)
+            self._served = True
+        if cells.answer(word, positions):
+            self._parent.wake()
+            self._woke_for = word
 
     def _sleep(self, rung: int) -> None:
         bell = self._bell
         sleep = partial(bell.sleep, rung, self._worker) if bell.has_futex else self._parent.listen
         bell.sleepers[self._worker] = 1
         fence()
+        if self._woke_for != self._status[REQUEST] and (self._steps.is_awaited() or self._calls.is_awaited()):
+            self._parent.wake()
         while bell.word[0] == rung and not self._status[CLOSING]:
             sleep() if self._home_core is None else on_core(self._home_core, sleep)
         bell.sleepers[self._worker] = 0

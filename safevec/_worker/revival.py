@@ -7,7 +7,6 @@ really ended when the worker died.
 from typing import Any
 
 from safevec._transport.messages import CRASH_MARKER
-from safevec._transport.table import Origin
 from safevec._worker.drivers import Beginning, Driver
 from safevec._worker.rows import Info, Outcome, Row
 
@@ -26,7 +25,7 @@ class Revived:
     def step(self, action: Any, slot: int) -> list[Outcome] | None:
         """The action was meant for the old episode, and is dropped."""
         for row, outcome in zip(self._driver.rows, self.last_step or (), strict=True):
-            row.write(slot, *outcome, Origin.STEP)
+            row.write_step(slot, outcome)
         return self.last_step
 
     def begin(self) -> Beginning:
@@ -56,6 +55,6 @@ def invented_last_step(row: Row, good_slot: int, reward: float) -> Outcome:
 
 def keys_so_far(row: Row, good_slot: int) -> Info:
     """Learners read keys from every last step, some of which only a last step has."""
-    info = {**row.final_info(), **(row.info(good_slot) if row.origin(good_slot) is Origin.STEP else {})}
+    info = {**row.final_info(), **(row.info(good_slot) if row.is_from_step(good_slot) else {})}
     info.pop(CRASH_MARKER, None)
     return info

@@ -1,6 +1,6 @@
 """A worker's own rows of the shared table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -8,10 +8,9 @@ import numpy as np
 
 from safevec._transport.codec import UnreadableError, decode
 from safevec._transport.records import EMPTY, RecordWriter
-from safevec._transport.table import PICKLED_ACTION, Origin, Table
+from safevec._transport.table import FROM_RESET, PICKLED_ACTION, TERMINATED, TRUNCATED, WRITTEN, Table
 from safevec._worker.returns import Conformer
 
-_STEP, _RESET = int(Origin.STEP), int(Origin.RESET)
 Info = dict[str, Any]
 
 
@@ -24,6 +23,9 @@ class Outcome(NamedTuple):
     truncated: bool
     info: Info
 
+    def flags(self) -> int:
+        return WRITTEN | (TERMINATED if self.terminated else 0) | (TRUNCATED if self.truncated else 0)
+
 
 class Row:
     """One row, in both slots."""
@@ -34,33 +36,34 @@ class Row:
         self._places = (row, table.rows + row)
         # A store through a memoryview takes a fraction of the time of one through numpy.
         self._rewards: Any = table.rewards.data
-        self._terminated: Any = table.terminated.data
-        self._truncated: Any = table.truncated.data
-        self._origins, self._digests = table.origins.data, writer.digests
+        self._flags, self._digests = table.flags.data, writer.digests
         self._info_name = f"environment {self._env}: info"
+        self._observation_name = f"environment {self._env}: observation"
         # An observation that is just what its space says needs no further look. Discrete ones are mostly plain ints.
-        column = self._column = table.observations[0] if self._layout.plain else np.empty(0)
+        column = table.observations[0] if self._layout.plain else np.empty(3 * table.rows)
         self._shape, self._dtype = column.shape[1:] if self._layout.plain else None, column.dtype
         self._scalars = (int, np.int64) if self._shape == () and self._dtype == np.int64 else ()
+        self._targets = [column[place, ...] for place in range(row, 3 * table.rows, table.rows)]
 
-    def write(
-        self, slot: int, observation: Any, reward: float, terminated: bool, truncated: bool, info: Info, origin: int
-    ) -> None:
-        place, kind = self._places[slot], type(observation)
-        if (kind is np.ndarray and observation.shape == self._shape and observation.dtype == self._dtype) or (
-            kind in self._scalars
+    def write(self, slot: int, observation: Any, reward: float, flags: int, info: Info) -> None:
+        place = self._places[slot]
+        if (
+            observation.shape == self._shape and observation.dtype == self._dtype
+            if type(observation) is np.ndarray
+            else type(observation) in self._scalars
         ):
-            self._column[place] = observation
+            self._targets[slot][...] = observation
         else:
             self._write_leaves(place, observation)
         self._rewards[place] = reward
-        self._terminated[place] = terminated
-        self._truncated[place] = truncated
-        self._origins[place] = origin
+        self._flags[place] = flags
         if info:
             self._writer.write(place, info, self._info_name)
         else:
             self._digests[place] = EMPTY
+
+    def write_step(self, slot: int, outcome: Outcome) -> None:
+        self.write(slot, outcome.observation, outcome.reward, outcome.flags(), outcome.info)
 
     def _write_leaves(self, place: int, observation: Any) -> None:
         parts = self._conformer.leaves(observation, self._env)
@@ -68,29 +71,37 @@ class Row:
             if column is not None:
                 column[place], parts[leaf] = parts[leaf], None
         if not self._layout.fixed:
-            self._writer.write(self._table.leaves_at + place, dict(enumerate(parts)), self._observation_name())
+            self._writer.write(self._table.leaves_at + place, dict(enumerate(parts)), self._observation_name)
+
+    # These have no second slot, so a death in mid-write must leave them empty.
 
     def write_final_info(self, info: Info) -> None:
-        self._write_final(self._table.final_infos_at + self._row, info, self._info_name)
+        box = self._table.final_infos_at + self._row
+        self._digests[box] = EMPTY
+        if info:
+            self._writer.write(box, info, self._info_name)
 
     def write_final_observation(self, observation: Any) -> None:
         """As the environment returned it, whatever its space says."""
         box = self._table.final_observations_at + self._row
-        self._write_final(box, {"final_obs": observation}, self._observation_name())
+        self._digests[box] = EMPTY
+        if (
+            type(observation) is np.ndarray
+            and observation.dtype == self._dtype
+            and observation.shape == self._shape != ()
+        ):
+            self._targets[2][...] = observation
+        else:
+            self._writer.write(box, {"final_obs": observation}, self._observation_name)
 
-    def _write_final(self, box: int, record: Info, name: str) -> None:
-        self._digests[box] = EMPTY  # it has no second slot, so a death in mid-write must leave it empty
-        if record:
-            self._writer.write(box, record, name)
+    def was_written(self, slot: int) -> bool:
+        return bool(self._flags[self._places[slot]])
 
-    def _observation_name(self) -> str:
-        return f"environment {self._env}: observation"
-
-    def origin(self, slot: int) -> Origin:
-        return Origin(self._origins[self._places[slot]])
+    def is_from_step(self, slot: int) -> bool:
+        return self._flags[self._places[slot]] & (WRITTEN | FROM_RESET) == WRITTEN
 
     def is_done(self, slot: int) -> bool:
-        return self._terminated[self._places[slot]] or self._truncated[self._places[slot]]
+        return bool(self._flags[self._places[slot]] & (TERMINATED | TRUNCATED))
 
     def info(self, slot: int) -> Info:
         return self._read_info(self._places[slot])
@@ -100,53 +111,49 @@ class Row:
 
     def read(self, slot: int) -> Outcome:
         place = self._places[slot]
-        pickled = {} if self._layout.fixed else self._read(self._table.leaves_at + place)
+        pickled = {} if self._layout.fixed else self._table.records.read(self._table.leaves_at + place, {})
         columns = enumerate(self._table.observations)
         parts = [pickled[leaf] if column is None else column[place].copy() for leaf, column in columns]
         return self._outcome(place, self._layout.join(parts), self.info(slot))
 
     def read_final(self, slot: int) -> Outcome:
         """The last step of the episode that ended in the request for ``slot``."""
-        observation = self._read(self._table.final_observations_at + self._row)["final_obs"]
-        return self._outcome(self._places[slot], observation, self.final_info())
+        return self._outcome(self._places[slot], self._table.final_observation(self._row), self.final_info())
 
     def _outcome(self, place: int, observation: Any, info: Info) -> Outcome:
-        return Outcome(observation, self._rewards[place], self._terminated[place], self._truncated[place], info)
-
-    def _read(self, box: int) -> dict[Any, Any]:
-        return self._table.records.read(np.array([box]))[0]
+        flags = self._flags[place]
+        return Outcome(observation, self._rewards[place], bool(flags & TERMINATED), bool(flags & TRUNCATED), info)
 
     def _read_info(self, box: int) -> Info:
         with suppress(UnreadableError):  # it names a class that only an earlier life knew
-            return self._read(box)
+            return self._table.records.read(box, {})
         return {}
 
 
-class ActionReader:
-    def __init__(self, table: Table, envs: range) -> None:
-        self._table, self._envs, self._layout = table, envs, table.plan.actions
-        self._types = table.action_types[envs.start : envs.stop].item
-        self._rows = slice(table.first_rows.item(envs.start), table.first_rows.item(envs.stop))
-        self._views: dict[bytes, list[Any]] = {}
+def action_reader(table: Table, envs: range) -> Callable[[Sequence[int]], Any]:
+    """From positions to their actions, with the types that were sent, in memory that an environment may keep."""
+    layout = table.plan.actions
+    leaves = [_ActionLeaf(table, leaf, envs).read for leaf in range(len(layout.leaves))]
+
+    def read_nested(positions: Sequence[int]) -> list[Any]:
+        columns = [read(positions) for read in leaves]
+        return [layout.join([column[row] for column in columns]) for row in range(len(positions))]
+
+    return read_nested if layout.nested else leaves[0]
+
+
+class _ActionLeaf:
+    def __init__(self, table: Table, leaf: int, envs: range) -> None:
+        self._table, self._leaf, self._envs = table, leaf, envs
+        self._types = table.action_types[leaf, envs.start : envs.stop].data
+        self._views: dict[int, Any] = {}
 
     def read(self, positions: Sequence[int]) -> Any:
-        """The action of each of these environments, with the type that was sent, in memory that it may keep."""
-        types = self._types(positions[0])
-        views = self._views.get(types) or self._views_of(types)
-        whole = len(positions) == len(self._envs)
-        columns: Any = [view if view is None else view.copy() if whole else view[list(positions)] for view in views]
-        if PICKLED_ACTION in types:
-            boxes = (self._table.requests_at + self._envs[position] for position in positions)
-            pickled = [decode(self._table.mailboxes.read(box))[0] for box in boxes]
-            columns = [[own[leaf] for own in pickled] if each is None else each for leaf, each in enumerate(columns)]
-        if not self._layout.nested:
-            return columns[0]
-        return [self._layout.join([column[row] for column in columns]) for row in range(len(positions))]
-
-    def _views_of(self, types: bytes) -> list[Any]:
-        views: list[Any] = [
-            None if code == PICKLED_ACTION[0] else self._table.action_view(leaf, np.dtype(chr(code)))
-            for leaf, code in enumerate(types)
-        ]
-        views = self._views[types] = [view if view is None else view[self._rows] for view in views]
-        return views
+        table, code = self._table, self._types[positions[0]]
+        if code == PICKLED_ACTION:
+            boxes = (table.request_box(self._leaf, self._envs[position]) for position in positions)
+            return [decode(table.mailboxes.read(box))[0] for box in boxes]
+        if code not in self._views:
+            view: Any = table.action_view(self._leaf, np.dtype(chr(code)))
+            self._views[code] = view[table.first_rows[self._envs.start] : table.first_rows[self._envs.stop]]
+        return self._views[code].copy() if type(positions) is range else self._views[code].take(positions, 0)

@@ -12,16 +12,16 @@ from safevec._transport.codec import decode
 from safevec._transport.messages import CRASH_MARKER, Autoreset, Build, Limit, Milestone, Phase, Stable, StepPlan
 from safevec._transport.records import RecordWriter
 from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, OPERATION, SLOT, Operation
-from safevec._transport.table import Origin, Table
+from safevec._transport.table import FROM_RESET, WRITTEN, Table
 from safevec._worker.drivers import Beginning, Driver, GymnasiumDriver
 from safevec._worker.environments import Environments
 from safevec._worker.parent import Leaving, Parent
 from safevec._worker.returns import Conformer
 from safevec._worker.revival import Revived, invented_last_step, keys_so_far, real_last_step
-from safevec._worker.rows import ActionReader, Outcome, Row
+from safevec._worker.rows import Outcome, Row, action_reader
 
 STABLE_STEPS = 10_000
-_STEP, _AUTORESET, _FROM_RESET = int(Phase.STEP), int(Phase.AUTORESET), int(Origin.RESET)
+_STEP, _AUTORESET = int(Phase.STEP), int(Phase.AUTORESET)
 
 
 class Stepper:
@@ -30,8 +30,11 @@ class Stepper:
         self._envs, self._identities = environments.indices, build.identities
         self._same_step = plan.autoreset is Autoreset.SAME_STEP
         self._next_step = plan.autoreset is Autoreset.NEXT_STEP
-        self._takes_turns = Limit.STEPPING in build.limits
-        self._operations = {Operation.STEP: self._step, Operation.RESET: self._reset, Operation.KEEP: self._keep}
+        operations = {Operation.STEP: self._step, Operation.RESET: self._reset, Operation.KEEP: self._keep}
+        self._operations = {
+            int(key): partial(self._in_turn, run) if Limit.STEPPING in build.limits else run
+            for key, run in operations.items()
+        }
         writer, conformer = (
             RecordWriter(table.records, parent.encoder.encode),
             Conformer(plan.table.observations, parent),
@@ -40,7 +43,7 @@ class Stepper:
         for index, env in zip(self._envs, environments.envs, strict=True):
             rows = [Row(table, row, writer, conformer) for row in range(*table.first_rows[index : index + 2])]
             self._drivers.append(GymnasiumDriver(env, index, rows))
-        self._actions = ActionReader(table, self._envs)
+        self._read_actions = action_reader(table, self._envs)
         self._ended, self._crashed = table.ended.data, table.crashed.data
         self._lent = np.frombuffer(table.file.map(table.loans_end), np.uint8) if table.loans else np.empty(0)
         # What the next step of each environment is: the driver's, a reset, or the end of a predecessor's episode.
@@ -50,19 +53,14 @@ class Stepper:
             self._revive(position, build.after_crash, plan.crash_reward if build.after_crash else 0.0)
         self._unstable = {position for position, identity in enumerate(build.identities) if identity.restarts}
         self._steps_until_stable = STABLE_STEPS * len(self._envs)
-        self._failed: set[int] = set()  # in this request
+        self._failed: dict[int, int] = {}  # by position, the latest request that did
         self._retiring = False
         # Until its reset, the learner may still read or render a finished episode.
         self._retires_at_reset = not self._same_step and len(self._envs) == 1
 
     def serve(self, word: int, positions: Sequence[int]) -> None:
-        operation = self._operations[word & OPERATION]  # type: ignore[index]
         try:
-            if self._takes_turns:
-                with self._parent.turn(Limit.STEPPING):
-                    operation(word, positions)
-            else:
-                operation(word, positions)
+            self._operations[word & OPERATION](word, positions)
         except BaseException as error:  # not one environment's: the actions cannot be unpickled, say
             self._fail(error, word, positions)
         if word & LOAN:
@@ -70,12 +68,15 @@ class Stepper:
         if word & FIRST_READY:
             self._table.arrivals[self._envs.start : self._envs.stop].put(positions, time.monotonic_ns())
 
+    def _in_turn(self, operation: Callable[..., None], word: int, positions: Sequence[int]) -> None:
+        with self._parent.turn(Limit.STEPPING):
+            operation(word, positions)
+
     def _fail(self, error: BaseException, word: int, positions: Sequence[int]) -> None:
         """After a bug, the answer repeats the last good result."""
         self._parent.report(error)
-        self._failed.update(positions)
         for position in positions:
-            env = self._envs[position]
+            env, self._failed[position] = self._envs[position], word
             self._ended[env] = 0
             if self._crashed[env] == word:
                 self._crashed[env] = 0
@@ -86,9 +87,7 @@ class Stepper:
     def _step(self, word: int, positions: Sequence[int]) -> None:
         status, steps, slot = self._status, self._next, word & SLOT
         status[PHASE] = _STEP
-        if self._failed:
-            self._failed.clear()
-        for position, action in zip(positions, self._actions.read(positions)):  # noqa: B905
+        for position, action in zip(positions, self._read_actions(positions)):  # noqa: B905
             status[POSITION] = position
             try:
                 if (last_step := steps[position](action, slot)) is not None:
@@ -147,8 +146,8 @@ class Stepper:
         """``last_step`` is that of the episode before, if it ended in this same step."""
         driver = self._drivers[position]
         for place, (observation, info) in enumerate(beginning):
-            reward, terminated, truncated = last_step[place][1:4] if last_step else (0.0, False, False)
-            driver.rows[place].write(slot, observation, reward, terminated, truncated, info, _FROM_RESET)
+            reward, flags = (last_step[place].reward, last_step[place].flags()) if last_step else (0.0, WRITTEN)
+            driver.rows[place].write(slot, observation, reward, flags | FROM_RESET, info)
         self._next[position] = driver.step
         self.revived.pop(position, None)
 
@@ -171,14 +170,14 @@ class Stepper:
 
     def _reset_one(self, position: int, word: int) -> None:
         env, driver, good_slot = self._envs[position], self._drivers[position], 1 - (word & SLOT)
-        (arguments,) = decode(self._table.mailboxes.read(self._table.requests_at + env))
+        (arguments,) = decode(self._table.mailboxes.read(self._table.request_box(0, env)))
         if arguments["seed"] is not None and word != self._identities[position].crashed_reset:
             self._environments.note_seed(position, arguments["seed"])
         elif position in self.revived:
             arguments["seed"] = self.revived[position].seed
         beginning = driver.reset(**arguments)
         for row in driver.rows:
-            if row.origin(good_slot) is Origin.STEP and not row.is_done(good_slot) and row.info(good_slot):
+            if row.is_from_step(good_slot) and not row.is_done(good_slot) and row.info(good_slot):
                 row.write_final_info(keys_so_far(row, good_slot))  # for a crash before the next step
         self._begin_episode(position, word & SLOT, beginning)
         self._crashed[env] = 0
@@ -207,11 +206,11 @@ class Stepper:
             self._environments.save_statistics(position)
             rows = self._drivers[position].rows
             saved = self._ended[self._envs[position]] == word and self._same_step
-            if not saved and position not in self._failed and rows[0].origin(slot) is Origin.STEP:
+            if not saved and self._failed.get(position) != word and rows[0].is_from_step(slot):
                 outcomes = [row.read(slot) for row in rows]
                 last_step = [each._replace(truncated=each.truncated or not each.terminated) for each in outcomes]
                 for row, outcome in zip(rows, last_step, strict=True):
-                    row.write(slot, *outcome, Origin.STEP)
+                    row.write_step(slot, outcome)
                 self._save_last_step(position, word, last_step)
 
     def _retire(self) -> NoReturn:
@@ -222,7 +221,7 @@ class Stepper:
         env, driver, counters = self._envs[position], self._drivers[position], self._parent.requests.steps
         asked, answered = counters.asked.item(env), counters.answered.item(env)
         good_slot, rows = answered & SLOT, driver.rows
-        ever_reset = rows[0].origin(good_slot) is not Origin.NOTHING
+        ever_reset = rows[0].was_written(good_slot)
         last_step: list[Outcome] | None = None
         if self._ended[env] == asked != answered:
             last_step = [real_last_step(row, asked & SLOT, crashed) for row in rows]
