@@ -63,7 +63,7 @@ class InfoBatcher:
         for key, column in columns.items():
             if key == "final_obs":
                 self._add_each(infos, key, column, positions, boxes)
-            elif type(column) is not Column:
+            elif not isinstance(column, Column):
                 self._add_columns(infos.setdefault(key, {}), column, positions, boxes)
             elif key in infos or column.kind is np.bool_:  # Gymnasium has a rule of its own for those
                 self._add_to_existing(infos, key, column, positions, boxes)

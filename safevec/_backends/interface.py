@@ -1,6 +1,6 @@
 """What the supervisor needs of a back end, wherever its workers run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -86,8 +86,9 @@ class Backend(Protocol):
 
     def open_table(self, plan: TablePlan) -> Table: ...
 
-    def ring(self, workers: int) -> None:
-        """Publish all that was asked. ``workers`` has the bits of those that must wake."""
+    @property
+    def ring(self) -> Callable[[int, int], None]:
+        """``ring(word, workers)`` publishes what was asked up to ``word``, and wakes the workers with those bits."""
 
     def wait(self, seconds: float) -> Events:
         """Until a message, a death, a signal, or the answers that an alarm was set for. Signals must be held."""

@@ -83,7 +83,7 @@ class LocalLink:
     def ask_to_close(self) -> None:
         self._process.status.words[status.CLOSING] = 1
         self.send(_CLOSE)
-        self._backend.ring(EVERYONE if self.worker is None else bit_of(self.worker))
+        self._backend.ring(0, EVERYONE if self.worker is None else bit_of(self.worker))
 
     def abort(self) -> None:
         self._process.abort()
@@ -104,7 +104,8 @@ class LocalBackend:
 
     def __init__(self, surroundings: Surroundings, placement: Placement) -> None:
         self._files = SharedFile.create("requests"), SharedFile.create("buffers")
-        self.requests = Requests(self._files[0], placement.groups[-1].stop, len(placement.groups))
+        self.requests = Requests(self._files[0], placement.groups[-1].stop, len(placement.groups), self._knock)
+        self.ring = self.requests.bell.ring
         self.readiness = Readiness()
         self._table: Table | None = None
         self._surroundings, self._placement = surroundings, placement
@@ -127,12 +128,8 @@ class LocalBackend:
         self._table = Table(self._files[1], plan)
         return self._table
 
-    def ring(self, workers: int) -> None:
+    def _knock(self, workers: int) -> None:
         bell = self.requests.bell
-        if not bell.advance(self.requests.new_word()):
-            return
-        if bell.has_futex:
-            return bell.wake(workers)
         with signals_held():
             for link in self._links.values():
                 if link.worker is not None and bell.sleepers[link.worker] and workers & bit_of(link.worker):

@@ -213,7 +213,7 @@ class RayBackend:
 
     # Talking
 
-    def ring(self, workers: int) -> None:
+    def ring(self, word: int, workers: int) -> None:
         with signals_held():
             self._send()
 

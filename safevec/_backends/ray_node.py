@@ -14,6 +14,7 @@ from safevec._backends.interface import Death, Events, Link, Placement, Progress
 from safevec._backends.local import LocalBackend, LocalLink
 from safevec._backends.mirror import Inputs, Message, Mirror, Outputs
 from safevec._system.bell import bit_of
+from safevec._system.ordering import fence
 from safevec._system.shared_file import Bytes
 from safevec._system.spawn import Surroundings
 from safevec._transport.requests import CANCELLED, FIRST_READY, JOB, Counters
@@ -101,6 +102,7 @@ class _Owned:
     def collect(self) -> np.ndarray:
         (cells,) = (self.due() & (self.counters.asked == self.counters.answered)).nonzero()
         self.counters.collected[cells] = self.counters.asked[cells]
+        fence()  # results are read after their answer
         return cells
 
 
@@ -193,9 +195,8 @@ class NodeAgent:
             waking |= bit_of(call.worker)
         self._steps.drop_others()
         self._calls.drop_others()
-        requests.bell.advance(orders.bell)
-        if waking:
-            self._backend.ring(waking)
+        if waking or any(isinstance(command, Assign) for command in orders.commands):
+            self._backend.ring(orders.bell, waking)
         return failed
 
     def _assign(self, command: Assign) -> None:

@@ -279,7 +279,7 @@ class Lives:
                 self._reporter.close(worker.index)
         self._reporter.publish_overdue()
         if busy:  # an exception may have come between a request and its ring
-            self._backend.ring(sum({bit_of(worker.index) for worker in busy}))
+            self._backend.ring(self._backend.requests.new_word(), sum({bit_of(worker.index) for worker in busy}))
         if all(worker.state is State.READY for worker in self.workers):
             self.stock_spares()  # not sooner: they would compete with workers that are starting
 

@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,7 +21,7 @@ from safevec._supervisor.lives import Lives, OnEnd
 from safevec._supervisor.states import Event, State
 from safevec._system.host import usable_cores
 from safevec._system.interrupts import ending_on_interrupt, signals_held
-from safevec._system.ordering import order
+from safevec._system.ordering import WEAK_ORDER, fence
 from safevec._transport.messages import Description, Limit
 from safevec._transport.requests import ATTENTION, Counters
 from safevec._transport.spin import Spinner
@@ -114,30 +115,21 @@ class Supervisor:
 
     # Waiting. Crashes, hangs and restarts are no other path: they are what ``attend`` finds once the spin has run out.
 
-    def wait(self, counters: Counters, deadline: float = math.inf) -> bool:
-        """Until every cell is answered. False if the deadline came first."""
-        if not self._spin(counters.all_answered):
-            while not counters.all_answered():
+    def wait(self, counters: Counters, deadline: float = math.inf, at_most: int = 0, briefly: bool = False) -> bool:
+        """Until no more than ``at_most`` cells are unanswered.
+
+        False if the deadline came first or, with ``briefly``, if anything else happened first.
+        """
+        done = partial(counters.at_most_unanswered, at_most) if at_most else counters.all_answered
+        if not self._spin(done):
+            while not done():
                 left = deadline - monotonic()
-                self.attend(left, counters)
-                if left <= 0 and not counters.all_answered():
+                self.attend(left, counters, at_most)
+                if (briefly or left <= 0) and not done():
                     return False
-        return self._answered()
-
-    def wait_briefly(self, counters: Counters, at_most: int) -> bool:
-        """Until no more than ``at_most`` cells are unanswered, which gives True, or until anything else happens."""
-
-        def enough() -> bool:
-            return counters.unanswered() <= at_most
-
-        if not self._spin(enough) and not enough():
-            self.attend(math.inf, counters, at_most)
-            return enough() and self._answered()
-        return self._answered()
-
-    def _answered(self) -> bool:
-        """Whatever a worker said before it answered is heard before its answer is used."""
-        order()
+        if WEAK_ORDER:  # results are read after their answer
+            fence()
+        # Whatever a worker said before it answered is heard before its answer is used.
         if self.requests.words[ATTENTION] or monotonic() >= self._next_check:
             self.attend(0)
         return True

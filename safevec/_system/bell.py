@@ -6,9 +6,10 @@ writes to that.
 
 import ctypes
 import os
+from collections.abc import Callable
 
 from safevec._system.host import portable
-from safevec._system.ordering import order
+from safevec._system.ordering import WEAK_ORDER, fence
 
 EVERYONE = 2**32 - 1
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}  # all little-endian
@@ -22,7 +23,10 @@ def bit_of(worker: int) -> int:
 
 
 class Bell:
-    def __init__(self, memory: memoryview) -> None:
+    """``knock(workers)`` wakes them where there is no futex."""
+
+    def __init__(self, memory: memoryview, knock: Callable[[int], object] = int) -> None:
+        self._knock = knock
         self.word = memory[:8].cast("q")
         self.sleepers = memory[_SLEEPERS_AT:]  # a byte for each worker
         self._nobody = bytes(len(self.sleepers))
@@ -37,19 +41,24 @@ class Bell:
     def size(workers: int) -> int:
         return _SLEEPERS_AT + workers
 
-    def advance(self, value: int) -> bool:
-        """Raise the word to at least ``value``, which spinning workers see. True if some worker sleeps."""
+    def ring(self, value: int, workers: int) -> None:
+        """Raise the word to at least ``value``, which spinning workers see, and wake ``workers`` if any sleeps."""
         word = self.word
-        order()
+        if WEAK_ORDER:
+            fence()
         word[0] = value if value > word[0] else word[0] + 1
-        order()
+        if WEAK_ORDER:
+            fence()
         # On x86 this look may pass the store by some nanoseconds, and miss a worker that is just lying down. The kernel
         # reads the word again a whole system call later, and the supervisor rings again at each of its checks.
-        return self.sleepers.tobytes() != self._nobody
+        if self.sleepers.tobytes() != self._nobody:
+            self.wake(workers)
 
     def wake(self, workers: int) -> None:
         if self.has_futex:
             self._syscall(self._call, self._address, _WAKE_BITSET, 2**31 - 1, 0, 0, workers)
+        else:
+            self._knock(workers)
 
     def sleep(self, seen: int, worker: int) -> None:
         """Until a wake or a signal. The kernel returns at once if the word's low half is no longer that of ``seen``."""

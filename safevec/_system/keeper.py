@@ -124,8 +124,8 @@ class _Keeper:
 
     def _ask_to_close(self) -> None:
         self._words[status.CLOSING] = 1
-        self._bell.advance(0)
-        self._bell.wake(EVERYONE)
+        self._bell.ring(0, 0)
+        self._bell.wake(EVERYONE)  # we have not mapped the list of sleepers
         self._hang_up()
 
     def _forward(self, numbers: bytes) -> None:

@@ -6,7 +6,6 @@ earlier release, so the two in that order do.
 """
 
 import threading
-from collections.abc import Callable
 
 from safevec._system.host import orders_stores
 
@@ -21,5 +20,5 @@ def fence() -> None:
         pass
 
 
-order: Callable[[], object] = int if orders_stores() else fence
-"""Keeps stores before later stores, and loads before later loads. x86 does that unasked."""
+WEAK_ORDER = not orders_stores()
+"""Whether it takes a fence to keep stores before later stores, and loads before later loads. x86 does that unasked."""

@@ -15,7 +15,7 @@ from safevec._supervisor.blueprint import Factory
 from safevec._supervisor.states import SECONDS, State
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.bell import EVERYONE, bit_of
-from safevec._system.ordering import order
+from safevec._system.ordering import WEAK_ORDER, fence
 from safevec._system.shared_file import Bytes
 from safevec._transport.codec import UnreadableError, decode_reply
 from safevec._transport.messages import Phase, Task
@@ -55,7 +55,7 @@ class TaskPool:
             while len(run.results) < len(tasks):
                 self._hand_out(run)
                 if run.handfuls:
-                    self.supervisor.wait_briefly(self._counters, len(run.handfuls) - 1)
+                    self.supervisor.wait(self._counters, at_most=len(run.handfuls) - 1, briefly=True)
                 else:
                     self.supervisor.attend(math.inf)
                 for worker in list(run.handfuls):
@@ -74,7 +74,7 @@ class TaskPool:
 
     def _cancel(self) -> None:
         self._requests.words[CANCELLED] = self._requests.new_word()
-        self.supervisor.backend.ring(EVERYONE)
+        self.supervisor.backend.ring(self._requests.new_word(), EVERYONE)
 
     def _settle(self) -> None:
         """Let the tasks of an abandoned call stop."""
@@ -105,7 +105,7 @@ class TaskPool:
             if self._run is not run:
                 raise overtaken()
             self._counters.asked[worker] = word
-            self.supervisor.backend.ring(bit_of(worker))
+            self.supervisor.backend.ring(word, bit_of(worker))
 
     def _collect(self, run: _Run, worker: int) -> None:
         tasks, sent_at = run.handfuls.pop(worker)
@@ -121,7 +121,8 @@ class TaskPool:
 
     def _keep_results(self, run: _Run, worker: int, tasks: list[Task]) -> list[Task]:
         """Gives the tasks that have none."""
-        order()
+        if WEAK_ORDER:
+            fence()
         run.results.update(decode_reply(self._requests.mailboxes.read(self._requests.reply_box(worker)), worker))
         return [task for task in tasks if task.number not in run.results]
 

@@ -11,19 +11,20 @@ A request is in flight while ``asked != answered``, and nothing else remembers t
 exception or a death between any two lines leaves counters that are true. They belong to no process: a dead worker's
 successor finds the same word unanswered, and answers it. The trainer asks again only after the answer.
 
-A worker serves only words below the bell's, so it never sees half of a request for several environments.
+A worker serves only words up to the bell's, so it never sees half of a request for several environments. A word that
+was asked of every environment is itself what the bell is rung with, which spares the workers a search.
 """
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import partial
 
 import numpy as np
 
 from safevec._system.bell import Bell
-from safevec._system.ordering import fence, order
+from safevec._system.ordering import fence
 from safevec._system.shared_file import Bytes, SharedFile
 from safevec._transport.mailboxes import Mailboxes
 from safevec._transport.memory import map_arrays, release
@@ -57,65 +58,36 @@ class Counters:
     def __init__(self, asked: np.ndarray, answered: np.ndarray, alarm: np.ndarray) -> None:
         self.asked, self.answered, self.collected = asked, answered, np.zeros_like(asked)
         self.alarm = alarm.data  # one more than the number of unanswered cells at which the trainer wants waking
-        # No Python runs in these, which matters in a spin.
+        # A memoryview is several times quicker than numpy at one number, or at all of a few.
+        self.asked_words, self.collected_words = asked.data, self.collected.data
         self.all_answered: Callable[[], bool] = partial(operator.eq, asked.data, answered.data)
         self.all_collected: Callable[[], bool] = partial(operator.eq, asked.data, self.collected.data)
 
     def unanswered(self) -> int:
-        count = 0 if self.all_answered() else int(np.count_nonzero(self.asked != self.answered))
-        order()  # results are read after their answer
-        return count
+        return int(np.count_nonzero(self.asked != self.answered))
+
+    def at_most_unanswered(self, count: int) -> bool:
+        return self.all_answered() or (count > 0 and self.unanswered() <= count)
 
     def set_alarm(self, at_most: int) -> bool:
         """Before the trainer sleeps. False if no more than ``at_most`` cells are unanswered already."""
         self.alarm[0] = at_most + 1
         fence()
-        return self.unanswered() > at_most
+        return not self.at_most_unanswered(at_most)
+
+    def alarm_is_due(self) -> bool:
+        """Whether the trainer sleeps, though it has all that it waits for."""
+        alarm = self.alarm[0]
+        return alarm > 0 and self.at_most_unanswered(alarm - 1)
 
     def clear_alarm(self) -> None:
         self.alarm[0] = 0
 
 
-class OwnCells:
-    """A worker's side of the counters. A *position* counts from its first cell."""
-
-    def __init__(self, counters: Counters, cells: range) -> None:
-        self._counters, self._alarm, self._count, self.all = counters, counters.alarm, len(cells), range(len(cells))
-        self._asked = counters.asked[cells.start : cells.stop].data
-        self._answered = counters.answered[cells.start : cells.stop].data
-
-    def next_request(self, bell: int) -> tuple[int, Sequence[int]]:
-        """The oldest unanswered word, and the positions that it was asked of. With none, the word is ``bell``."""
-        asked, answered = self._asked.tolist(), self._answered.tolist()
-        word = asked[0]
-        if asked.count(word) == self._count and word < bell and word not in answered:
-            return word, self.all
-        word = min(itertools.compress(asked, map(operator.ne, asked, answered)), default=bell)
-        if word >= bell:
-            return bell, ()
-        return word, [position for position in self.all if asked[position] == word != answered[position]]
-
-    def answer(self, word: int, positions: Sequence[int]) -> bool:
-        """True if the trainer needs waking."""
-        order()
-        if positions is self.all:
-            self._answered[:] = self._asked
-        else:
-            for position in positions:
-                self._answered[position] = word
-        order()  # on x86 that is no fence, so the worker looks again before it sleeps
-        return self._alarm[0] and self.is_awaited()  # type: ignore[return-value]
-
-    def is_awaited(self) -> bool:
-        """Whether the trainer sleeps, though it has all that it waits for."""
-        alarm = self._alarm[0]
-        return self._counters.all_answered() if alarm == 1 else alarm > 1 and self._counters.unanswered() < alarm
-
-
 class Requests:
     """The bell, the counters, and the messages that go beside them. Every process maps the same."""
 
-    def __init__(self, file: SharedFile, envs: int, workers: int) -> None:
+    def __init__(self, file: SharedFile, envs: int, workers: int, knock: Callable[[int], object] = int) -> None:
         boxes = 2 * workers + 1  # a call and a reply for each worker, and the pool's job
         cells = {"steps": envs, "calls": workers}
         arrays, end = map_arrays(
@@ -129,7 +101,7 @@ class Requests:
                 "heads": ((boxes, _HEAD_BYTES), np.uint8),
             },
         )
-        self.bell, self.words = Bell(arrays["bell"].data), arrays["words"].data
+        self.bell, self.words = Bell(arrays["bell"].data, knock), arrays["words"].data
         self.steps, self.calls = (Counters(*(arrays[name, part] for part in range(3))) for name in cells)
         self.mailboxes = Mailboxes(file, arrays["sizes"], arrays["heads"], end)
         self.job_box = 2 * workers

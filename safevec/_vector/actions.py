@@ -12,6 +12,8 @@ from safevec._transport.codec import encode_each
 from safevec._transport.layout import Leaf
 from safevec._transport.table import PICKLED_ACTION, Table
 
+_NO_VIEW = np.empty(0, [("none", bool)])
+
 
 class ActionWriter:
     """``write(actions, rows, count)``, where ``rows`` is an array, or ``...`` for all."""
@@ -29,30 +31,29 @@ class _ActionLeaf:
     def __init__(self, table: Table, number: int) -> None:
         self._table, self._number, self._leaf = table, number, table.plan.actions.leaves[number]
         self._shape = self._leaf.shape or ()
-        self._view: Any = None  # as the dtype that every environment's type says, if they all say the same
+        self._view = _NO_VIEW  # as the dtype that every environment's type says, if they all say the same
 
     def write(self, column: Any, rows: Any, count: int) -> None:
         view = self._view
-        fits = view is not None and type(column) is np.ndarray and column.dtype == view.dtype
-        if not (fits and column.shape == (count, *self._shape)):
-            column, view = self._adapt(column, rows, count)
-        if view is not None:
+        if type(column) is np.ndarray and column.dtype == view.dtype and column.shape == (count, *self._shape):
             view[rows] = column
+        else:
+            self._write_new_type(column, rows, count)
 
-    def _adapt(self, column: Any, rows: Any, count: int) -> tuple[Any, np.ndarray | None]:
+    def _write_new_type(self, column: Any, rows: Any, count: int) -> None:
         """Say what type these environments' actions have. Those that no array can hold as they are, are pickled."""
         table, envs = self._table, self._table.owners[rows]
         column, types = _checked_column(self._leaf, column, count, envs), table.action_types[self._number]
         fits = type(column) is np.ndarray and column.shape[1:] == self._leaf.shape
-        view, self._view = table.action_view(self._number, column.dtype) if fits else None, None
+        view, self._view = table.action_view(self._number, column.dtype) if fits else None, _NO_VIEW
         if view is None:
             types[envs] = PICKLED_ACTION
             for env, message in zip(envs.tolist(), encode_each(column, "step"), strict=True):
                 table.mailboxes.write(table.request_box(self._number, env), [message])
         else:
+            view[rows] = column
             types[envs] = code = ord(column.dtype.char)
-            self._view = view if types.tobytes().count(code) == len(types) else None
-        return column, view
+            self._view = view if types.tobytes().count(code) == len(types) else _NO_VIEW
 
 
 def require_count(actions: Any, count: int, name: str = "actions") -> None:

@@ -77,7 +77,7 @@ class Batch:
         """The records in ``boxes``, sorted by form."""
         digests = self.records.digests[boxes]
         raw = digests.tobytes()
-        groups = []
+        groups: list[Group] = []
         for digest in (None,) if raw[8:] == raw[:-8] else dict.fromkeys(digests.tolist()):
             own = ... if digest is None else (digests == digest).nonzero()[0]
             group = Group(positions[own], boxes[own], self.records.columns(boxes[own].item(0)))

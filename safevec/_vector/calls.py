@@ -5,6 +5,8 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.bell import bit_of
 from safevec._transport.codec import decode_reply, encode_each
@@ -19,7 +21,7 @@ class _Mail(NamedTuple):
     """One call, ready to be posted."""
 
     messages: dict[int, bytes]  # by worker
-    workers: list[int]
+    workers: np.ndarray
     bits: int
     order: list[int]  # where each value that the caller expects lies among all that the workers send
 
@@ -27,7 +29,7 @@ class _Mail(NamedTuple):
 class Calls(Requester):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__(supervisor, supervisor.requests.calls, supervisor.call_bugs)
-        self._groups, self._mail = supervisor.groups, _Mail({}, [], 0, [])
+        self._groups, self._mail = supervisor.groups, _prepare([], [])
         worker_of = [worker for worker, envs in enumerate(self._groups) for _ in envs]
         self._prepare = functools.partial(_prepare, worker_of)
         # MaskablePPO makes the same call before every step.
@@ -46,21 +48,19 @@ class Calls(Requester):
         return self._begin(self._ask, self._prepare([CallOf((env,), call) for env, call in enumerate(calls)]))
 
     def _ask(self, ticket: int, mail: _Mail) -> None:
-        put_call, asked = self._supervisor.requests.put_call, self._counters.asked.data
+        put_call = self._supervisor.requests.put_call
         for worker, message in mail.messages.items():
             put_call(worker, (message,))
         if self.current != ticket:
             raise overtaken()
-        self._mail, word = mail, ticket | _CALL
-        for worker in mail.workers:
-            asked[worker] = word
-        self._supervisor.backend.ring(mail.bits)
+        self._mail, self._counters.asked[mail.workers] = mail, ticket | _CALL
+        self._supervisor.backend.ring(ticket | _CALL, mail.bits)
 
     def collect(self, ticket: int, container: Callable[[Any], Any] = list) -> Any:
         """The value of each environment, once the call is finished."""
         requests, mail, values = self._supervisor.requests, self._mail, []
         try:
-            for worker in mail.workers:
+            for worker in mail.messages:
                 reply = requests.mailboxes.read(requests.reply_box(worker))
                 values += decode_reply(reply, self._groups[worker].start)[0]
             result = container(map(values.__getitem__, mail.order))
@@ -89,5 +89,8 @@ def _prepare(worker_of: list[int], calls: list[CallOf]) -> _Mail:
     arriving = sorted(range(len(wanted)), key=wanted.__getitem__)
     messages = {worker: pickle.dumps(entries[worker], 5) for worker in workers}
     return _Mail(
-        messages, workers, sum(set(map(bit_of, workers))), sorted(range(len(wanted)), key=arriving.__getitem__)
+        messages,
+        np.array(workers, int),
+        sum(set(map(bit_of, workers))),
+        sorted(range(len(wanted)), key=arriving.__getitem__),
     )

@@ -6,6 +6,8 @@ successor answers the same request, with the step that shows the crash.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from safevec._options import whole_number
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.bell import EVERYONE, bit_of
 from safevec._system.interrupts import signals_held
-from safevec._system.ordering import order
+from safevec._system.ordering import WEAK_ORDER, fence
 from safevec._transport.codec import encode_each
 from safevec._transport.memory import release
 from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, SLOT, Operation
@@ -35,7 +37,8 @@ class Steps(Requester):
         self.all_reset = False
         self._table, self._stack, self._first_seed = table, stack, seed
         self._actions, self._loans, self._ring = ActionWriter(table), Loans(table), supervisor.backend.ring
-        self._lends = bool(table.loans)
+        self._lends, self._row_count, self._write_actions = bool(table.loans), table.rows, self._actions.write
+        self.begin_step: Callable[[Any], int] = partial(self._begin, self._ask_step)
         self._envs = np.arange(len(table.plan.rows))
         self._bits = np.repeat(list(map(bit_of, range(len(supervisor.groups)))), list(map(len, supervisor.groups)))
         self._whole = [Batch.of_slot(table, slot, stack, copy) for slot in (0, 1)]
@@ -61,7 +64,7 @@ class Steps(Requester):
     def _is_free(self) -> bool:
         """Nothing is in flight, and all last results lie in the same slot, so that the next ones are one block."""
         counters = self._counters
-        asked = counters.asked.tobytes()
+        asked = counters.asked_words.tobytes()
         return counters.all_answered() and (asked[8:] == asked[:-8] or not np.ptp(counters.asked & SLOT))
 
     def _become_free(self, deadline: float = math.inf) -> bool:
@@ -70,17 +73,14 @@ class Steps(Requester):
                 return True
             (behind,) = (self._counters.asked & SLOT).nonzero()
             self._counters.asked[behind] = self._new_word() | _KEEP
-            self._ring(EVERYONE)
+            self._ring(self._new_word(), EVERYONE)
         return False
 
-    def begin_step(self, actions: Any) -> int:
-        """``actions`` are those of all rows: for a nested space, a list of each leaf's."""
-        return self._begin(self._ask_step, actions)
-
     def _ask_step(self, ticket: int, actions: Any) -> None:
-        self._actions.write(actions, ..., self._table.rows)
+        """``actions`` are those of all rows: for a nested space, a list of each leaf's."""
+        self._write_actions(actions, ..., self._row_count)
         if self._counters.all_collected():
-            self._ask_all(ticket, _STEP)
+            self._ask_all(ticket)
         else:  # a crash that an abandoned step never showed is shown by this one, which drops that action
             self._ask_all(ticket, np.where(self._table.crashed > self._counters.collected, _KEEP, _STEP))
 
@@ -106,14 +106,19 @@ class Steps(Requester):
             if own["seed"] is not None:
                 self._supervisor.history.note_seed(env, own["seed"])
 
-    def _ask_all(self, ticket: int, operations: Any) -> None:
-        asked = self._counters.asked
-        word = self._new_word() | ~asked.item(0) & SLOT | (self._lends and self._loans.free() << LOAN_SHIFT)
+    def _ask_all(self, ticket: int, operations: np.ndarray | None = None) -> None:
+        """Without ``operations``, each environment takes a step."""
+        counters = self._counters
+        word = self._new_word() | ~counters.asked_words[0] & SLOT | (self._lends and self._loans.free() << LOAN_SHIFT)
         if self.current != ticket:
             raise overtaken()
         self._word = word
-        asked[...] = word | operations
-        self._ring(EVERYONE)
+        if operations is None:
+            counters.asked.fill(word)
+            self._ring(word, EVERYONE)
+        else:
+            counters.asked[:] = word | operations
+            self._ring(self._new_word(), EVERYONE)
 
     def results(self) -> tuple[Any, Batch]:
         """The observations, and the rest, of the finished request."""
@@ -131,7 +136,7 @@ class Steps(Requester):
     def collect_step(self, ticket: int) -> None:
         if self.current != ticket:
             raise overtaken()
-        self._counters.collected[...], self.current = self._counters.asked, 0
+        self._counters.collected_words[:], self.current = self._counters.asked_words, 0
 
     def collect_reset(self, ticket: int) -> None:
         if self.current != ticket:
@@ -160,7 +165,7 @@ class Steps(Requester):
         if np.count_nonzero(chosen & (counters.asked == counters.collected)) < len(envs):
             self._refuse(envs.tolist())
         rows = self._table.rows_of(envs)
-        self._actions.write(actions, rows, len(rows))
+        self._write_actions(actions, rows, len(rows))
         self._ask_some(envs, _STEP)
 
     def _refuse(self, envs: list[int]) -> None:
@@ -178,14 +183,18 @@ class Steps(Requester):
     def _ask_some(self, envs: np.ndarray, operation: int) -> None:
         asked = self._counters.asked
         asked[envs] = asked[envs] & SLOT ^ (self._new_word() | operation | FIRST_READY | SLOT)
-        self._ring(int(np.bitwise_or.reduce(self._bits[envs])))
+        self._ring(self._new_word(), int(np.bitwise_or.reduce(self._bits[envs])))
 
     def first_ready(self, count: int) -> tuple[np.ndarray, Batch]:
         """The first ``count`` environments to have answered, in that order."""
         counters, table = self._counters, self._table
         uncollected = counters.asked != counters.collected
         sent = int(np.count_nonzero(uncollected))
-        while sent >= count and not self._bugs and not self._supervisor.wait_briefly(counters, sent - count):
+        while (
+            sent >= count
+            and not self._bugs
+            and not self._supervisor.wait(counters, math.inf, sent - count, briefly=True)
+        ):
             pass
         if self._bugs:
             self._raise_bug(min(self._bugs))
@@ -195,7 +204,8 @@ class Steps(Requester):
                 "action. Call send for the others."
             )
         (ready,) = (uncollected & (counters.asked == counters.answered)).nonzero()
-        order()
+        if WEAK_ORDER:
+            fence()
         envs = ready[table.arrivals[ready].argsort(kind="stable")[:count]]
         return envs, Batch.of_envs(table, envs, counters.asked[envs] & SLOT, self._stack)
 
@@ -203,7 +213,7 @@ class Steps(Requester):
         """The environment is then with the learner again, and has no result."""
         counters = self._counters
         while counters.asked[env] != counters.answered[env]:
-            self._supervisor.wait_briefly(counters, counters.unanswered() - 1)
+            self._supervisor.wait(counters, at_most=max(0, counters.unanswered() - 1), briefly=True)
         with signals_held():
             self.collect_some(np.array([env]))
             raise self._bugs.pop(env).error()

@@ -1,44 +1,76 @@
 """A driver turns one kind of environment into rows. Nothing else in a worker knows the kind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
 
-from safevec._transport.table import WRITTEN
+from safevec._system.status import POSITION
 from safevec._worker.returns import NUMBERS, checked_reset, checked_step, explain_old_step
-from safevec._worker.rows import Info, Outcome, Row
+from safevec._worker.rows import Info, Outcome, OwnRows, Row
 
 Beginning = list[tuple[Any, Info]]  # each row's first observation, and its info
+StandIn = Callable[[int], list[Outcome] | None]  # takes the place of an environment's step, given the slot
+_ALL = slice(None)
 
 
 class Driver(Protocol):
-    rows: Sequence[Row]
+    """For all of a worker's environments."""
 
-    def step(self, action: Any, slot: int) -> list[Outcome] | None:
-        """Write each row's outcome to ``slot``. If the episode has ended, give them too."""
+    def step(
+        self, actions: Iterator[tuple[int, Any]], slot: int, stand_ins: Mapping[int, StandIn]
+    ) -> list[Outcome] | None:
+        """Step each position with its action, and write its rows, whose flags and infos have been cleared.
 
-    def reset(self, **arguments: Any) -> Beginning: ...
+        This stops where an episode ends, and gives its last step. The status page says whose it is.
+        """
+
+    def reset(self, position: int, **arguments: Any) -> Beginning: ...
 
 
 class GymnasiumDriver:
-    def __init__(self, env: gymnasium.Env, index: int, rows: Sequence[Row]) -> None:
-        self.rows = rows
-        self._env, self._index, self._step, self._write = env, index, env.step, rows[0].write
+    """One row for each environment."""
 
-    def step(self, action: Any, slot: int) -> list[Outcome] | None:
-        try:
-            result = self._step(action)
-        except ValueError as error:
-            explain_old_step(error, self._index)
-            raise
-        if type(result) is tuple and len(result) == 5:
-            observation, reward, terminated, truncated, info = result
-            if terminated is False and truncated is False and type(reward) in NUMBERS and type(info) is dict:
-                return self._write(slot, observation, reward, WRITTEN, info)  # type: ignore
-        outcome = Outcome(*checked_step(result, self._index))
-        self.rows[0].write_step(slot, outcome)
-        return [outcome] if outcome.terminated or outcome.truncated else None
+    def __init__(self, envs: Sequence[gymnasium.Env], first: int, rows: OwnRows, status: Any) -> None:
+        self._envs, self._first, self._status = envs, first, status
+        self._steps = [env.step for env in envs]
+        self._rows: list[Row] = [row for (row,) in rows.by_env]
+        self._slots = [(rows.rewards(slot), [row.vector(slot) for row in self._rows]) for slot in (0, 1)]
 
-    def reset(self, **arguments: Any) -> Beginning:
-        return [checked_reset(self._env.reset(**arguments), self._index)]
+    def step(
+        self, actions: Iterator[tuple[int, Any]], slot: int, stand_ins: Mapping[int, StandIn]
+    ) -> list[Outcome] | None:
+        status, steps, (rewards, vectors) = self._status, self._steps, self._slots[slot]
+        for position, action in actions:
+            status[POSITION] = position
+            if position in stand_ins:
+                if last_step := stand_ins[position](slot):
+                    return last_step
+                continue
+            try:
+                result = steps[position](action)
+            except ValueError as error:
+                explain_old_step(error, self._first + position)
+                raise
+            try:
+                observation, reward, terminated, truncated, info = result
+                plain = terminated is False and truncated is False and type(info) is dict and type(reward) in NUMBERS
+            except (TypeError, ValueError):
+                plain = False
+            if not plain:
+                observation, reward, terminated, truncated, info = checked_step(result, self._first + position)
+                if terminated or truncated:
+                    outcome = Outcome(observation, reward, terminated, truncated, info)
+                    self._rows[position].write_step(slot, outcome)
+                    return [outcome]
+            rewards[position] = reward
+            try:
+                vectors[position][_ALL] = observation
+            except (TypeError, ValueError, BufferError):  # it needs a cast, or is wrong
+                self._rows[position].write_observation(slot, observation)
+            if info:
+                self._rows[position].write_info(slot, info)
+        return None
+
+    def reset(self, position: int, **arguments: Any) -> Beginning:
+        return [checked_reset(self._envs[position].reset(**arguments), self._first + position)]

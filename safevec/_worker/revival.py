@@ -4,34 +4,41 @@ All that it needs of its predecessor lies in the table: the last good result, an
 really ended when the worker died.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from safevec._transport.messages import CRASH_MARKER
-from safevec._worker.drivers import Beginning, Driver
+from safevec._worker.drivers import Beginning
 from safevec._worker.rows import Info, Outcome, Row
 
 
 class Revived:
-    """Stands in for the driver once, so that a crash follows each autoreset mode's ordinary rules.
+    """Stands in for the environment once, so that a crash follows each autoreset mode's ordinary rules.
 
     With no ``last_step`` to show, the predecessor was due for a reset.
     """
 
-    def __init__(self, driver: Driver, seed: int | None, last_step: list[Outcome] | None, ever_reset: bool) -> None:
-        self.seed, self.last_step, self.ever_reset = seed, last_step, ever_reset
-        self._driver = driver
+    def __init__(
+        self,
+        reset: Callable[..., Beginning],
+        rows: list[Row],
+        seed: int | None,
+        last_step: list[Outcome],
+        ever_reset: bool,
+    ) -> None:
+        self.seed, self.ever_reset = seed, ever_reset
+        self._reset, self._rows, self._last_step = reset, rows, last_step
         self._beginning: Beginning | None = None
 
-    def step(self, action: Any, slot: int) -> list[Outcome] | None:
+    def step(self, slot: int) -> list[Outcome]:
         """The action was meant for the old episode, and is dropped."""
-        for row, outcome in zip(self._driver.rows, self.last_step or (), strict=True):
+        for row, outcome in zip(self._rows, self._last_step, strict=True):
             row.write_step(slot, outcome)
-        return self.last_step
+        return self._last_step
 
     def begin(self) -> Beginning:
         """The first reset. A call such as ``render`` may need it before the learner does."""
         if self._beginning is None:
-            self._beginning = self._driver.reset(seed=self.seed)
+            self._beginning = self._reset(seed=self.seed)
         return self._beginning
 
     def begin_again(self) -> None:

@@ -1,5 +1,6 @@
 """A worker's own rows of the shared table."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -47,6 +48,18 @@ class Row:
 
     def write(self, slot: int, observation: Any, reward: float, flags: int, info: Info) -> None:
         place = self._places[slot]
+        self.write_observation(slot, observation)
+        self._rewards[place], self._flags[place], self._digests[place] = reward, flags, EMPTY
+        if info:
+            self.write_info(slot, info)
+
+    def write_step(self, slot: int, outcome: Outcome) -> None:
+        self.write(slot, outcome.observation, outcome.reward, outcome.flags(), outcome.info)
+
+    def write_info(self, slot: int, info: Info) -> None:
+        self._writer.write(self._places[slot], info, self._info_name)
+
+    def write_observation(self, slot: int, observation: Any) -> None:
         if (
             observation.shape == self._shape and observation.dtype == self._dtype
             if type(observation) is np.ndarray
@@ -54,16 +67,11 @@ class Row:
         ):
             self._targets[slot][...] = observation
         else:
-            self._write_leaves(place, observation)
-        self._rewards[place] = reward
-        self._flags[place] = flags
-        if info:
-            self._writer.write(place, info, self._info_name)
-        else:
-            self._digests[place] = EMPTY
+            self._write_leaves(self._places[slot], observation)
 
-    def write_step(self, slot: int, outcome: Outcome) -> None:
-        self.write(slot, outcome.observation, outcome.reward, outcome.flags(), outcome.info)
+    def vector(self, slot: int) -> Any:
+        """It takes an observation by ``[:] =``. A memoryview is the quickest, and refuses other lengths and dtypes."""
+        return self._targets[slot].data if self._shape and len(self._shape) == 1 else _Assignable(self, slot)
 
     def _write_leaves(self, place: int, observation: Any) -> None:
         parts = self._conformer.leaves(observation, self._env)
@@ -130,6 +138,40 @@ class Row:
         return {}
 
 
+class _Assignable:
+    def __init__(self, row: Row, slot: int) -> None:
+        self._write, self._slot = row.write_observation, slot
+
+    def __setitem__(self, _: slice, observation: Any) -> None:
+        self._write(self._slot, observation)
+
+
+class OwnRows:
+    def __init__(self, table: Table, envs: range, writer: RecordWriter, conformer: Conformer) -> None:
+        edges = table.first_rows[envs.start : envs.stop + 1].tolist()
+        self.by_env = [[Row(table, row, writer, conformer) for row in range(*own)] for own in itertools.pairwise(edges)]
+        self._table, self._envs = table, np.array(envs)
+        self._blocks = [slice(first + edges[0], first + edges[-1]) for first in (0, table.rows)]
+        self._cleared = [(table.flags[block].data, table.records.digests[block].data) for block in self._blocks]
+        count = edges[-1] - edges[0]
+        self._blank = np.full(count, WRITTEN, np.uint32).data, np.full(count, EMPTY, np.int64).data
+
+    def rewards(self, slot: int) -> Any:
+        return self._table.rewards[self._blocks[slot]].data
+
+    def clear(self, slot: int, positions: Sequence[int]) -> None:
+        """No flag and no info, which is what most steps leave."""
+        if type(positions) is range:
+            flags, digests = self._cleared[slot]
+            flags[:], digests[:] = self._blank
+        else:
+            places = self.places(slot, positions)
+            self._table.flags[places], self._table.records.digests[places] = WRITTEN, EMPTY
+
+    def places(self, slot: int, positions: Sequence[int]) -> np.ndarray:
+        return self._table.rows_of(self._envs.take(positions)) + slot * self._table.rows
+
+
 def action_reader(table: Table, envs: range) -> Callable[[Sequence[int]], Any]:
     """From positions to their actions, with the types that were sent, in memory that an environment may keep."""
     layout = table.plan.actions
@@ -146,14 +188,20 @@ class _ActionLeaf:
     def __init__(self, table: Table, leaf: int, envs: range) -> None:
         self._table, self._leaf, self._envs = table, leaf, envs
         self._types = table.action_types[leaf, envs.start : envs.stop].data
-        self._views: dict[int, Any] = {}
+        self._views: dict[int, np.ndarray] = {}
 
     def read(self, positions: Sequence[int]) -> Any:
+        view = self._views.get(self._types[positions[0]])
+        if view is None:
+            return self._read_other(positions)
+        return view.copy() if type(positions) is range else view.take(positions, 0)
+
+    def _read_other(self, positions: Sequence[int]) -> Any:
+        """Pickled ones, or a dtype that is new."""
         table, code = self._table, self._types[positions[0]]
         if code == PICKLED_ACTION:
             boxes = (table.request_box(self._leaf, self._envs[position]) for position in positions)
             return [decode(table.mailboxes.read(box))[0] for box in boxes]
-        if code not in self._views:
-            view: Any = table.action_view(self._leaf, np.dtype(chr(code)))
-            self._views[code] = view[table.first_rows[self._envs.start] : table.first_rows[self._envs.stop]]
-        return self._views[code].copy() if type(positions) is range else self._views[code].take(positions, 0)
+        view: Any = table.action_view(self._leaf, np.dtype(chr(code)))
+        self._views[code] = view[table.first_rows[self._envs.start] : table.first_rows[self._envs.stop]]
+        return self.read(positions)

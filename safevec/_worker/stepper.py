@@ -1,9 +1,9 @@
 """Steps and resets a worker's environments, and keeps the rules of episodes: autoreset, recycling and revival."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -11,17 +11,19 @@ from safevec._system.status import PHASE, POSITION
 from safevec._transport.codec import decode
 from safevec._transport.messages import CRASH_MARKER, Autoreset, Build, Limit, Milestone, Phase, Stable, StepPlan
 from safevec._transport.records import RecordWriter
-from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, OPERATION, SLOT, Operation
+from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, SLOT, Operation
 from safevec._transport.table import FROM_RESET, WRITTEN, Table
-from safevec._worker.drivers import Beginning, Driver, GymnasiumDriver
+from safevec._worker.drivers import Beginning, Driver, GymnasiumDriver, StandIn
 from safevec._worker.environments import Environments
+from safevec._worker.loop import Serve
 from safevec._worker.parent import Leaving, Parent
 from safevec._worker.returns import Conformer
 from safevec._worker.revival import Revived, invented_last_step, keys_so_far, real_last_step
-from safevec._worker.rows import Outcome, Row, action_reader
+from safevec._worker.rows import Outcome, OwnRows, action_reader
 
 STABLE_STEPS = 10_000
 _STEP, _AUTORESET = int(Phase.STEP), int(Phase.AUTORESET)
+_EXTRAS = LOAN | FIRST_READY
 
 
 class Stepper:
@@ -30,24 +32,26 @@ class Stepper:
         self._envs, self._identities = environments.indices, build.identities
         self._same_step = plan.autoreset is Autoreset.SAME_STEP
         self._next_step = plan.autoreset is Autoreset.NEXT_STEP
-        operations = {Operation.STEP: self._step, Operation.RESET: self._reset, Operation.KEEP: self._keep}
-        self._operations = {
-            int(key): partial(self._in_turn, run) if Limit.STEPPING in build.limits else run
-            for key, run in operations.items()
+        self.operations: dict[Operation, Serve] = {
+            operation: partial(self._in_turn, serve) if Limit.STEPPING in build.limits else serve
+            for operation, serve in [
+                (Operation.STEP, self._step),
+                (Operation.RESET, self._reset),
+                (Operation.KEEP, self._keep),
+            ]
         }
         writer, conformer = (
             RecordWriter(table.records, parent.encoder.encode),
             Conformer(plan.table.observations, parent),
         )
-        self._drivers: list[Driver] = []
-        for index, env in zip(self._envs, environments.envs, strict=True):
-            rows = [Row(table, row, writer, conformer) for row in range(*table.first_rows[index : index + 2])]
-            self._drivers.append(GymnasiumDriver(env, index, rows))
+        self._own = OwnRows(table, self._envs, writer, conformer)
+        self._rows, self._clear = self._own.by_env, self._own.clear
+        self._driver: Driver = GymnasiumDriver(environments.envs, self._envs.start, self._own, self._status)
         self._read_actions = action_reader(table, self._envs)
         self._ended, self._crashed = table.ended.data, table.crashed.data
         self._lent = np.frombuffer(table.file.map(table.loans_end), np.uint8) if table.loans else np.empty(0)
-        # What the next step of each environment is: the driver's, a reset, or the end of a predecessor's episode.
-        self._next: list[Callable[[Any, int], list[Outcome] | None]] = [driver.step for driver in self._drivers]
+        # For environments whose next step is a reset, or the end of a predecessor's episode.
+        self._stand_ins: dict[int, StandIn] = {}
         self.revived: dict[int, Revived] = {}
         for position in () if build.first_life else range(len(self._envs)):
             self._revive(position, build.after_crash, plan.crash_reward if build.after_crash else 0.0)
@@ -58,19 +62,16 @@ class Stepper:
         # Until its reset, the learner may still read or render a finished episode.
         self._retires_at_reset = not self._same_step and len(self._envs) == 1
 
-    def serve(self, word: int, positions: Sequence[int]) -> None:
-        try:
-            self._operations[word & OPERATION](word, positions)
-        except BaseException as error:  # not one environment's: the actions cannot be unpickled, say
-            self._fail(error, word, positions)
+    def _in_turn(self, serve: Serve, word: int, positions: Sequence[int]) -> None:
+        with self._parent.turn(Limit.STEPPING):
+            serve(word, positions)
+
+    def _hand_over(self, word: int, positions: Sequence[int]) -> None:
+        """What a request may want beside its results."""
         if word & LOAN:
             self._lend(word, positions)
         if word & FIRST_READY:
             self._table.arrivals[self._envs.start : self._envs.stop].put(positions, time.monotonic_ns())
-
-    def _in_turn(self, operation: Callable[..., None], word: int, positions: Sequence[int]) -> None:
-        with self._parent.turn(Limit.STEPPING):
-            operation(word, positions)
 
     def _fail(self, error: BaseException, word: int, positions: Sequence[int]) -> None:
         """After a bug, the answer repeats the last good result."""
@@ -85,15 +86,20 @@ class Stepper:
     # Steps
 
     def _step(self, word: int, positions: Sequence[int]) -> None:
-        status, steps, slot = self._status, self._next, word & SLOT
+        status, slot = self._status, word & SLOT
         status[PHASE] = _STEP
-        for position, action in zip(positions, self._read_actions(positions)):  # noqa: B905
-            status[POSITION] = position
+        try:
+            actions = zip(positions, self._read_actions(positions))  # noqa: B905
+        except BaseException as error:  # they cannot be unpickled
+            return self._fail(error, word, positions)
+        self._clear(slot, positions)
+        while True:
             try:
-                if (last_step := steps[position](action, slot)) is not None:
-                    self._end_episode(position, word, last_step)
+                if (last_step := self._driver.step(actions, slot, self._stand_ins)) is None:
+                    break
+                self._end_episode(status[POSITION], word, last_step)
             except BaseException as error:
-                self._fail(error, word, [position])
+                self._fail(error, word, [status[POSITION]])
                 status[PHASE] = _STEP
         if self._unstable:
             self._steps_until_stable -= len(positions)
@@ -102,6 +108,8 @@ class Stepper:
         if self._retiring and not self._retires_at_reset:
             self._cut_episodes(word, positions)
             self._retire()
+        if word & _EXTRAS:
+            self._hand_over(word, positions)
 
     def _end_episode(self, position: int, word: int, last_step: list[Outcome]) -> None:
         shows_crash = False
@@ -116,21 +124,21 @@ class Stepper:
             if not self._retiring:
                 self._begin_episode(position, word & SLOT, self._autoreset(position), last_step)
         else:
-            for row, outcome in zip(self._drivers[position].rows, last_step, strict=True):
+            for row, outcome in zip(self._rows[position], last_step, strict=True):
                 row.write_final_info(outcome.info)
             if self._next_step:
-                self._next[position] = partial(self._step_by_reset, position)
+                self._stand_ins[position] = partial(self._step_by_reset, position)
         if shows_crash:
             self._crashed[self._envs[position]] = word
 
     def _save_last_step(self, position: int, word: int, last_step: list[Outcome]) -> None:
         self._ended[self._envs[position]] = 0
-        for row, outcome in zip(self._drivers[position].rows, last_step, strict=True):
+        for row, outcome in zip(self._rows[position], last_step, strict=True):
             row.write_final_info(outcome.info)
             row.write_final_observation(outcome.observation)
         self._ended[self._envs[position]] = word
 
-    def _step_by_reset(self, position: int, action: Any, slot: int) -> None:
+    def _step_by_reset(self, position: int, slot: int) -> None:
         if self._retiring and self._retires_at_reset:
             self._retire()
         self._begin_episode(position, slot, self._autoreset(position))
@@ -138,17 +146,16 @@ class Stepper:
     def _autoreset(self, position: int) -> Beginning:
         self._status[PHASE] = _AUTORESET
         revived = self.revived.get(position)
-        beginning = self._drivers[position].reset() if revived is None else revived.begin()
+        beginning = self._driver.reset(position) if revived is None else revived.begin()
         self._status[PHASE] = _STEP
         return beginning
 
     def _begin_episode(self, position: int, slot: int, beginning: Beginning, last_step: Sequence[Outcome] = ()) -> None:
         """``last_step`` is that of the episode before, if it ended in this same step."""
-        driver = self._drivers[position]
         for place, (observation, info) in enumerate(beginning):
             reward, flags = (last_step[place].reward, last_step[place].flags()) if last_step else (0.0, WRITTEN)
-            driver.rows[place].write(slot, observation, reward, flags | FROM_RESET, info)
-        self._next[position] = driver.step
+            self._rows[position][place].write(slot, observation, reward, flags | FROM_RESET, info)
+        self._stand_ins.pop(position, None)
         self.revived.pop(position, None)
 
     def _call_stable(self, position: int) -> None:
@@ -167,25 +174,26 @@ class Stepper:
                 self._reset_one(position, word)
             except BaseException as error:
                 self._fail(error, word, [position])
+        self._hand_over(word, positions)
 
     def _reset_one(self, position: int, word: int) -> None:
-        env, driver, good_slot = self._envs[position], self._drivers[position], 1 - (word & SLOT)
+        env, good_slot = self._envs[position], 1 - (word & SLOT)
         (arguments,) = decode(self._table.mailboxes.read(self._table.request_box(0, env)))
         if arguments["seed"] is not None and word != self._identities[position].crashed_reset:
             self._environments.note_seed(position, arguments["seed"])
         elif position in self.revived:
             arguments["seed"] = self.revived[position].seed
-        beginning = driver.reset(**arguments)
-        for row in driver.rows:
+        beginning = self._driver.reset(position, **arguments)
+        for row in self._rows[position]:
             if row.is_from_step(good_slot) and not row.is_done(good_slot) and row.info(good_slot):
                 row.write_final_info(keys_so_far(row, good_slot))  # for a crash before the next step
         self._begin_episode(position, word & SLOT, beginning)
         self._crashed[env] = 0
 
     def _keep(self, word: int, positions: Sequence[int]) -> None:
-        table, rows = self._table, self._table.rows_of(np.add(positions, self._envs.start))
-        slot = word & SLOT
-        table.copy_in(rows + slot * table.rows, table.copy_out(rows + (1 - slot) * table.rows))
+        source, target = (self._own.places(slot & SLOT, positions) for slot in (~word, word))
+        self._table.copy_in(target, self._table.copy_out(source))
+        self._hand_over(word, positions)
 
     def _lend(self, word: int, positions: Sequence[int]) -> None:
         """A second copy, for the user to keep. Here all workers make it at once, where the trainer would be alone."""
@@ -204,7 +212,7 @@ class Stepper:
         slot = word & SLOT
         for position in positions:
             self._environments.save_statistics(position)
-            rows = self._drivers[position].rows
+            rows = self._rows[position]
             saved = self._ended[self._envs[position]] == word and self._same_step
             if not saved and self._failed.get(position) != word and rows[0].is_from_step(slot):
                 outcomes = [row.read(slot) for row in rows]
@@ -218,14 +226,15 @@ class Stepper:
         raise Leaving
 
     def _revive(self, position: int, crashed: bool, reward: float) -> None:
-        env, driver, counters = self._envs[position], self._drivers[position], self._parent.requests.steps
+        env, counters = self._envs[position], self._parent.requests.steps
         asked, answered = counters.asked.item(env), counters.answered.item(env)
-        good_slot, rows = answered & SLOT, driver.rows
+        good_slot, rows = answered & SLOT, self._rows[position]
         ever_reset = rows[0].was_written(good_slot)
-        last_step: list[Outcome] | None = None
+        last_step = []
         if self._ended[env] == asked != answered:
             last_step = [real_last_step(row, asked & SLOT, crashed) for row in rows]
         elif ever_reset and not (self._next_step and all(row.is_done(good_slot) for row in rows)):
             last_step = [invented_last_step(row, good_slot, reward) for row in rows]
-        revived = self.revived[position] = Revived(driver, self._identities[position].seed, last_step, ever_reset)
-        self._next[position] = partial(self._step_by_reset, position) if last_step is None else revived.step
+        reset, seed = partial(self._driver.reset, position), self._identities[position].seed
+        revived = self.revived[position] = Revived(reset, rows, seed, last_step, ever_reset)
+        self._stand_ins[position] = revived.step if last_step else partial(self._step_by_reset, position)

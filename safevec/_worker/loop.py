@@ -1,0 +1,103 @@
+"""A worker's side of the counters: wait for the bell, serve what was asked, and answer."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from safevec._system.affinity import on_core
+from safevec._system.ordering import WEAK_ORDER, fence
+from safevec._system.process import Endpoints
+from safevec._system.status import CLOSING, PHASE, REQUEST
+from safevec._transport.messages import Build, Milestone, Phase
+from safevec._transport.requests import OPERATION, Counters, Operation
+from safevec._transport.spin import Spinner
+from safevec._worker.parent import Parent
+
+_IDLE = int(Phase.IDLE)
+_HOMING_INTERVAL = 67  # rings, on average. A worker that only ever spins may have drifted to another core.
+
+Serve = Callable[[int, Sequence[int]], None]  # a word, and the positions that it was asked of: a range, if all
+
+
+class _Cells:
+    """This worker's own."""
+
+    def __init__(self, counters: Counters, cells: range) -> None:
+        self.counters, self.alarm, self.all = counters, counters.alarm, range(len(cells))
+        self.asked = counters.asked[cells.start : cells.stop].data
+        self.answered = counters.answered[cells.start : cells.stop].data
+
+    def unanswered(self, rung: int) -> list[tuple[int, Sequence[int], "_Cells"]]:
+        batches: dict[int, list[int]] = {}
+        for position, (word, answer) in enumerate(zip(self.asked.tolist(), self.answered.tolist(), strict=True)):
+            if answer != word <= rung:
+                batches.setdefault(word, []).append(position)
+        return [(word, own if len(own) < len(self.all) else self.all, self) for word, own in batches.items()]
+
+
+class Loop:
+    def __init__(self, endpoints: Endpoints, parent: Parent, build: Build, serve: Mapping[Operation, Serve]) -> None:
+        self._status, self._parent, self._bell = endpoints.status.words, parent, parent.requests.bell
+        self._worker, self._home_core = build.worker, build.home_core
+        self._steps = _Cells(parent.requests.steps, range(build.identities[0].env, build.identities[-1].env + 1))
+        self._calls = _Cells(parent.requests.calls, range(build.worker, build.worker + 1))
+        self._serve = {int(operation): function for operation, function in serve.items()}
+        self._served, self._woke_for = False, 0
+
+    def run(self) -> None:
+        """Until the worker is asked to close."""
+        bell, steps, calls, heard = self._bell.word, self._steps, self._calls, memoryview(bytearray(8)).cast("q")
+        spin = Spinner().until if self._parent.setup.spin else lambda done: False
+        has_rung = partial(operator.ne, bell, heard)
+        self._status[PHASE] = _IDLE
+        if self._status[CLOSING]:  # while it was building
+            return
+        while True:
+            heard[0] = rung = bell[0]
+            if WEAK_ORDER:
+                fence()
+            if steps.asked[0] == rung != steps.answered[0] and calls.asked[0] == calls.answered[0]:
+                self._answer(rung, steps.all, steps)
+            else:
+                closing = self._status[CLOSING]
+                for request in sorted(steps.unanswered(rung) + calls.unanswered(rung)):
+                    self._answer(*request)
+                if closing and not has_rung():
+                    return
+            if not spin(has_rung):
+                self._sleep(rung)
+            elif not rung % _HOMING_INTERVAL and self._home_core is not None:
+                on_core(self._home_core, int)
+
+    def _answer(self, word: int, positions: Sequence[int], cells: _Cells) -> None:
+        self._status[REQUEST] = word
+        self._serve[word & OPERATION](word, positions)
+        self._status[PHASE] = _IDLE
+        if not self._served:
+            self._parent.send(Milestone.SERVED)
+            self._served = True
+        if WEAK_ORDER:
+            fence()
+        if positions is cells.all:
+            cells.answered[:] = cells.asked
+        else:
+            for position in positions:
+                cells.answered[position] = word
+        if WEAK_ORDER:  # on x86 we may just miss an alarm, and so look again before we sleep
+            fence()
+        if cells.alarm[0] and cells.counters.alarm_is_due():
+            self._parent.wake()
+            self._woke_for = word
+
+    def _sleep(self, rung: int) -> None:
+        bell = self._bell
+        sleep = partial(bell.sleep, rung, self._worker) if bell.has_futex else self._parent.listen
+        bell.sleepers[self._worker] = 1
+        fence()
+        if self._woke_for != self._status[REQUEST] and (
+            self._steps.counters.alarm_is_due() or self._calls.counters.alarm_is_due()
+        ):
+            self._parent.wake()
+        while bell.word[0] == rung and not self._status[CLOSING]:
+            sleep() if self._home_core is None else on_core(self._home_core, sleep)
+        bell.sleepers[self._worker] = 0
