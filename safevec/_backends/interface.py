@@ -17,6 +17,10 @@ class Placement(NamedTuple):
     per_machine: int  # how many workers share one machine's cores
     inherited_fds: Sequence[int]
 
+    @property
+    def first_envs(self) -> list[int]:
+        return [0, *(envs.stop for envs in self.groups)]
+
 
 class Progress(NamedTuple):
     pid: int = 0

@@ -104,7 +104,7 @@ class LocalBackend:
 
     def __init__(self, surroundings: Surroundings, placement: Placement) -> None:
         self._files = SharedFile.create("requests"), SharedFile.create("buffers")
-        self.requests = Requests(self._files[0], placement.groups[-1].stop, len(placement.groups), self._knock)
+        self.requests = Requests(self._files[0], placement.first_envs, self._knock)
         self.ring = self.requests.bell.ring
         self.readiness = Readiness()
         self._table: Table | None = None

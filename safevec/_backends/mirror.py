@@ -36,6 +36,7 @@ class Message(NamedTuple):
     worker: int
     word: int
     content: bytearray
+    digest: int = 0
 
 
 class Mirror:
@@ -99,9 +100,11 @@ class Mirror:
 
     def reply(self, worker: int) -> Message:
         requests = self.requests
-        word = requests.calls.answered.item(worker)
-        return Message(worker, word, requests.mailboxes.read(requests.reply_box(worker)))
+        word, box = requests.calls.answered.item(worker), requests.reply_box(worker)
+        return Message(worker, word, requests.mailboxes.read(box), requests.replies.digests.item(box))
 
     def apply_reply(self, reply: Message) -> None:
-        self.requests.mailboxes.write(self.requests.reply_box(reply.worker), [reply.content])
+        box = self.requests.reply_box(reply.worker)
+        self.requests.mailboxes.write(box, [reply.content])
+        self.requests.replies.digests[box] = reply.digest
         self.requests.calls.answered[reply.worker] = reply.word

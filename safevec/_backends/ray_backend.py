@@ -124,7 +124,7 @@ class RayBackend:
             raise BadTypeError("a factory captures a multiprocessing queue, pipe or value, which cannot reach Ray.")
         self.ray = ray_cluster.acquire()
         self._files = SharedFile.create("requests"), SharedFile.create("buffers")
-        self.requests = Requests(self._files[0], placement.groups[-1].stop, len(placement.groups))
+        self.requests = Requests(self._files[0], placement.first_envs)
         self._mirror = Mirror(self.requests)
         # The words that the nodes have been given.
         self._steps_sent, self._calls_sent = self.requests.steps.asked.copy(), self.requests.calls.asked.copy()

@@ -59,7 +59,7 @@ class Blueprint:
         self.spins = options.backend == "local" and may_spin(len(groups))
         self._homes = home_cores(len(groups)) if options.backend == "local" else None
         rerun, imports = plan_script(options.rerun_main)
-        self._setup = Setup(len(factories), len(groups), rerun, imports, encode_registry(), [], self.spins)
+        self._setup = Setup(self.placement.first_envs, rerun, imports, encode_registry(), [], self.spins)
 
     def setup(self, for_spare: bool) -> bytes:
         """A spare imports what the factories are known to need, without running them."""

@@ -32,6 +32,8 @@ class Autoreset(Enum):
 class Access(Enum):
     """The ways in which the frameworks reach into an environment."""
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and these are cache keys on a hot path
+
     GET = "get"
     HAS = "has"
     SET_OUTERMOST = "set the outermost wrapper's"
@@ -54,8 +56,7 @@ class Limit(Enum):
 class Setup(NamedTuple):
     """Make a new process resemble the user's script. Spares get this far."""
 
-    env_count: int
-    worker_count: int
+    first_envs: list[int]
     rerun: dict[str, str] | None
     imports: list[str]
     registry: bytes
@@ -201,6 +202,7 @@ class CallOf(NamedTuple):
     """A mailbox holds a list of these. Each environment decodes the call anew, so neighbours share no argument."""
 
     envs: tuple[int, ...]
+    keys: tuple[str, ...]  # under which the reply has their values
     call: bytes
 
 

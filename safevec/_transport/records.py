@@ -1,4 +1,4 @@
-"""Dicts in shared memory: infos, and observations that fit no column.
+"""Dicts in shared memory: infos, the values of method calls, and observations that fit no column.
 
 A dict whose values are numbers, small arrays and dicts of those has a *form*: its keys and types. Its mailbox holds the
 bare values and then the form's text, and a column holds a digest of that text. Mailboxes lie at a fixed stride, so the
@@ -153,6 +153,7 @@ class RecordWriter:
     def __init__(self, records: Records, encode: Callable[[Any, str], list[Bytes]]) -> None:
         self.digests: Any = records.digests.data
         self._mailboxes, self._encode = records.mailboxes, encode
+        self._stride = records.mailboxes.heads.shape[1]
         self._memory, self._sizes = records.mailboxes.memory, records.mailboxes.sizes
         self._packers: dict[tuple[Any, ...] | None, _Packer | None] = {None: None}
 
@@ -164,12 +165,12 @@ class RecordWriter:
             values = []
             signature = _flatten(record, values, _DEEPEST)
             if signature not in self._packers and len(self._packers) < _MOST_FORMS:
-                self._packers[signature] = _packer(record)
+                self._packers[signature] = _packer(record, self._stride)
             packer = self._packers.get(signature)
         if packer is not None:
             digest, pack_into, size, ending = packer
             try:
-                pack_into(self._memory, box * HEAD_BYTES, *values, ending)
+                pack_into(self._memory, box * self._stride, *values, ending)
             except struct.error:  # an integer beyond 64 bits
                 pass
             else:
@@ -195,14 +196,14 @@ def _flatten(record: Record, values: list[Any], depth: int) -> tuple[Any, ...] |
     return (*record, *kinds)
 
 
-def _packer(record: Record) -> _Packer | None:
+def _packer(record: Record, room: int) -> _Packer | None:
     codes: list[str] = []
     schema = _schema(record, codes)
     if schema is None:
         return None
     text = json.dumps(schema, separators=(",", ":")).encode()
     layout = struct.Struct(f"={''.join(codes)}{len(text) + _TEXT_SIZE.size}s")
-    if layout.size > HEAD_BYTES:
+    if layout.size > room:
         return None
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1 | 2
     return _Packer(digest, layout.pack_into, layout.size, text + _TEXT_SIZE.pack(len(text)))

@@ -17,7 +17,7 @@ was asked of every environment is itself what the bell is rung with, which spare
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from functools import partial
 
@@ -28,6 +28,7 @@ from safevec._system.ordering import fence
 from safevec._system.shared_file import Bytes, SharedFile
 from safevec._transport.mailboxes import Mailboxes
 from safevec._transport.memory import map_arrays, release
+from safevec._transport.records import Records
 
 # The low bits of a word.
 SLOT = 1  # which of the environment's two slots takes the result
@@ -49,7 +50,7 @@ ATTENTION = 0  # a worker has sent a message over its socket
 CANCELLED = 1  # tasks that were asked for below this word are to stop
 JOB = 2  # the version of a pool's policy
 
-_HEAD_BYTES = 16 * 1024
+_HEAD_BYTES = 16 * 1024 + 64
 
 
 class Counters:
@@ -87,7 +88,9 @@ class Counters:
 class Requests:
     """The bell, the counters, and the messages that go beside them. Every process maps the same."""
 
-    def __init__(self, file: SharedFile, envs: int, workers: int, knock: Callable[[int], object] = int) -> None:
+    def __init__(self, file: SharedFile, first_envs: Sequence[int], knock: Callable[[int], object] = int) -> None:
+        """``first_envs`` has each worker's first environment, and then the number of all."""
+        envs, workers = first_envs[-1], len(first_envs) - 1
         boxes = 2 * workers + 1  # a call and a reply for each worker, and the pool's job
         cells = {"steps": envs, "calls": workers}
         arrays, end = map_arrays(
@@ -97,13 +100,14 @@ class Requests:
                 "words": ((3,), np.int64),
                 **{(name, part): ((count,), np.int64) for name, count in cells.items() for part in range(2)},
                 **{(name, 2): ((1,), np.int64) for name in cells},
-                "sizes": ((boxes,), np.int64),
+                **dict.fromkeys(("digests", "sizes"), ((boxes,), np.int64)),
                 "heads": ((boxes, _HEAD_BYTES), np.uint8),
             },
         )
         self.bell, self.words = Bell(arrays["bell"].data, knock), arrays["words"].data
         self.steps, self.calls = (Counters(*(arrays[name, part] for part in range(3))) for name in cells)
         self.mailboxes = Mailboxes(file, arrays["sizes"], arrays["heads"], end)
+        self.replies = Records(arrays["digests"], self.mailboxes, np.repeat(first_envs, 2))  # to method calls
         self.job_box = 2 * workers
         self.new_word = itertools.count(_NUMBER, _NUMBER).__next__
 
@@ -120,4 +124,4 @@ class Requests:
         self.mailboxes.sizes[2 * worker + 1] = 0
 
     def close(self) -> None:
-        release(self.bell, self.steps, self.calls, self.mailboxes, self)
+        release(self.bell, self.steps, self.calls, self.mailboxes, self.replies, self)

@@ -9,6 +9,8 @@ from safevec._system.host import cgroup_quota, orders_stores, usable_cores
 _BUDGET = 2e-3  # less than the turn that Linux gives a busy job, so that one shows as a miss
 _MOST_SKIPPED = 1024
 _MOST_WORKERS_PER_CORE = 4
+# The clock is a fair part of a small step's cost. While all goes well, most waits begin without it.
+_UNTIMED_WAITS, _UNTIMED_TURNS = 7, range(4)
 
 
 def may_spin(workers: int) -> bool:
@@ -26,19 +28,27 @@ class Spinner:
     """
 
     def __init__(self) -> None:
-        self._to_skip = self._penalty = 0
+        self._to_skip = self._penalty = self._untimed = 0
 
     def until(self, done: Callable[[], bool]) -> bool:
-        if self._to_skip:
+        if self._untimed:
+            self._untimed -= 1
+            for _ in _UNTIMED_TURNS:
+                if done():
+                    return True
+                os.sched_yield()
+        elif self._to_skip:
             self._to_skip -= 1
             return False
         deadline = perf_counter() + _BUDGET
         while not done():
             os.sched_yield()
             if perf_counter() > deadline:
-                self._to_skip = self._penalty
+                self._to_skip, self._untimed = self._penalty, 0
                 self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
                 return False
         if self._penalty:
             self._penalty -= self._penalty + 7 >> 3
+        elif not self._untimed:
+            self._untimed = _UNTIMED_WAITS
         return True

@@ -1,15 +1,16 @@
 """Attributes and methods of a worker's environments."""
 
-import functools
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from safevec._system.shared_file import Bytes
 from safevec._system.status import PHASE, POSITION
 from safevec._transport.codec import decode
 from safevec._transport.messages import Access, Build, Call, CallOf, Changed, Phase, Rendered
+from safevec._transport.records import RecordWriter
 from safevec._worker.access import perform
 from safevec._worker.environments import Environments
 from safevec._worker.parent import Parent
@@ -18,14 +19,6 @@ from safevec._worker.stepper import Stepper
 _READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
 _SETS = (Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
 _CALL, _RENDER = int(Phase.CALL), int(Phase.RENDER)
-_SHORT = 1024
-
-
-def _parse(message: bytes) -> list[tuple[CallOf, Call]]:
-    return [(entry, decode(entry.call)[0]) for entry in pickle.loads(message)]
-
-
-_parse_short = functools.lru_cache(256)(_parse)  # MaskablePPO sends the same bytes before every step
 
 
 class Caller:
@@ -39,25 +32,32 @@ class Caller:
         )
         self._muted = {identity.env for identity in build.identities if not identity.renders}
         self._crashed_in_render = {identity.env for identity in build.identities if identity.render_crashes}
-        self._name = ""
+        self._writer = RecordWriter(parent.requests.replies, self._encode)
+        self._message, self._name = bytearray(), ""
+        self._entries: list[tuple[CallOf, Call]] = []
         self._not_replayed: set[Changed] = set()
 
     def serve(self, word: int, positions: Sequence[int]) -> None:
-        """The reply is a list of each environment's value."""
         try:
             self._status[PHASE] = _CALL
-            message = bytes(self._mailboxes.read(self._call_box))
-            entries = _parse_short(message) if len(message) < _SHORT else _parse(message)
-            values = [self._call(env, entry, call) for entry, call in entries for env in entry.envs]
-            self._reply([env for entry, _ in entries for env in entry.envs], values)
-            for entry, call in entries:
-                self._note_change(entry, call)
+            message = self._mailboxes.read(self._call_box)
+            if message != self._message:  # MaskablePPO sends the same bytes before every step
+                self._entries = [(entry, decode(entry.call)[0]) for entry in pickle.loads(message)]
+                self._message = message
+            values = {}
+            for entry, call in self._entries:
+                for env, key in zip(entry.envs, entry.keys):  # noqa: B905
+                    values[key] = self._call(env, entry, call)
+            self._writer.write(self._reply_box, values, "the reply")
+            for entry, call in self._entries:
+                if call.args or call.kwargs or call.name in self._replay_methods:
+                    self._note_change(entry, call)
         except BaseException as error:
             self._parent.report(error)
 
     def _call(self, env: int, entry: CallOf, call: Call) -> Any:
         position = self._status[POSITION] = env - self._first
-        if call.name is not self._name:
+        if call.name != self._name:
             self._name = call.name
             self._environments.status_page.record_call(call.name)
         reads, changes = call.access in _READS, bool(call.args or call.kwargs)
@@ -80,15 +80,15 @@ class Caller:
         # Neighbours' renderers may share one frame buffer.
         return value.copy() if rendering and isinstance(value, np.ndarray) else value
 
-    def _reply(self, envs: list[int], values: list[Any]) -> None:
+    def _encode(self, values: dict[str, Any], name: str) -> list[Bytes]:
         encode = self._parent.encoder.encode
         try:
-            chunks = encode(values, "the reply")
+            return encode(values, name)
         except TypeError:
-            for env, value in zip(envs, values, strict=True):
-                encode(value, f"environment {env}: the value of {self._name!r}")
+            for entry, call in self._entries:
+                for env, key in zip(entry.envs, entry.keys, strict=True):
+                    encode(values[key], f"environment {env}: the value of {call.name!r}")
             raise
-        self._mailboxes.write(self._reply_box, chunks)
 
     def _note_change(self, entry: CallOf, call: Call) -> None:
         """Tell the trainer what a successor must be told again, or will lack."""
@@ -96,6 +96,6 @@ class Caller:
             self._parent.send(Changed(entry.envs, call.name, (call.access, call.name), entry.call))
         elif call.name == "set_wrapper_attr" and call.args:
             self._parent.send(Changed(entry.envs, call.name, (Access.SET_WHERE_FOUND, call.args[0]), entry.call))
-        elif (call.args or call.kwargs) and (change := Changed(entry.envs, call.name)) not in self._not_replayed:
+        elif (change := Changed(entry.envs, call.name)) not in self._not_replayed:
             self._not_replayed.add(change)
             self._parent.send(change)

@@ -28,6 +28,8 @@ class _Cells:
         self.answered = counters.answered[cells.start : cells.stop].data
 
     def unanswered(self, rung: int) -> list[tuple[int, Sequence[int], "_Cells"]]:
+        if self.asked == self.answered:
+            return []
         batches: dict[int, list[int]] = {}
         for position, (word, answer) in enumerate(zip(self.asked.tolist(), self.answered.tolist(), strict=True)):
             if answer != word <= rung:

@@ -29,7 +29,7 @@ class Parent:
         self._topics: set[str] = set()
         self.encoder = ReplyEncoder()
         self.setup: Setup = self.receive(Setup)
-        self.requests = Requests(endpoints.files[0], self.setup.env_count, self.setup.worker_count)
+        self.requests = Requests(endpoints.files[0], self.setup.first_envs)
 
     def send(self, message: Any, name: str = "a message") -> None:
         payload = b"".join(self.encoder.encode(message, name))

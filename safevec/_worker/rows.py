@@ -189,12 +189,15 @@ class _ActionLeaf:
         self._table, self._leaf, self._envs = table, leaf, envs
         self._types = table.action_types[leaf, envs.start : envs.stop].data
         self._views: dict[int, np.ndarray] = {}
+        self._scalars = table.plan.actions.leaves[leaf].shape == ()  # each is a copy as it is
 
     def read(self, positions: Sequence[int]) -> Any:
         view = self._views.get(self._types[positions[0]])
         if view is None:
             return self._read_other(positions)
-        return view.copy() if type(positions) is range else view.take(positions, 0)
+        if type(positions) is not range:
+            return view.take(positions, 0)
+        return view if self._scalars else view.copy()
 
     def _read_other(self, positions: Sequence[int]) -> Any:
         """Pickled ones, or a dtype that is new."""

@@ -49,6 +49,7 @@ class Stepper:
         self._driver: Driver = GymnasiumDriver(environments.envs, self._envs.start, self._own, self._status)
         self._read_actions = action_reader(table, self._envs)
         self._ended, self._crashed = table.ended.data, table.crashed.data
+        self._arrivals = table.arrivals[self._envs.start : self._envs.stop].data
         self._lent = np.frombuffer(table.file.map(table.loans_end), np.uint8) if table.loans else np.empty(0)
         # For environments whose next step is a reset, or the end of a predecessor's episode.
         self._stand_ins: dict[int, StandIn] = {}
@@ -71,7 +72,9 @@ class Stepper:
         if word & LOAN:
             self._lend(word, positions)
         if word & FIRST_READY:
-            self._table.arrivals[self._envs.start : self._envs.stop].put(positions, time.monotonic_ns())
+            now = time.monotonic_ns()
+            for position in positions:
+                self._arrivals[position] = now
 
     def _fail(self, error: BaseException, word: int, positions: Sequence[int]) -> None:
         """After a bug, the answer repeats the last good result."""
