@@ -1,7 +1,9 @@
 """Fast vector environments that survive crashing simulators."""
 
 # Every name loads on first use: workers import this package too, and must stay free of torch.
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -44,6 +46,28 @@ _HOMES = {
     "env_context": "_worker.context",
     "make_vec_env": "_adapters.make_vec_env",
 }
+
+# Pickles of version 1 name the module where each class then lay. These are the ones that have moved.
+_FORMER_HOMES = {
+    "_doors": (),
+    "_doors.callback": ("CrashCallback",),
+    "_doors.gymnasium": ("SafeVectorEnv",),
+    "_doors.make_vec_env": ("make_vec_env",),
+    "_doors.pool": ("EpisodePool",),
+    "_doors.sb3": ("SafeSubprocVecEnv",),
+    "_engine": (),
+    "_engine.report": ("CrashLoopError", "CrashReport"),
+}
+
+
+class _FormerHome(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name not in _FORMER_HOMES[self.__name__.removeprefix("safevec.")]:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(sys.modules["safevec"], name)
+
+
+sys.modules.update({f"safevec.{home}": _FormerHome(f"safevec.{home}") for home in _FORMER_HOMES})
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
 

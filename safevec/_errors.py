@@ -4,6 +4,8 @@
 class SafeVecError(Exception):
     """The base of every error that safevec itself raises."""
 
+    __module__ = "safevec"  # the name that it pickles under
+
 
 class BadValueError(SafeVecError, ValueError):
     """An argument, or something an environment returned, has a wrong value or shape."""

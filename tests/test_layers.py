@@ -6,7 +6,7 @@ import safevec
 from tests.support import ROOT, run_python
 
 ORDER = [
-    *("_errors", "_system", "_options", "_transport", "_worker", "_inheritance", "_backends", "_reports"),
+    *("_errors", "_public", "_system", "_options", "_transport", "_worker", "_inheritance", "_backends", "_reports"),
     *("_supervisor", "_vector", "_tasks", "_adapters", "_cli"),
 ]
 FOLDERS = [layer for layer in ORDER if (ROOT / "safevec" / layer).is_dir()]

@@ -4,8 +4,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from safevec._adapters.sb3 import SafeSubprocVecEnv
 from safevec._errors import BadTypeError
+from safevec._public import public
 
 
+@public
 class CrashCallback(BaseCallback):
     """Records ``safevec/crashes``, ``safevec/restarts`` and ``safevec/recovery_seconds``, as running totals."""
 

@@ -18,6 +18,7 @@ from safevec._adapters.gymnasium_batches import choose_spaces, reset_arguments, 
 from safevec._adapters.gymnasium_infos import InfoBatcher
 from safevec._errors import BadValueError, MisuseError
 from safevec._options import Options, whole_number
+from safevec._public import public
 from safevec._supervisor.blueprint import checked_factories
 from safevec._supervisor.supervisor import Supervisor
 from safevec._transport.casting import untensor
@@ -38,6 +39,7 @@ class _ResetNeededError(MisuseError, ResetNeeded):
     pass
 
 
+@public
 class SafeVectorEnv(WorkerOwner, VectorEnv):
     """In place of ``AsyncVectorEnv``: the same results, sooner, and a crash costs only one episode.
 

@@ -9,9 +9,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from safevec._adapters.sb3 import SafeSubprocVecEnv
 from safevec._options import whole_number
+from safevec._public import public
 from safevec._worker.monitored import MonitoredFactory
 
 
+@public
 def make_vec_env(
     env_id: str | Callable[..., gymnasium.Env],
     n_envs: int = 1,

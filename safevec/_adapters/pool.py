@@ -11,6 +11,7 @@ from safevec._adapters.base import WorkerOwner
 from safevec._adapters.policy_pickler import encode_job, encode_task
 from safevec._errors import BadTypeError
 from safevec._options import Options, whole_number
+from safevec._public import public
 from safevec._supervisor.blueprint import checked_factories
 from safevec._supervisor.supervisor import Supervisor, count_workers
 from safevec._tasks.pool import TaskPool
@@ -20,6 +21,7 @@ from safevec._worker.episode import Episode
 _Result = TypeVar("_Result")
 
 
+@public
 class EpisodePool(WorkerOwner):
     """Runs whole episodes in workers, in place of ``Process`` and ``Queue``.
 

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from safevec._adapters.base import WorkerOwner
 from safevec._errors import BadValueError, MisuseError
 from safevec._options import Options
+from safevec._public import public
 from safevec._supervisor.blueprint import checked_factories
 from safevec._supervisor.supervisor import Supervisor
 from safevec._transport.layout import Layout, Leaf
@@ -30,6 +31,7 @@ _NOT_TRUNCATED = {"TimeLimit.truncated": False}
 _DEFAULT_TILE = (64, 64, 3)
 
 
+@public
 class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
     """In place of ``SubprocVecEnv``: the same results, sooner, and a crash costs only one episode.
 

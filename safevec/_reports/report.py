@@ -7,14 +7,16 @@ from datetime import datetime
 from typing import Any
 
 from safevec._errors import SafeVecError
+from safevec._public import Stored, public
 
 _SHOWN_STDERR_LINES = 15
 # All but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
-class CrashReport:
+class CrashReport(Stored):
     """One crash. ``str()`` is for people. Seeds and ports are in the order of ``envs``."""
 
     envs: tuple[int, ...]
@@ -75,6 +77,7 @@ class CrashReport:
         return text if self.recovery_seconds is None else f"{text}, ready in {self.recovery_seconds:.2f} s"
 
 
+@public
 class CrashLoopError(SafeVecError):
     """An environment crashed more than ``max_consecutive_restarts`` times in a row."""
 

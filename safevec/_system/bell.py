@@ -7,6 +7,7 @@ writes to that.
 import ctypes
 import os
 from collections.abc import Callable
+from functools import partial
 
 from safevec._system.host import portable
 from safevec._system.ordering import WEAK_ORDER, fence
@@ -30,12 +31,11 @@ class Bell:
         self.word = memory[:8].cast("q")
         self.sleepers = memory[_SLEEPERS_AT:]  # a byte for each worker
         self._nobody = bytes(len(self.sleepers))
-        self._call = None if portable() else _FUTEX_CALLS.get(os.uname().machine)
-        self.has_futex = self._call is not None
-        if self.has_futex:
-            self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-            self._syscall = ctypes.CDLL(None).syscall
-            self._syscall.argtypes = [ctypes.c_long] * 7
+        call = None if portable() else _FUTEX_CALLS.get(os.uname().machine)
+        self.has_futex = call is not None
+        if call is not None:
+            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+            self._futex = partial(ctypes.CDLL(None).syscall, ctypes.c_long(call), address)
 
     @staticmethod
     def size(workers: int) -> int:
@@ -56,10 +56,10 @@ class Bell:
 
     def wake(self, workers: int) -> None:
         if self.has_futex:
-            self._syscall(self._call, self._address, _WAKE_BITSET, 2**31 - 1, 0, 0, workers)
+            self._futex(_WAKE_BITSET, 2**31 - 1, None, None, workers)
         else:
             self._knock(workers)
 
     def sleep(self, seen: int, worker: int) -> None:
         """Until a wake or a signal. The kernel returns at once if the word's low half is no longer that of ``seen``."""
-        self._syscall(self._call, self._address, _WAIT_BITSET, seen & EVERYONE, 0, 0, bit_of(worker))
+        self._futex(_WAIT_BITSET, seen & EVERYONE, None, None, bit_of(worker))

@@ -16,8 +16,9 @@ def fence() -> None:
     """Nothing crosses this. It stands between a store and a look at the other side, or both could miss each other."""
     with _lock:
         pass
-    with _lock:
-        pass
+    if WEAK_ORDER:
+        with _lock:
+            pass
 
 
 WEAK_ORDER = not orders_stores()

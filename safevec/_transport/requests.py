@@ -11,8 +11,7 @@ A request is in flight while ``asked != answered``, and nothing else remembers t
 exception or a death between any two lines leaves counters that are true. They belong to no process: a dead worker's
 successor finds the same word unanswered, and answers it. The trainer asks again only after the answer.
 
-A worker serves only words up to the bell's, so it never sees half of a request for several environments. A word that
-was asked of every environment is itself what the bell is rung with, which spares the workers a search.
+A worker serves only words up to the bell's, so it never sees half of a request for several environments.
 """
 
 import itertools

@@ -20,7 +20,7 @@ from safevec._system.interrupts import signals_held
 from safevec._system.ordering import WEAK_ORDER, fence
 from safevec._transport.codec import encode_each
 from safevec._transport.memory import release
-from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, SLOT, Operation
+from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, OPERATION, SLOT, Operation
 from safevec._transport.table import Table
 from safevec._vector.actions import ActionWriter
 from safevec._vector.batch import Batch, StackLeaf
@@ -115,10 +115,9 @@ class Steps(Requester):
         self._word = word
         if operations is None:
             counters.asked.fill(word)
-            self._ring(word, EVERYONE)
         else:
             counters.asked[:] = word | operations
-            self._ring(self._new_word(), EVERYONE)
+        self._ring(word | OPERATION, EVERYONE)
 
     def results(self) -> tuple[Any, Batch]:
         """The observations, and the rest, of the finished request."""
@@ -159,7 +158,7 @@ class Steps(Requester):
 
     def send(self, actions: Any, envs: np.ndarray) -> None:
         counters = self._counters
-        in_range = not len(envs) or envs.astype(np.uint64).max() < len(self._envs)
+        in_range = not len(envs) or np.maximum.reduce(envs.view(np.uint64)) < len(self._envs)
         chosen = np.zeros(len(self._envs), bool)
         chosen[envs if in_range else self._envs[:0]] = True
         if np.count_nonzero(chosen & (counters.asked == counters.collected)) < len(envs):

@@ -6,11 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from safevec._public import Stored, public
 from safevec._system.ports import DEFAULT_BASE_PORT, lease_ports
 
 
 class PortLease:
-    """Leases on first use, and holds the ports for as long as it lives."""
+    """Leases on first use, and holds the ports for as long as it lives. Pickles of version 1 name this class."""
 
     def __init__(
         self,
@@ -19,11 +20,12 @@ class PortLease:
         count: int = 1,
         previous: int | None = None,
         announce: Callable[[int], None] | None = None,
+        ports: tuple[int, ...] = (),
     ) -> None:
         self.base = base
         self._start, self._count, self._announce = start, count, announce
         self._avoid = range(previous, previous + count) if previous else range(0)
-        self._ports: tuple[int, ...] = ()
+        self._ports = ports
         self._held = ExitStack()
 
     def ports(self) -> tuple[int, ...]:
@@ -39,9 +41,8 @@ class PortLease:
     def __deepcopy__(self, memo: dict) -> "PortLease":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """An environment that keeps its context can still be pickled. The lease stays here."""
-        return PortLease, (self.base, self._start, self._count), {"_ports": self._ports}
+    def describe(self) -> dict[str, Any]:
+        return {"base": self.base, "start": self._start, "count": self._count, "ports": self._ports}
 
     def __del__(self) -> None:
         self._held.close()
@@ -51,8 +52,9 @@ class PortLease:
 _recent_leases: deque[PortLease] = deque(maxlen=128)
 
 
+@public
 @dataclass(frozen=True)
-class EnvContext:
+class EnvContext(Stored):
     """What a factory or an environment can know about its place. Get it from :func:`env_context`."""
 
     index: int = 0
@@ -83,10 +85,25 @@ class EnvContext:
         """``port - base_port``, as Unity counts."""
         return self.port - self.base_port
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An environment that keeps its context can still be pickled. The lease itself stays here."""
+        return {**super().__getstate__(), "_lease": self._lease.describe()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        lease = state["_lease"]
+        super().__setstate__({**state, "_lease": PortLease(**lease) if isinstance(lease, dict) else lease})
+
+    def __copy__(self) -> "EnvContext":
+        return self
+
+    def __deepcopy__(self, memo: dict) -> "EnvContext":
+        return self
+
 
 _current: Callable[[], EnvContext] = EnvContext
 
 
+@public
 def env_context() -> EnvContext:
     """The context of the environment that is being built or called.
 

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from safevec._public import Stored, public
 
+
+@public
 @dataclass(frozen=True, eq=False)
-class Episode:
+class Episode(Stored):
     """T steps. For Dict and Tuple spaces, ``observations`` and ``actions`` are dicts and tuples of arrays."""
 
     observations: Any

@@ -26,6 +26,7 @@ class _Cells:
         self.counters, self.alarm, self.all = counters, counters.alarm, range(len(cells))
         self.asked = counters.asked[cells.start : cells.stop].data
         self.answered = counters.answered[cells.start : cells.stop].data
+        self.later, self.earlier = self.asked[1:], self.asked[:-1]  # equal, if all words are
 
     def unanswered(self, rung: int) -> list[tuple[int, Sequence[int], "_Cells"]]:
         if self.asked == self.answered:
@@ -44,28 +45,33 @@ class Loop:
         self._steps = _Cells(parent.requests.steps, range(build.identities[0].env, build.identities[-1].env + 1))
         self._calls = _Cells(parent.requests.calls, range(build.worker, build.worker + 1))
         self._serve = {int(operation): function for operation, function in serve.items()}
-        self._served, self._woke_for = False, 0
+        self._served, self._looked_after = False, 0
 
     def run(self) -> None:
         """Until the worker is asked to close."""
         bell, steps, calls, heard = self._bell.word, self._steps, self._calls, memoryview(bytearray(8)).cast("q")
         spin = Spinner().until if self._parent.setup.spin else lambda done: False
         has_rung = partial(operator.ne, bell, heard)
-        self._status[PHASE] = _IDLE
-        if self._status[CLOSING]:  # while it was building
+        status = self._status
+        status[PHASE] = _IDLE
+        if status[CLOSING]:  # while it was building
             return
         while True:
             heard[0] = rung = bell[0]
             if WEAK_ORDER:
                 fence()
-            if steps.asked[0] == rung != steps.answered[0] and calls.asked[0] == calls.answered[0]:
-                self._answer(rung, steps.all, steps)
+            word, closing = steps.asked[0], status[CLOSING]
+            if (
+                steps.answered[0] != word <= rung
+                and steps.later == steps.earlier
+                and calls.asked[0] == calls.answered[0]
+            ):
+                self._answer(word, steps.all, steps)  # one word for all, and nothing to sort
             else:
-                closing = self._status[CLOSING]
                 for request in sorted(steps.unanswered(rung) + calls.unanswered(rung)):
                     self._answer(*request)
-                if closing and not has_rung():
-                    return
+            if closing and not has_rung():
+                return
             if not spin(has_rung):
                 self._sleep(rung)
             elif not rung % _HOMING_INTERVAL and self._home_core is not None:
@@ -87,19 +93,23 @@ class Loop:
                 cells.answered[position] = word
         if WEAK_ORDER:  # on x86 we may just miss an alarm, and so look again before we sleep
             fence()
-        if cells.alarm[0] and cells.counters.alarm_is_due():
+        if cells.alarm[0]:
+            self._wake_if_due(cells.counters)
+
+    def _wake_if_due(self, counters: Counters) -> None:
+        fence()  # or two that answer at once could each leave it to the other
+        self._looked_after = self._status[REQUEST]
+        if counters.alarm_is_due():
             self._parent.wake()
-            self._woke_for = word
 
     def _sleep(self, rung: int) -> None:
-        bell = self._bell
-        sleep = partial(bell.sleep, rung, self._worker) if bell.has_futex else self._parent.listen
+        bell, status = self._bell, self._status
         bell.sleepers[self._worker] = 1
         fence()
-        if self._woke_for != self._status[REQUEST] and (
-            self._steps.counters.alarm_is_due() or self._calls.counters.alarm_is_due()
-        ):
-            self._parent.wake()
-        while bell.word[0] == rung and not self._status[CLOSING]:
+        for cells in (self._steps, self._calls):
+            if cells.alarm[0] and self._looked_after != status[REQUEST]:
+                self._wake_if_due(cells.counters)
+        while bell.word[0] == rung and not status[CLOSING]:
+            sleep = partial(bell.sleep, rung, self._worker) if bell.has_futex else self._parent.listen
             sleep() if self._home_core is None else on_core(self._home_core, sleep)
         bell.sleepers[self._worker] = 0

@@ -1,0 +1,54 @@
+"""What users stored with a release opens, and what they store now names nothing private."""
+
+import copy
+import pickle
+import pickletools
+
+import numpy as np
+import pytest
+
+import safevec
+from tests.support import ROOT, run_python
+
+RELEASED = ROOT / "tests" / "released"
+needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="the sample's arrays were pickled by numpy 2")
+
+
+@needs_numpy_2
+def test_an_episode_and_a_report_of_version_1_open_in_a_fresh_process(tmp_path):
+    code = (
+        f"import pickle; stored = pickle.load(open({str(RELEASED / 'objects-v1.pickle')!r}, 'rb')); import safevec; "
+        "episode, report = stored['episode'], stored['report']; "
+        "assert (type(episode), type(report)) == (safevec.Episode, safevec.CrashReport); "
+        "assert len(episode.observations) == len(episode.returns(1)) + 1 > 1; print(report)"
+    )
+    assert run_python(tmp_path, "-c", code).stdout.startswith("environment 0 crashed during idle: SIGKILL")
+
+
+def test_every_public_name_of_version_1_opens():
+    stored = pickle.loads((RELEASED / "names-v1.pickle").read_bytes())
+    assert len(stored["names"]) == 11 and all(getattr(safevec, each.__name__) is each for each in stored["names"])
+    assert (stored["context"], stored["context"].ports) == (safevec.EnvContext(3, 7, 1), (5005,))
+    assert (type(stored["loop"]), stored["loop"].report.cause) == (safevec.CrashLoopError, "SIGKILL")
+
+
+def test_a_crash_log_of_version_1_opens(tmp_path):
+    assert "SIGKILL" in run_python(tmp_path, "-m", "safevec", "crashes", RELEASED / "crashes-v1.jsonl").stdout
+
+
+def test_new_pickles_name_nothing_private_and_keep_every_field():
+    stored = pickle.loads((RELEASED / "names-v1.pickle").read_bytes())
+    episode = safevec.Episode(np.zeros((2, 1)), np.zeros(1), np.ones(1), True, False, 5, 0)
+    data = pickle.dumps({**stored, "episode": episode, "all": [getattr(safevec, name) for name in safevec.__all__]})
+    assert {word for _, word, _ in pickletools.genops(data) if str(word).startswith("safevec")} == {"safevec"}
+    again = pickle.loads(data)
+    assert again["loop"].report == stored["loop"].report and again["context"].ports == (5005,)
+    assert (
+        repr(again["episode"]) == repr(copy.deepcopy(episode)) and vars(again["episode"]).keys() == vars(episode).keys()
+    )
+
+
+def test_a_pickle_from_a_later_release_says_so():
+    data = pickle.dumps(safevec.Episode(0, 0, 0, True, False, 5, 0), 0)
+    with pytest.raises(safevec.SafeVecError, match=r"format 9.*Upgrade safevec"):
+        pickle.loads(data.replace(b"I2\n", b"I9\n"))
