@@ -241,3 +241,34 @@ class Masked(Counter):
     def step(self, action):
         assert self.action_masks()[action]
         return super().step(action)
+
+
+class Echo(gymnasium.Env):
+    """Observes (index, restarts, step, action, level). Some actions crash it, hang it, raise, or wait for ``gate``."""
+
+    CRASH, HANG, BUG, WAIT = range(-4, 0)
+    action_space = spaces.Discrete(10**9, start=-4)
+
+    def __init__(self, length=10**9, gate=None, size=5):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float64)
+        self.here, self.length, self.gate, self.level = env_context(), length, gate, 0
+
+    def observe(self, action):
+        return np.resize(
+            [self.here.index, self.here.restarts, self.steps, action, self.level * 1.0], self.observation_space.shape
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return self.observe((options or {}).get("echo", 0)), {}
+
+    def step(self, action):
+        if action in (self.CRASH, self.HANG, self.BUG):
+            STRIKES[{self.CRASH: "kill", self.HANG: "hang", self.BUG: "bug"}[action]]()
+        if action == self.WAIT:
+            wait_for_file(self.gate)
+        self.steps += 1
+        return self.observe(action), float(action), self.steps == self.length, False, {"action": int(action)}
+
+    def echo(self, value):
+        return value

@@ -1,5 +1,10 @@
 import collections
+import contextlib
 import functools
+import os
+import re
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,3 +110,26 @@ def test_misuse_is_refused_and_changes_nothing():
         assert envs.recv()[4]["env_id"].tolist() == [2, 0]
         envs.reset()
         assert envs.step([0, 0, 0])[0][:, 2].tolist() == [1, 1, 1]
+
+
+def test_a_step_after_first_ready_batches_is_one_of_all():
+    with SafeVectorEnv([functools.partial(Counter, length=100)] * 4, n_workers=2) as envs:
+        envs.async_reset()
+        envs.recv()
+        envs.send([0, 0], [0, 2])
+        with pytest.raises(ValueError, match="seed"):
+            envs.reset(seed=-1)
+        assert envs.step(np.zeros(4, int))[0][:, 2].tolist() == [2, 1, 2, 1]
+
+
+def test_a_stopped_worker_is_never_waited_for():
+    """Others are served between the request for its stack and its end."""
+    with SafeVectorEnv([Counter] * 2, batch_size=1, step_timeout=1, spares=0) as envs:
+        envs.async_reset()
+        os.kill(envs.pids[1], signal.SIGSTOP)
+        status, served = Path(f"/proc/{envs.pids[1]}/status"), 0
+        while not envs.crashes:
+            serve(envs)
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                served += int(re.search(r"ShdPnd:\s*(\w+)", status.read_text())[1], 16) > 0
+        assert served > 5 and envs.crashes[0].cause.startswith("time-out")

@@ -15,8 +15,10 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
-from tests.envs import Counter, Fault, Gated, Sampler, WithSimulator
+from tests.envs import Counter, Echo, Fault, Gated, Sampler, WithSimulator
 from tests.support import ROOT, alive, assert_same, recipe, run_python, started_script, wait_until, write_script
+from tests.sweep import sweep
+from tests.vector import test_model, test_signals
 
 
 def on_ray(test):
@@ -231,3 +233,17 @@ def test_a_node_that_is_only_slow_to_answer_is_kept(cluster, monkeypatch):
 @on_ray
 def test_the_example_in_the_docs(cluster):
     assert recipe("ray.md", "Across machines on Ray")["observations"].shape == (8, 4)
+
+
+@on_ray
+def test_after_a_signal_at_any_point_the_next_call_answers_its_own_arguments(cluster):
+    with SafeVectorEnv([functools.partial(Echo, 3)] * 4, n_workers=2, autoreset_mode="SameStep", backend="ray") as envs:
+        envs.reset()
+        for operation in (test_signals.step, test_signals.call):
+            sweep(functools.partial(operation, envs), lambda hit: test_signals.check_everything(envs))
+
+
+@on_ray
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_every_row_is_what_the_model_says(cluster, mode, tmp_path):
+    test_model.play(mode, 2, 5, tmp_path, backend="ray", max_concurrency=1 if mode == "NextStep" else None)

@@ -21,8 +21,8 @@ from tests.support import alive, kill_and_wait, wait_until
 MARKER = "safevec.crash"
 
 
-def make(*faults, count=2, length=5, door=SafeSubprocVecEnv, **options):
-    return door([functools.partial(Counter, *faults, length=length)] * count, **{"spares": 0, **options})
+def make(*faults, count=2, length=5, cls=SafeSubprocVecEnv, **options):
+    return cls([functools.partial(Counter, *faults, length=length)] * count, **{"spares": 0, **options})
 
 
 def step(venv, times=1):
@@ -191,7 +191,7 @@ def test_normalising_statistics_survive():
 
 def test_rendering_is_turned_off_after_two_crashes_in_a_row():
     fault = Fault("segfault", "render", lives=EVERY)
-    with make(fault) as venv, make(fault, door=SafeVectorEnv) as envs:
+    with make(fault) as venv, make(fault, cls=SafeVectorEnv) as envs:
         venv.reset(), envs.reset()
         with pytest.warns(UserWarning, match="environment 1 crashed in render twice") as caught:
             images = [venv.get_images(), venv.get_images()][-1]
@@ -203,7 +203,7 @@ def test_rendering_is_turned_off_after_two_crashes_in_a_row():
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_recycling_gives_each_episode_a_fresh_process_and_is_no_crash(mode):
-    with make(count=1, length=2, door=SafeVectorEnv, autoreset_mode=mode, recycle_after=1, seed=0) as envs:
+    with make(count=1, length=2, cls=SafeVectorEnv, autoreset_mode=mode, recycle_after=1, seed=0) as envs:
         envs.reset()
         envs.set_attr("level", 4)
         pids, seeds = [], []
@@ -355,7 +355,7 @@ def test_a_call_between_episodes_shapes_the_new_environments_first_episode():
 
 @pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
 def test_a_finished_episode_can_be_read_until_its_reset_though_it_is_due_for_recycling(mode):
-    with make(count=1, length=2, door=SafeVectorEnv, autoreset_mode=mode, recycle_after=1) as envs:
+    with make(count=1, length=2, cls=SafeVectorEnv, autoreset_mode=mode, recycle_after=1) as envs:
         envs.reset()
         step(envs, 2)
         assert envs.get_attr("steps") == (2,)
@@ -379,3 +379,26 @@ def test_statistics_that_were_set_do_not_overwrite_newer_ones():
         step(envs, 5)
         kill_and_wait(envs.pids[0])
         assert round(envs.get_attr("obs_rms")[0].count) == 7  # six, and the new environment's reset
+
+
+def test_a_last_step_that_an_exception_swallowed_is_not_shown_at_the_next_crash():
+    faults = Fault("abort", "reset", 2), Fault("bug", "reset", lives=(1,)), Fault("abort", "step", 3, lives=(1,))
+    with make(*faults, cls=SafeVectorEnv, autoreset_mode="SameStep") as envs:
+        envs.reset()
+        with pytest.raises(KeyError):
+            step(envs, 5)
+        _, _, terminated, truncated, info = step(envs, 4)
+        assert (terminated[1], truncated[1], info["final_obs"][1][:3].tolist()) == (False, True, [1, 1, 2])
+
+
+def test_a_crash_just_after_a_reset_has_the_keys_of_the_step_before_it():
+    with make(Fault("abort", "step", 3)) as venv:
+        venv.reset(), step(venv, 2), venv.reset()
+        info = step(venv)[3][1]
+        assert (info["steps"], info["is_success"], "resets" in info) == (2, False, False)
+
+
+def test_a_worker_that_dies_in_its_turn_frees_it():
+    with make(Fault("abort", "step", envs=(0, 1)), count=3, cls=SafeVectorEnv, max_concurrency=1) as envs:
+        envs.reset()
+        assert step(envs)[3].tolist() == [True, True, False]

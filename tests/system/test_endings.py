@@ -3,12 +3,15 @@ import os
 import signal
 import subprocess
 import time
+import weakref
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
-from safevec import SafeVectorEnv
-from tests.envs import Counter, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
+from safevec import CrashLoopError, EpisodePool, SafeVectorEnv
+from tests.envs import Counter, Echo, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
 from tests.support import alive, kill_and_wait, run_script, started_script, wait_until
 
 HANGING_TRAINER = """
@@ -167,6 +170,58 @@ def test_an_owner_whose_method_is_the_factory_can_be_collected():
     del trainer
     gc.collect()
     assert not alive(pid)
+
+
+def shared_files():
+    links = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
+    return sum("safevec-" in line for line in [*Path("/proc/self/maps").read_text().splitlines(), *links])
+
+
+@pytest.mark.parametrize("size", [5, 50_000], ids=["small", "large"])
+def test_close_unmaps_the_shared_memory_at_once(either_system, size):
+    gc.collect()
+    gc.disable()
+    try:
+        before = shared_files()
+        for copy in (True, False):
+            with SafeVectorEnv([lambda: Echo(2, size=size)], copy=copy, autoreset_mode="SameStep") as envs:
+                envs.reset(), envs.get_attr("level")
+                results = [envs.step(np.array([action])) for action in (5, 6, 7)]
+            assert (shared_files() == before) == copy and results[-1][0][0, 3] == 7
+            del results
+            assert shared_files() == before
+        with EpisodePool(lambda: Echo(2), lambda observation: 0, 1) as pool:
+            pool.collect(1)
+        assert shared_files() == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("ending", ["bug", "crash loop"])
+def test_options_that_refer_back_to_the_environments_do_not_keep_them_alive(ending):
+    class Trainer:
+        def choose(self, *_):
+            return {} if self.envs is None else None
+
+    trainer = Trainer()
+    trainer.envs, options = None, dict.fromkeys(["restart_on", "restart_seed", "env_vars"], trainer.choose)
+    trainer.envs = SafeVectorEnv([Echo], max_consecutive_restarts=0, **options)
+    trainer.envs.reset()
+    (pid,), reference = trainer.envs.pids, weakref.ref(trainer.envs)
+    with pytest.raises(KeyError if ending == "bug" else CrashLoopError):
+        trainer.envs.step([Echo.BUG if ending == "bug" else Echo.CRASH])
+    del trainer, options
+    gc.collect()
+    assert reference() is None and not alive(pid)
+
+
+def test_close_with_a_step_in_flight_reaches_the_environments(tmp_path):
+    with SafeVectorEnv([lambda name=name: Scripted(close=(tmp_path / name).touch) for name in "ab"]) as envs:
+        envs.reset()
+        envs.step_async([0, 0])
+        with pytest.warns(UserWarning, match="pending call"):
+            envs.close()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"] and not envs.crashes
 
 
 def test_a_signal_handler_may_close_in_mid_step():
