@@ -6,6 +6,7 @@ import numbers
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
+from types import ModuleType
 from typing import Any, Literal
 
 from safevec._errors import BadTypeError, BadValueError
@@ -19,6 +20,7 @@ class Options:
     n_workers: int | Literal["auto"] | None = None
     seed: int | None = None
     rerun_main: bool | Literal["auto"] = "auto"
+    inherit: Collection[str | ModuleType] = ()
     copy: bool = True
     max_consecutive_restarts: int = 5
     restart_on: type | Collection[type] | Callable[[BaseException], bool] = ()
@@ -63,6 +65,7 @@ class Options:
             restart_on=(),
             restart_seed=None,
             env_vars=None,
+            inherit=(),
             replay_methods=frozenset(self.replay_methods),
             crash_log=self.crash_log and os.path.abspath(os.path.expanduser(self.crash_log)),
             resources=None if self.resources is None else dict(self.resources),
@@ -133,6 +136,10 @@ _RULES = {
     "n_workers": whole_number(1, "auto", None),
     "seed": whole_number(0, None),
     "rerun_main": Rule("True or False", lambda value: isinstance(value, bool), ("auto",)),
+    "inherit": Rule(
+        "a list of modules or their names, such as ['config']",
+        lambda value: _all_are(value, lambda module: isinstance(module, str | ModuleType)),
+    ),
     "copy": Rule("True or False", lambda value: isinstance(value, bool)),
     "max_consecutive_restarts": whole_number(0),
     "restart_on": Rule(

@@ -270,5 +270,8 @@ class Echo(gymnasium.Env):
         self.steps += 1
         return self.observe(action), float(action), self.steps == self.length, False, {"action": int(action)}
 
+    def run(self, function):
+        return function()
+
     def echo(self, value):
         return value

@@ -59,6 +59,11 @@ def run_python(folder, *arguments, expect=0, timeout=110, **settings):
     return done
 
 
+def write_modules(folder, **sources):
+    for name, source in sources.items():
+        write_script(folder, source, f"{name}.py")
+
+
 def run_script(folder, source, **settings):
     return run_python(folder, write_script(folder, source), **settings)
 

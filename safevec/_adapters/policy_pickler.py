@@ -7,9 +7,10 @@ from safevec._errors import BadTypeError
 from safevec._system.interrupts import signals_held
 from safevec._system.shared_file import Bytes
 from safevec._transport.code_pickler import CodePickler
-from safevec._transport.codec import encode_chunks
+from safevec._transport.codec import advice_for, encode_chunks
 from safevec._transport.messages import Job
 from safevec._worker.actors import ModelPolicy, rebuild_tensor
+from safevec._worker.devices import may_name_a_device
 
 _TRAINING_ONLY = (
     ("stable_baselines3.common.buffers", "BaseBuffer"),
@@ -44,6 +45,8 @@ class _PolicyPickler(CodePickler):
             return super().reducer_override(value)
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
             return self._reduce_tensor(value)
+        if isinstance(value, torch.Tensor) and not (value.is_leaf and value.device.type in ("cpu", "meta")):
+            return value.detach().cpu().__reduce_ex__(5)
         if type(value) is torch.device:
             return torch.device, ("cpu",)
         if isinstance(value, self._models):
@@ -54,10 +57,11 @@ class _PolicyPickler(CodePickler):
 
     def _reduce_tensor(self, tensor: Any) -> Any:
         """As raw bytes, which the codec keeps out of the pickle. torch's own way copies them thrice."""
-        if tensor.is_quantized or tensor.is_meta:
+        if tensor.is_quantized or tensor.is_meta or tensor.is_nested:
             return NotImplemented
         flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-        raw = flat.view(self._torch.uint8).numpy() if flat.numel() else None
+        # One element counts as contiguous whatever its stride.
+        raw = flat.as_strided(flat.shape, (1,)).view(self._torch.uint8).numpy() if flat.numel() else None
         is_parameter = type(tensor) is self._torch.nn.Parameter
         arguments = (
             raw,
@@ -72,7 +76,8 @@ class _PolicyPickler(CodePickler):
 def encode_job(job: Job) -> list[Bytes]:
     if isinstance(job.policy, _sb3_models()) or (not callable(job.policy) and job.function is None and job.policy):
         job = job._replace(policy=ModelPolicy(job.policy))
-    return _encode(job, "the policy" if job.function is None else "the policy, or fn,", refresh=True)
+    chunks = _encode(job, "the policy" if job.function is None else "the policy, or fn,", refresh=True)
+    return [*chunks, *_encode(may_name_a_device(bytes(chunks[0])), "")]
 
 
 def encode_task(number: int, task: Any) -> bytes:
@@ -86,5 +91,5 @@ def _encode(value: Any, name: str, **settings: Any) -> list[Bytes]:
         except Exception as error:
             raise BadTypeError(
                 f"{name} cannot be pickled ({error}), so it cannot reach a worker. "
-                "Keep files, locks, writers and the pool itself out of it."
+                f"{advice_for(error) or 'Keep files, locks, writers and the pool itself out of it.'}"
             ) from error

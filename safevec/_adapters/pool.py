@@ -1,6 +1,7 @@
 """Whole episodes."""
 
 import secrets
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from safevec._transport.messages import Job, Task, TaskPlan
 from safevec._worker.episode import Episode
 
 _Result = TypeVar("_Result")
+_FOR_VECTORS = {"copy", "crash_reward", "replay_methods"}
 
 
 @public
@@ -41,6 +43,8 @@ class EpisodePool(WorkerOwner):
     ) -> None:
         self.policy = policy
         parsed = Options.parse({**options, "n_workers": "auto" if n_workers is None else n_workers})
+        if ignored := sorted(options.keys() & _FOR_VECTORS):
+            warnings.warn(f"EpisodePool ignores {', '.join(ignored)}: only the vector classes use that.", stacklevel=2)
         factories = checked_factories([env_fn]) * (count_workers(parsed) or 1)
         self._next_seed = secrets.randbits(30) if parsed.seed is None else parsed.seed
         unpacked = replace(parsed, n_workers=None)

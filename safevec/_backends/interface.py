@@ -1,6 +1,6 @@
 """What the supervisor needs of a back end, wherever its workers run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -40,6 +40,8 @@ class Death:
     stack: str = ""
     stderr: str = ""
     ports: Sequence[int] = ()
+    stdout: str = ""
+    episodes: Sequence[int] = ()  # as each environment's ``RecordEpisodeStatistics`` had counted them
     lost: str | None = None  # why there is no exit code
     hopeless: bool = False  # another try would end the same way
 
@@ -84,9 +86,11 @@ Events = list[tuple[Link, Bytes | Death]]
 
 class Backend(Protocol):
     requests: Requests
-    is_local: bool
 
     def launch(self, variables: dict[str, str]) -> Link: ...
+
+    def share_arrays(self, arrays: Iterable[tuple[int, Bytes]]) -> None:
+        """Before any launch: the factories' large arrays, each with its offset in the file that workers map."""
 
     def open_table(self, plan: TablePlan) -> Table: ...
 
@@ -96,5 +100,8 @@ class Backend(Protocol):
 
     def wait(self, seconds: float) -> Events:
         """Until a message, a death, a signal, or the answers that an alarm was set for. Signals must be held."""
+
+    def disown(self) -> None:
+        """In a fork of the trainer, which must not keep the workers from noticing the trainer's death."""
 
     def close(self) -> None: ...

@@ -1,6 +1,7 @@
 """The local back end: workers are processes on this machine."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from safevec._backends.interface import Death, Events, Placement, Progress
@@ -8,10 +9,12 @@ from safevec._system import status
 from safevec._system.bell import EVERYONE, bit_of
 from safevec._system.host import usable_cores
 from safevec._system.interrupts import signals_held, until_signal
+from safevec._system.job_signals import handled_here
 from safevec._system.process import WorkerProcess
 from safevec._system.readiness import Readiness
-from safevec._system.shared_file import SharedFile
+from safevec._system.shared_file import Bytes, SharedFile
 from safevec._system.spawn import Surroundings
+from safevec._system.streams import fill_closed_streams, write_all
 from safevec._transport.codec import encode
 from safevec._transport.connection import Connection
 from safevec._transport.messages import Order, Phase
@@ -60,8 +63,24 @@ class LocalLink:
         events: Events = [(self, message) for message in self._connection.receive() if message]
         if self._death is None and (exited or self._connection.ended):
             exit_code, page = self._process.finish(), self._process.status
-            self._death = Death(exit_code, self.progress(), page.call(), page.new_stacks(), page.output(), self.ports())
+            write_all(1, page.unwritten())
+            self._death = Death(
+                exit_code,
+                self.progress(),
+                page.call(),
+                page.new_stacks(),
+                page.stderr.text(),
+                self.ports(),
+                page.stdout.text(),
+                page.episodes[: self._envs].tolist(),
+            )
         return events if self._death is None else [*events, (self, self._death)]
+
+    def note_handled_signals(self, handled: int) -> None:
+        self._process.status.words[status.TRAINER_HANDLES] = handled
+
+    def disown(self) -> None:
+        self._process.socket.close()
 
     def has_exited(self) -> bool:
         return self._process.has_exited()
@@ -100,10 +119,9 @@ class LocalLink:
 
 
 class LocalBackend:
-    is_local = True
-
     def __init__(self, surroundings: Surroundings, placement: Placement) -> None:
-        self._files = SharedFile.create("requests"), SharedFile.create("buffers")
+        fill_closed_streams()
+        self._files = [SharedFile.create(name) for name in ("requests", "buffers", "arrays")]
         self.requests = Requests(self._files[0], placement.first_envs, self._knock)
         self.ring = self.requests.bell.ring
         self.readiness = Readiness()
@@ -117,12 +135,18 @@ class LocalBackend:
         if "OMP_NUM_THREADS" not in environ:  # the other pools follow it, if the user has set it
             share = str(max(1, usable_cores() // self._placement.per_machine))
             environ = {**dict.fromkeys(_THREAD_POOLS, share), **environ}
+        if (threads := environ["OMP_NUM_THREADS"].partition(",")[0]).isdigit():
+            environ.setdefault("OPENCV_FOR_THREADS_NUM", threads)  # but for this one
         surroundings = replace(self._surroundings, environ=environ)
         process = WorkerProcess("safevec._worker.main:live", surroundings, self._files, self._placement.inherited_fds)
         link = LocalLink(self, process, len(self._placement.groups[0]))
         self._links[link.fd] = link
         self.readiness.add(link.fd)
         return link
+
+    def share_arrays(self, arrays: Iterable[tuple[int, Bytes]]) -> None:
+        for offset, content in arrays:
+            self._files[2].write(offset, content)
 
     def open_table(self, plan: TablePlan) -> Table:
         self._table = Table(self._files[1], plan)
@@ -141,6 +165,9 @@ class LocalBackend:
         links = {self._links[fd]: False for fd in ready if fd in self._links}
         if time.monotonic() >= self._next_roll_call:  # some fork may hold a dead worker's socket open
             self._next_roll_call = time.monotonic() + _ROLL_CALL_INTERVAL
+            handled = handled_here()
+            for link in self._links.values():
+                link.note_handled_signals(handled)
             links.update({link: True for link in self._links.values() if link.has_exited()})
         return [event for link, exited in links.items() for event in link.events(exited)]
 
@@ -148,6 +175,10 @@ class LocalBackend:
         if self._links.get(link.fd) is link:
             del self._links[link.fd]
             self.readiness.remove(link.fd)
+
+    def disown(self) -> None:
+        for link in self._links.values():
+            link.disown()
 
     def close(self) -> None:
         links = list(self._links.values())

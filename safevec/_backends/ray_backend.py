@@ -8,7 +8,7 @@ import itertools
 import math
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,10 +19,10 @@ from safevec._backends import ray_cluster
 from safevec._backends.interface import Death, Events, Placement, Progress
 from safevec._backends.mirror import Mirror
 from safevec._backends.ray_node import LONGEST_EXCHANGE, Assign, Control, Died, Launch, News, NodeAgent, Orders, locate
-from safevec._errors import BadTypeError
 from safevec._options import Options
 from safevec._system.interrupts import signals_held
-from safevec._system.shared_file import SharedFile
+from safevec._system.shared_file import Bytes, SharedFile
+from safevec._system.streams import fill_closed_streams
 from safevec._transport.messages import Phase
 from safevec._transport.requests import ATTENTION, CANCELLED, JOB, Requests
 from safevec._transport.table import Table, TablePlan
@@ -117,11 +117,8 @@ class RayLink:
 
 
 class RayBackend:
-    is_local = False
-
     def __init__(self, placement: Placement, options: Options) -> None:
-        if placement.inherited_fds:
-            raise BadTypeError("a factory captures a multiprocessing queue, pipe or value, which cannot reach Ray.")
+        fill_closed_streams()
         self.ray = ray_cluster.acquire()
         self._files = SharedFile.create("requests"), SharedFile.create("buffers")
         self.requests = Requests(self._files[0], placement.first_envs)
@@ -134,7 +131,14 @@ class RayBackend:
         self._links: list[RayLink] = []
         self._lost_at: dict[str, float] = {}
         self._messages: Events = []
+        self._arrays: list[tuple[int, bytes]] = []
         self._keys = itertools.count()
+
+    def share_arrays(self, arrays: Iterable[tuple[int, Bytes]]) -> None:
+        self._arrays = [(offset, bytes(content)) for offset, content in arrays]
+
+    def disown(self) -> None:
+        """Ray sees the trainer's death by itself."""
 
     def open_table(self, plan: TablePlan) -> Table:
         self._mirror.table = Table(self._files[1], plan)
@@ -249,6 +253,7 @@ class RayBackend:
         orders = Orders(
             node.exchanges,
             requests.new_word(),
+            self._arrays if node.exchanges == 1 else [],
             None if node.has_table or mirror.table is None else mirror.table.plan,
             None if node.job == job else (job, requests.mailboxes.read(requests.job_box)),
             requests.words[CANCELLED],
@@ -368,6 +373,7 @@ class RayBackend:
                 for link in list(self._links):
                     self.forget(link)
         finally:
+            self._arrays = []
             for resource in (self.requests, self._mirror.table, *self._files):
                 if resource is not None:
                     resource.close()

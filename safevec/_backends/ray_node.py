@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ class Control(NamedTuple):
 class Orders(NamedTuple):
     number: int
     bell: int
+    arrays: list[tuple[int, bytes]]
     table: TablePlan | None
     job: tuple[int, bytearray] | None
     cancelled: int
@@ -108,7 +110,7 @@ class _Owned:
 
 class NodeAgent:
     def __init__(self, placement: Placement) -> None:
-        surroundings = Surroundings.capture()
+        surroundings = replace(Surroundings.capture(), is_trainer=False)
         if surroundings.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray's word about this actor, not the workers
             del surroundings.environ["CUDA_VISIBLE_DEVICES"]
         self._backend, self._groups = LocalBackend(surroundings, placement), placement.groups
@@ -169,6 +171,7 @@ class NodeAgent:
     def _carry_out(self, orders: Orders) -> list[tuple[int, Died]]:
         """Gives the launches that failed."""
         requests, failed = self._requests, []
+        self._backend.share_arrays(orders.arrays)
         if orders.table is not None:
             self._mirror.table = self._backend.open_table(orders.table)
         if orders.job is not None:

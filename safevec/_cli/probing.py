@@ -65,7 +65,7 @@ def _findings(process: WorkerProcess, items: list[Any], hang: str | None, fix: s
             wait_until(process.has_exited, 2.0)
         exit_code = process.finish()
         check = next((item for item in reversed(items) if isinstance(item, Begin)), "start")
-        output = process.status.output()
+        output = process.status.stderr.text()
         evidence = f"{users_frames(process.status.new_stacks())}\n{output}".strip()
         cause = hang or describe_exit(exit_code)
         findings.append(Finding(str(check), "broken", cause, hint_from_text(output) or fix, evidence))

@@ -1,6 +1,5 @@
-"""Decides how the user's script reaches the workers: run again, or only its imports and registrations."""
+"""Decides how the user's script reaches the workers: whole, in part, or only by its imports."""
 
-import copy
 import importlib.util
 import linecache
 import os
@@ -8,53 +7,69 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
-from typing import Any
-
-import gymnasium
+from typing import Any, NamedTuple
 
 from safevec._errors import BadValueError
-from safevec._inheritance.script_analysis import Findings, analyse
-from safevec._transport.codec import encode
-from safevec._worker.script import Parcel
+from safevec._inheritance.script_analysis import Effect, Findings, analyse
+from safevec._inheritance.script_part import choose_part
+from safevec._system.modules import is_own
+from safevec._transport.messages import ScriptPart
 
 
-def plan_script(rerun_main: bool | str) -> tuple[dict[str, str] | None, list[str]]:
-    """How to run the script again, if at all, and the modules to import for their effect."""
-    main = sys.modules["__main__"]
-    path = getattr(main, "__file__", None) or ""
-    name = getattr(getattr(main, "__spec__", None), "name", None)
+class ScriptPlan(NamedTuple):
+    rerun: ScriptPart | dict[str, str] | None
+    imports: list[str]  # for their effect
+    lost: list[tuple[str, Effect]]  # changes that workers will not see, each with the file that it is in
+
+
+def plan_script(rerun_main: bool | str) -> ScriptPlan:
+    main, line = _running_script()
+    path = main.get("__file__") or ""
+    name = getattr(main.get("__spec__"), "name", None)
+    name = None if name == "__main__" and not main.get("__package__") else name  # as a profiler names it
     is_file = os.path.isfile(path)
-    rerun = {"init_main_from_name": name} if name else {"init_main_from_path": os.path.abspath(path)}
     if rerun_main is True:
         if not is_file:
             raise BadValueError("rerun_main=True needs a script file, and this is a notebook, a prompt or stdin.")
-        return rerun, []
-    if is_file and "-packages" in path:  # a launcher such as pytest's, not the user's code
-        return None, []
-    line = _running_line(main)
-    imports = []
-    for where, findings in _read(main, path if is_file else None):
-        guarded = any(line in guard for guard in findings.guards) or (line is None and findings.guards)
-        # multiprocess never runs a package's __main__ again.
-        can_rerun = is_file and guarded and not (name or "").endswith("__main__")
-        will_rerun = rerun_main == "auto" and can_rerun and any(not each.guarded for each in findings.effects)
-        if rerun_main == "auto":
-            _warn_of_lost_effects(where, findings, bool(will_rerun), line if is_file else None)
-        imports += _loaded(findings.effect_imports, getattr(main, "__package__", None))
-        if will_rerun:
-            return rerun, imports
-    return None, imports
+        return ScriptPlan(
+            {"init_main_from_name": name} if name else {"init_main_from_path": os.path.abspath(path)}, [], []
+        )
+    where, source = _read(main, path if is_file else None)
+    if (is_file and not is_own(path)) or not _parses(source):  # a launcher such as pytest's is not the user's code
+        return ScriptPlan(None, [], [])
+    findings = analyse(source)
+    imports = _loaded(findings.effect_imports, main.get("__package__"))
+    if rerun_main is False:
+        return ScriptPlan(None, imports, [])
+    guarded = any(line in guard for guard in findings.guards) or (line is None and findings.guards)
+    # A package's __main__ is never run again, by multiprocessing either.
+    can_rerun = is_file and guarded and not (name or "").endswith("__main__")
+    will_rerun = bool(can_rerun) and any(not each.guarded for each in findings.effects)
+    part = choose_part(source, os.path.abspath(path), main.get("__package__"), line) if will_rerun else None
+    return ScriptPlan(part, imports, [(where, each) for each in _lost(findings, will_rerun, line if is_file else None)])
 
 
-def _read(main: Any, path: str | None) -> list[tuple[str, Findings]]:
+def _running_script() -> tuple[dict[str, Any], int | None]:
+    """The script's globals, and the line that its top level has reached. Under a profiler it is not ``__main__``."""
+    frame, found = sys._current_frames().get(threading.main_thread().ident or 0), []
+    while frame is not None:
+        names, file = frame.f_globals, frame.f_code.co_filename
+        is_top_level = frame.f_code.co_name == "<module>" and names.get("__name__") == "__main__"
+        # A debugger runs code of its own in the script's globals.
+        if is_top_level and is_own(file) and os.path.basename(names.get("__file__") or file) == os.path.basename(file):
+            found.append((names, frame.f_lineno))
+        frame = frame.f_back
+    main = vars(sys.modules["__main__"])
+    return found[-1] if found and "_ih" not in main else (main, None)
+
+
+def _read(main: dict[str, Any], path: str | None) -> tuple[str, str]:
     if path is not None:
-        sources = {path: "".join(linecache.getlines(path))}
-    elif "_ih" not in vars(main) and "-c" in sys.orig_argv[:-1] and sys.argv[:1] == ["-c"]:
-        sources = {"<string>": sys.orig_argv[sys.orig_argv.index("-c") + 1]}
-    else:  # IPython keeps the cells that have run; a prompt and stdin keep nothing
-        cells = [cell for cell in vars(main).get("_ih", ()) if _parses(cell)]
-        sources = {"<the notebook's cells>": "\n".join(cells)}
-    return [(where, analyse(source)) for where, source in sources.items() if _parses(source)]
+        return path, "".join(linecache.getlines(path))
+    if "_ih" not in main and "-c" in sys.orig_argv[:-1] and sys.argv[:1] == ["-c"]:
+        return "<string>", sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    # IPython keeps the cells that have run; a prompt and stdin keep nothing.
+    return "<the notebook's cells>", "\n".join(filter(_parses, main.get("_ih", ())))
 
 
 def _parses(source: str) -> bool:
@@ -65,26 +80,9 @@ def _parses(source: str) -> bool:
     return False
 
 
-def _running_line(main: Any) -> int | None:
-    """The line that the script's top level has reached."""
-    frame, line = sys._current_frames().get(threading.main_thread().ident or 0), None
-    while frame is not None:
-        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
-            line = frame.f_lineno
-        frame = frame.f_back
-    return line
-
-
-def _warn_of_lost_effects(where: str, findings: Findings, will_rerun: bool, line: int | None) -> None:
-    for effect in findings.effects:
-        reached = line is None or effect.line <= line
-        if effect.certain and reached and (effect.guarded or not will_rerun):
-            warnings.warn(
-                f"{where}, line {effect.line}: `{effect.text}` changes an imported module, and workers will not "
-                "see that. Do it inside the environment's factory, or at the top level of a script whose other "
-                "work is under `if __name__ == '__main__':`. If they need not see it, pass rerun_main=False.",
-                stacklevel=1,
-            )
+def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect]:
+    reached = [each for each in findings.effects if each.certain and (line is None or each.line <= line)]
+    return list(dict.fromkeys(each for each in reached if each.guarded or not will_rerun))
 
 
 def _loaded(modules: list[str], package: str | None) -> list[str]:
@@ -94,30 +92,3 @@ def _loaded(modules: list[str], package: str | None) -> list[str]:
         with suppress(ImportError):
             names.append(importlib.util.resolve_name(module, package))
     return [name for name in names if sys.modules.get(name) is not None]
-
-
-def encode_registry() -> bytes:
-    """Gymnasium's registry, and the script's objects that it names."""
-    specs, script_objects = {}, {}
-    for env_id, original in gymnasium.registry.items():
-        spec = specs[env_id] = copy.copy(original)
-        for field in ("entry_point", "vector_entry_point"):
-            entry = getattr(spec, field)
-            if callable(entry):
-                setattr(spec, field, _parcel(entry, f"the entry point of {env_id!r}"))
-            elif entry and entry.startswith("__main__:") and hasattr(sys.modules["__main__"], entry[9:]):
-                script_objects[entry[9:]] = _parcel(getattr(sys.modules["__main__"], entry[9:]), repr(entry))
-    try:
-        return encode((specs, script_objects))
-    except Exception:  # only an environment that is really made may fail for this
-        for env_id, spec in specs.items():
-            if (whole := _parcel(spec, f"the registration of {env_id!r}")).encoded is None:
-                specs[env_id] = type(spec)(env_id, entry_point=whole)  # type: ignore[arg-type]
-        return encode((specs, script_objects))
-
-
-def _parcel(value: Any, name: str) -> Parcel:
-    try:
-        return Parcel(encode(value))
-    except Exception as error:
-        return Parcel(None, f"{name} cannot be pickled ({error}). Register it inside the factory.")

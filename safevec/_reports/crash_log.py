@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 def append(path: str, report: CrashReport) -> None:
     entry: dict[str, Any] = {"version": FORMAT_VERSION, **dataclasses.asdict(report)}
     entry["time"] = report.time.isoformat()
+    if not report.stdout:
+        del entry["stdout"]
     line = json.dumps(entry).encode() + b"\n"
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "a+b") as file:

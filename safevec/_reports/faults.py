@@ -1,5 +1,6 @@
 """Tells a crash from a bug of the user's."""
 
+import itertools
 import signal
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,29 +10,12 @@ from typing import Any
 from safevec._backends.interface import Death, Progress
 from safevec._backends.ray_cluster import SHIP_MODULES
 from safevec._errors import SafeVecError
+from safevec._reports.fatal_errors import is_fatal
 from safevec._reports.hints import hint_from_text
 from safevec._reports.report import name_envs
 from safevec._system.interrupts import signals_held
 from safevec._transport.codec import decode
 from safevec._transport.messages import Failure, Phase
-
-# Matched by name, so that no simulator is ever imported here.
-_SIMULATOR_IS_GONE = frozenset(
-    {
-        "UnityCommunicationException",
-        "UnityCommunicatorStoppedException",
-        "UnityEnvironmentException",
-        "UnityTimeOutException",
-        "UnityWorkerInUseException",
-        "ViZDoomErrorException",
-        "ViZDoomIsNotRunningException",
-        "ViZDoomUnexpectedExitException",
-        "FatalTraCIError",
-    }
-)
-_CONNECTION_IS_GONE = frozenset(
-    {"builtins.ConnectionError", "builtins.TimeoutError", "builtins.EOFError", "grpc.RpcError"}
-)
 
 
 class Cause(Enum):
@@ -105,11 +89,8 @@ def signal_name(number: int) -> str:
 
 
 def is_crash(failure: Failure, restart_on: Any) -> bool:
-    for name in failure.type_names:
-        if name in _CONNECTION_IS_GONE or name.rpartition(".")[2] in _SIMULATOR_IS_GONE:
-            return True
-    if "pybullet.error" in failure.type_names and "Not connected" in failure.text:
-        return True  # it raises the same type for ordinary misuse
+    if any(itertools.starmap(is_fatal, [(failure.type_names, failure.text), *failure.causes])):
+        return True
     if isinstance(restart_on, type):
         return isinstance(_exception(failure), restart_on)
     if isinstance(restart_on, Collection):

@@ -9,7 +9,7 @@ from typing import Any
 from safevec._errors import SafeVecError
 from safevec._public import Stored, public
 
-_SHOWN_STDERR_LINES = 15
+_SHOWN_STDOUT_LINES, _SHOWN_STDERR_LINES = 5, 15
 # All but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -44,6 +44,8 @@ class CrashReport(Stored):
     """On Ray, the worker's node."""
     recovery_seconds: float | None = None
     """From noticing the crash to the new worker being ready."""
+    stdout: str = ""
+    """The last that Python code printed."""
 
     def __str__(self) -> str:
         who = name_envs(self.envs if self.env is None else (self.env,))
@@ -60,8 +62,11 @@ class CrashReport(Stored):
             lines.append(f"  restart: {self._changes()}")
         if self.not_replayed:
             lines.append(f"  not replayed (see replay_methods): {', '.join(self.not_replayed)}")
-        tail = "\n".join(self.stderr.splitlines()[-_SHOWN_STDERR_LINES:])
-        for title, text in (("Python stack", users_frames(self.stack)), ("last output on stderr", tail)):
+        for title, text in (
+            ("Python stack", users_frames(self.stack)),
+            ("last output on stdout", "\n".join(self.stdout.splitlines()[-_SHOWN_STDOUT_LINES:])),
+            ("last output on stderr", "\n".join(self.stderr.splitlines()[-_SHOWN_STDERR_LINES:])),
+        ):
             if text.strip():
                 lines += [f"  {title}:", textwrap.indent(text.strip("\n"), "    ")]
         if self.hint:

@@ -9,6 +9,7 @@ from typing import Any
 
 from safevec._reports import crash_log
 from safevec._reports.report import CrashReport
+from safevec._transport.messages import Logged
 
 logger = logging.getLogger("safevec")
 _LONGEST_HOLD = 5.0
@@ -75,6 +76,13 @@ class Reporter:
             if not self._log_failed:
                 logger.warning("safevec: cannot write crash_log %r (%s). Training goes on.", self._path, error)
             self._log_failed = True
+
+    @staticmethod
+    def log(logged: Logged) -> None:
+        """An environment's record, which has passed its logger's level in the worker."""
+        own = logging.getLogger(logged.fields["name"])
+        if own.hasHandlers() or not logged.shown:
+            own.handle(logging.makeLogRecord(logged.fields))
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._topics:

@@ -1,19 +1,24 @@
 """All that is needed to start a worker, fixed at construction so that every life is built alike."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from safevec._backends.interface import Placement
 from safevec._errors import BadTypeError, BadValueError
-from safevec._inheritance.script import encode_registry, plan_script
+from safevec._inheritance.capture import capture
+from safevec._inheritance.factories import PickledFactories
+from safevec._inheritance.late_binding import warn_of_late_binding
 from safevec._options import Options
 from safevec._supervisor.history import EnvHistory
 from safevec._system.affinity import home_cores
-from safevec._system.spawn import Surroundings, as_if_spawning, spawning_reducers
+from safevec._system.host import portable
+from safevec._system.spawn import Surroundings
 from safevec._transport.codec import encode
 from safevec._transport.messages import Build, Built, Limit, Setup
 from safevec._transport.spin import may_spin
+from safevec._worker.monitored import MonitoredFactory
 from safevec._worker.script import refuse_if_rerunning
 
 Factory = Callable[[], Any]
@@ -42,6 +47,13 @@ def partition(count: int, workers: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
+def _first_seed(factory: Factory, env: int, seed: int | None) -> int | None:
+    """For the global generators of the worker whose first environment this is."""
+    if seed is None and isinstance(factory, MonitoredFactory) and factory.seed is not None:
+        return int(factory.seed) + factory.rank
+    return None if seed is None else seed + env
+
+
 class Blueprint:
     def __init__(
         self, factories: Sequence[Factory], groups: list[range], options: Options, limits: Mapping[Limit, int | None]
@@ -50,26 +62,33 @@ class Blueprint:
         self.surroundings = Surroundings.capture()
         self.limits = {limit: most for limit, most in limits.items() if most is not None and most < len(groups)}
         self._options = options.plain()
-        self._early_imports: dict[str, None] = {}
         self._source_files: dict[tuple[int, str], int] = {}
-        with as_if_spawning() as fds:
-            self._encoded = self._encode_factories(factories, groups)
-        self.placement = Placement(groups, len(groups), fds)
+        local = options.backend == "local"
+        self.factories = PickledFactories(factories, groups, passes_descriptors=local and not portable())
+        warn_of_late_binding(factories)
+        self.placement = Placement(groups, len(groups), self.factories.descriptors)
         self.variables = [options.variables_for(worker) for worker in range(len(groups))]
-        self.spins = options.backend == "local" and may_spin(len(groups))
-        self._homes = home_cores(len(groups)) if options.backend == "local" else None
-        rerun, imports = plan_script(options.rerun_main)
-        self._setup = Setup(self.placement.first_envs, rerun, imports, encode_registry(), [], self.spins)
+        self.spins = local and may_spin(len(groups))
+        self._homes = home_cores(len(groups)) if local else None
+        self._seeds = [_first_seed(factories[envs.start], envs.start, options.seed) for envs in groups]
+        self._early_imports = self.factories.modules
+        inheritance, self.lost_settings = capture(options.rerun_main, options.inherit, same_machine=local)
+        self._setup = Setup(self.placement.first_envs, inheritance, [], self.spins, None, None)
+        self._began = time.time()
 
-    def setup(self, for_spare: bool) -> bytes:
-        """A spare imports what the factories are known to need, without running them."""
-        return encode(self._setup._replace(early_imports=list(self._early_imports) if for_spare else []))
+    def setup(self, worker: int, later: bool) -> bytes:
+        """A spare, whose index is -1, imports what the factories are known to need, without running them."""
+        if not later:
+            return encode(self._setup._replace(seed=self._seeds[worker]))
+        early_imports = list(self._early_imports) if worker < 0 else []
+        return encode(self._setup._replace(early_imports=early_imports, run_began=self._began))
 
     def build(self, worker: int, envs: Sequence[EnvHistory], describe: bool) -> bytes:
         options = self._options
         build = Build(
             worker,
-            self._encoded[worker],
+            self.factories.by_worker[worker],
+            self.lost_settings.values if describe else {},
             [env.identity() for env in envs],
             first_life=not envs[0].lives,
             after_crash=envs[0].crashed,
@@ -88,26 +107,4 @@ class Blueprint:
         """Note what a worker imported. Gives the files that have changed since its first life, with their times."""
         self._early_imports.update(dict.fromkeys(built.stock_modules))
         files = built.source_files.items()
-        return [(path, time) for path, time in files if self._source_files.setdefault((worker, path), time) != time]
-
-    def _encode_factories(self, factories: Sequence[Factory], groups: list[range]) -> list[bytes]:
-        """One pickle for each worker, so that neighbours share what they would share in one process."""
-        known: dict[tuple[int, ...], bytes] = {}
-        keys = [tuple(id(factories[index]) for index in group) for group in groups]
-        for key, group in zip(keys, groups, strict=True):
-            if key not in known:
-                known[key] = self._encode(factories, group)
-        return [known[key] for key in keys]
-
-    def _encode(self, factories: Sequence[Factory], group: range) -> bytes:
-        try:
-            own = [factories[index] for index in group]
-            return encode(own, refresh=True, reducers=spawning_reducers(), modules=self._early_imports)
-        except Exception as error:
-            for index in group if len(group) > 1 else ():
-                self._encode(factories, range(index, index + 1))
-            raise BadTypeError(
-                f"environment {group[0]}: its factory cannot be pickled ({error}). It captures something that "
-                "lives only in this process, such as a running environment. Create that inside the factory: "
-                "`lambda: MyEnv()`, not `lambda: env`."
-            ) from error
+        return [(path, when) for path, when in files if self._source_files.setdefault((worker, path), when) != when]

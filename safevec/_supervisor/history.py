@@ -11,7 +11,7 @@ from safevec._backends.interface import Death
 from safevec._options import Options, whole_number
 from safevec._reports.faults import Fault
 from safevec._reports.hints import hint_for
-from safevec._reports.report import CrashReport
+from safevec._reports.report import CrashReport, name_envs
 from safevec._reports.reporter import Reporter
 from safevec._supervisor import policy
 from safevec._transport.messages import Changed, Identity, Phase, Rendered, Stable, WrapperState
@@ -36,7 +36,8 @@ class EnvHistory:
     crashed_reset: int = 0
     wrapper_state: bytes | None = None
     replays: dict[Any, bytes] = field(default_factory=dict)
-    not_replayed: set[str] = field(default_factory=set)
+    not_replayed: dict[str, bool] = field(default_factory=dict)  # by name, whether it was called with arguments
+    episodes: int = 0
 
     @property
     def renders(self) -> bool:
@@ -54,6 +55,7 @@ class EnvHistory:
             self.crashed_reset,
             self.render_crashes,
             self.renders,
+            self.episodes,
         )
 
 
@@ -84,10 +86,10 @@ class History:
                 self.envs[env].render_crashes = 0
             case WrapperState(env, encoded):
                 self.envs[env].wrapper_state = encoded
-            case Changed(envs, name, key, call):
+            case Changed(envs, name, key, call, had_arguments):
                 for history in map(self.envs.__getitem__, envs):
                     if call is None:
-                        history.not_replayed.add(name)
+                        history.not_replayed[name] = had_arguments or history.not_replayed.get(name, False)
                     else:
                         history.replays.pop(key, None)  # so that they are replayed in the order of their last use
                         history.replays[key] = call
@@ -112,9 +114,17 @@ class History:
                 "Training goes on; the crash reports say why it crashed.",
             )
 
-    def renew(self, envs: range, ports: Sequence[int], crashed: bool) -> None:
+    def renew(self, envs: range, death: Death, crashed: bool) -> None:
         """New seeds and ports for the next life."""
-        for env, port in zip(self.of(envs), ports_of(envs, ports), strict=True):
+        for env, episodes in zip(self.of(envs), death.episodes, strict=False):
+            env.episodes = max(env.episodes, episodes)
+        for name in () if crashed else sorted({name for env in self.of(envs) for name in env.not_replayed}):
+            self._reporter.warn_once(
+                f"recycled {name}",
+                f"{name_envs(envs)} was recycled, and whatever the method {name!r} had set there is lost. "
+                f"If it sets something, such as a curriculum's level, pass replay_methods=[{name!r}].",
+            )
+        for env, port in zip(self.of(envs), ports_of(envs, death.ports), strict=True):
             env.lives += 1
             env.restarts, env.crashed = env.restarts + crashed, crashed
             env.port = port or env.port
@@ -144,8 +154,11 @@ class History:
             old_seeds=tuple(env.seed for env in self.of(envs)),
             old_ports=ports_of(envs, death.ports),
             hint=hint_for(fault.summary, operation, death.stderr),
-            not_replayed=tuple(sorted({name for env in self.of(envs) for name in env.not_replayed})),
+            not_replayed=tuple(
+                sorted({name for env in self.of(envs) for name, listed in env.not_replayed.items() if listed})
+            ),
             node=node,
+            stdout=death.stdout,
         )
 
 

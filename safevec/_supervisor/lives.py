@@ -27,7 +27,17 @@ from safevec._supervisor.worker import Worker
 from safevec._system.bell import bit_of
 from safevec._system.shared_file import Bytes
 from safevec._transport.codec import decode_reply, encode
-from safevec._transport.messages import Built, Closed, Description, Failure, Milestone, Notice, Turn
+from safevec._transport.messages import (
+    Built,
+    Closed,
+    Description,
+    Differences,
+    Failure,
+    Logged,
+    Milestone,
+    Notice,
+    Turn,
+)
 from safevec._transport.requests import OPERATION, Operation
 
 # Told of a worker's end before its successor starts. Gives fields for the report.
@@ -93,7 +103,7 @@ class Lives:
         spare = self._spares.take(worker.variables) if histories and histories[0].lives else None
         if spare is None or spare.link is None:
             link = self._backend.launch(worker.variables)
-            link.send(self._blueprint.setup(for_spare=not worker.envs))
+            link.send(self._blueprint.setup(worker.index, later=not histories or histories[0].lives > 0))
         else:
             link = spare.link
             self.tell(spare, Event.LET_GO)
@@ -157,6 +167,11 @@ class Lives:
                 self._closed(worker, link, failures)
             case Turn(limit, wanted):
                 (self._turns.ask if wanted else self._turns.end)(worker, limit)
+            case Logged():
+                self._reporter.log(message)
+            case Differences(found):
+                self._blueprint.lost_settings.add(found)
+                self.warn_of_settings()
             case Notice(topic, text):
                 self._reporter.warn_once(topic, text)
             case _:
@@ -169,8 +184,13 @@ class Lives:
                 f"{path} {changed_at}",
                 f"{path} has changed on disk since the start, and restarted workers run the new code.",
             )
+        self._blueprint.lost_settings.add(built.differences)
         self._reporter.recovered(worker.index)
         self.tell(worker, Event.BUILT)
+
+    def warn_of_settings(self) -> None:
+        if text := self._blueprint.lost_settings.take_warning():
+            self._reporter.warn_once(text, text)
 
     def _judge(self, worker: Worker, link: Link, failure: Failure) -> None:
         """The worker waits to hear whether its exception is a crash."""
@@ -234,7 +254,7 @@ class Lives:
         new_seeds = details.pop("new_seeds", None)
         self._reporter.amend(worker.index, **details)
         pause = 0.0 if fault is None else self._pause_after(worker, fault)
-        self._history.renew(worker.envs, death.ports, crashed=fault is not None)
+        self._history.renew(worker.envs, death, crashed=fault is not None)
         if fault is not None:
             self._reporter.amend(
                 worker.index, new_seeds=new_seeds or tuple(e.seed for e in self._history.of(worker.envs))

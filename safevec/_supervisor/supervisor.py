@@ -33,7 +33,9 @@ _supervisors: weakref.WeakSet["Supervisor"] = weakref.WeakSet()
 def _disown_all() -> None:
     """A fork shares the trainer's counters, and would take its answers."""
     for supervisor in _supervisors:
-        supervisor.usable = False
+        if supervisor.usable:
+            supervisor.usable = False
+            supervisor.backend.disown()
 
 
 if hasattr(os, "register_at_fork"):
@@ -70,6 +72,7 @@ class Supervisor:
         self.reporter = Reporter(options.plain().crash_log)
         self.history = History(len(factories), options, self.reporter)
         self.backend = _connect(blueprint, options)
+        self.backend.share_arrays(blueprint.factories.take_arrays())
         self.requests, self.groups = self.backend.requests, groups
         self._lives = Lives(blueprint, self.backend, options, self.reporter, self.history, on_end)
         self.step_bugs, self.call_bugs = self._lives.step_bugs, self._lives.call_bugs
@@ -97,6 +100,9 @@ class Supervisor:
                     ) from error
         while not all(worker.state is State.READY for worker in lives.workers):
             self.attend(math.inf)
+        with signals_held():
+            lives.warn_of_settings()
+            self.reporter.give_warnings()
         return [lives.descriptions.pop(index) for index in range(len(self.history.envs))]
 
     def begin_serving(self, plan: Any) -> None:

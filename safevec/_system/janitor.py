@@ -5,6 +5,7 @@ worker's marker in its environment.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import time
 import psutil
 
 from safevec._system import tree
+from safevec._system.job_signals import JOB_SIGNALS
 from safevec._system.relay import Relay
 from safevec._system.shared_file import SharedFile
 from safevec._system.status import DRAINED, StatusPage
@@ -38,6 +40,8 @@ def start(trainer: int, marker: str, status_file: SharedFile) -> subprocess.Pope
 
 
 def watch(trainer_pid: int, worker_pid: int, marker: str) -> None:
+    for number in JOB_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     page = StatusPage(SharedFile(1))
     relay, drained = Relay(0, page), threading.Event()
 

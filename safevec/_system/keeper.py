@@ -16,7 +16,9 @@ from contextlib import suppress
 
 from safevec._system import status
 from safevec._system.bell import EVERYONE, Bell
+from safevec._system.job_signals import JOB_SIGNALS
 from safevec._system.shared_file import SharedFile
+from safevec._system.streams import fill_closed_streams
 
 KILL_REQUEST = signal.SIGQUIT
 _FORWARDED = {
@@ -25,7 +27,7 @@ _FORWARDED = {
     signal.SIGURG: signal.SIGURG,
     signal.SIGVTALRM: signal.SIGVTALRM,
 }
-_HANDLED = {*_FORWARDED, signal.SIGCHLD, signal.SIGINT}
+_HANDLED = {*_FORWARDED, *JOB_SIGNALS, signal.SIGCHLD, signal.SIGINT}
 _ORPHAN_GRACE = 3.0  # for the worker to close its environments once the trainer is gone
 _SHUT_RDWR = 2
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
@@ -33,6 +35,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 def split(trainer: int, socket_fd: int, status_fd: int, bell_fd: int, workers_fds: list[int]) -> None:
     """Return in the worker. The keeper never returns."""
+    fill_closed_streams()
     _leave_the_terminal()
     libc = ctypes.CDLL(None)
     libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
@@ -47,7 +50,7 @@ def split(trainer: int, socket_fd: int, status_fd: int, bell_fd: int, workers_fd
         os.dup2(workers_stderr, 2)
         os.close(workers_stderr)
         os.close(output)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, JOB_SIGNALS)  # until the worker knows what to do with them
         return
     try:
         libc.prctl(_PR_SET_NAME, b"safevec-keeper")

@@ -11,11 +11,13 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 
-from safevec._system import status
+from safevec._system import job_signals, status
+from safevec._system.as_child import become_child
 from safevec._system.host import portable
 from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Spawned, Surroundings, spawn_portably, spawn_with_prelude
 from safevec._system.status import StatusPage
+from safevec._system.streams import fill_closed_streams, keep_last_words, take_closed_streams
 from safevec._system.waiting import wait_until
 
 _KEEPER_PATIENCE = 6.0
@@ -41,23 +43,36 @@ class _Entry:
     trainer: int
     marker: str
     kept: bool
+    follows_signals: bool
 
     def __call__(self) -> None:
         signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would be inherited by simulators
-        multiprocessing.current_process().authkey = self.authkey  # for manager proxies
+        if not self.kept:
+            take_closed_streams()
+        become_child(self.trainer, self.authkey)
         _keep_descriptors_private()
         page = StatusPage(self.status_file)
         page.record_stacks()
         page.words[status.PID] = os.getpid()
+        job_signals.survive(lambda: self._handled_signals(page))
+        if self.kept:
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if not self.kept:
             from safevec._system import janitor
 
             if hasattr(os, "setsid"):
                 os.setsid()
             _janitor = janitor.start(self.trainer, self.marker, self.status_file)
+        keep_last_words(page)
         module, _, name = self.function.partition(":")
         root = os.getppid() if self.kept else os.getpid()
         getattr(import_module(module), name)(Endpoints(self.socket, self.files, page, root))
+
+    def _handled_signals(self, page: StatusPage) -> int:
+        """As of the trainer's last check, and as of now: it may have set or removed a handler in between."""
+        if page.words[status.TERMINATING] or not self.follows_signals:
+            return 0
+        return page.words[status.TRAINER_HANDLES] | job_signals.handled_by(self.trainer)
 
 
 def _keep_descriptors_private() -> None:
@@ -78,6 +93,7 @@ class WorkerProcess:
         self._kept, self._finished = not portable(), False
         self._marker = f"SAFEVEC_WORKER_{secrets.token_hex(8).upper()}"
         surroundings = replace(surroundings, environ={**surroundings.environ, self._marker: "1"})
+        fill_closed_streams()
         with ExitStack() as resources:
             self.socket, theirs = socket.socketpair()
             resources.callback(self.socket.close)
@@ -87,6 +103,7 @@ class WorkerProcess:
                 resources.callback(self.status.close)
                 self._child = self._spawn(function, surroundings, theirs, page, files, inherited_fds)
             self._resources = resources.pop_all()
+        self.status.words[status.TRAINER_HANDLES] = job_signals.handled_here()
 
     def _spawn(
         self,
@@ -100,7 +117,9 @@ class WorkerProcess:
         import multiprocess.connection  # noqa: F401  (teaches its pickler to pass sockets)
 
         authkey = bytes(multiprocessing.current_process().authkey)
-        entry = _Entry(function, theirs, files, page, authkey, os.getpid(), self._marker, self._kept)
+        entry = _Entry(
+            function, theirs, files, page, authkey, os.getpid(), self._marker, self._kept, surroundings.is_trainer
+        )
         if not self._kept:
             return spawn_portably(entry, surroundings)
         arguments = f"{os.getpid()}, {theirs.fileno()}, {page.fd}, {files[0].fd}"
@@ -120,6 +139,7 @@ class WorkerProcess:
         self._signal(status.HANG_SIGNAL or signal.SIGTERM)
 
     def terminate(self) -> None:
+        self.status.words[status.TERMINATING] = 1
         self._signal(signal.SIGTERM)
 
     def kill(self) -> None:

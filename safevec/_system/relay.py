@@ -3,9 +3,9 @@
 import os
 import queue
 import threading
-from contextlib import suppress
 
 from safevec._system.status import StatusPage
+from safevec._system.streams import write_all
 
 _PATIENCE = 1.0
 
@@ -27,7 +27,7 @@ class Relay:
         except OSError:
             return False
         if chunk:
-            self._page.record_output(chunk)
+            self._page.stderr.add(chunk)
             self._enqueue(chunk)
         return bool(chunk)
 
@@ -52,6 +52,4 @@ class Relay:
 
     def _write(self) -> None:
         while chunk := self._backlog.get():
-            with suppress(OSError):  # a closed terminal or a full disk
-                while chunk:
-                    chunk = chunk[os.write(2, chunk) :]
+            write_all(2, chunk)

@@ -45,6 +45,10 @@ class SharedFile:
             self.resize(size)
         return mmap.mmap(self.fd, size)
 
+    def map_private(self) -> mmap.mmap:
+        """All of it. A page is shared until it is written to."""
+        return mmap.mmap(self.fd, self.size(), access=mmap.ACCESS_COPY)
+
     def write(self, offset: int, data: Bytes) -> None:
         written = _write_at(self.fd, data, offset)
         while written < len(data):

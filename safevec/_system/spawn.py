@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from multiprocess import context, reduction, spawn, util
+from multiprocess import context, current_process, get_start_method, reduction, spawn, util
 
 _preparation_data = spawn.get_preparation_data
 _patching = threading.Lock()
@@ -33,16 +33,27 @@ class Surroundings:
     """What a worker inherits. It is captured once, so that a restart sees what the first start saw."""
 
     environ: dict[str, str]
-    directory: str
+    directory: str | None  # None if it was deleted already
     sys_path: list[str]
     argv: list[str]
+    is_trainer: bool = True  # False for a Ray node's agent, whose signal handlers are Ray's
 
     @classmethod
     def capture(cls) -> "Surroundings":
         # With these set, importing mpi4py in a worker waits for a launcher that never answers.
         environ = {name: text for name, text in os.environ.items() if not name.startswith(("OMPI_", "PMI_"))}
-        path = [os.fspath(entry) or os.getcwd() for entry in sys.path]
-        return cls(environ, os.getcwd(), path, list(sys.argv))
+        directory = None
+        with suppress(FileNotFoundError):
+            directory = os.getcwd()
+        return cls(environ, directory, [os.fspath(entry) or directory or "" for entry in sys.path], list(sys.argv))
+
+    def restore_directory(self) -> str | None:
+        """If it was deleted, it is made again: in any other folder, a relative path could name someone else's file."""
+        with suppress(OSError):
+            if self.directory is not None:
+                os.makedirs(self.directory, exist_ok=True)
+                return self.directory
+        return None
 
 
 def spawn_with_prelude(
@@ -71,6 +82,7 @@ def spawn_with_prelude(
             child = subprocess.Popen(
                 [sys.executable, *util._args_from_interpreter_flags(), "-c", code, "--multiprocessing-fork"],
                 env=surroundings.environ,
+                cwd=surroundings.restore_directory(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 **_OWN_GROUP,
@@ -102,9 +114,9 @@ def _process(target: Callable[[], None]) -> Any:
 
 
 def _without_main(surroundings: Surroundings) -> dict[str, Any]:
-    data = {key: value for key, value in _preparation_data("worker").items() if "init_main" not in key}
-    data.update(sys_path=surroundings.sys_path, sys_argv=surroundings.argv, dir=surroundings.directory)
-    return data
+    data = {"sys_path": surroundings.sys_path, "sys_argv": surroundings.argv, "dir": surroundings.restore_directory()}
+    data |= {"authkey": current_process().authkey, "start_method": get_start_method(allow_none=True)}
+    return {key: value for key, value in data.items() if value is not None}
 
 
 @contextmanager

@@ -16,19 +16,45 @@ CLOSING = 5  # trainer, or the keeper once the trainer is gone
 EXITED = 6  # keeper
 EXIT_CODE = 7  # keeper
 DRAINED = 8  # janitor: the tail of stderr is whole
-_TAIL_SIZE = 9  # keeper or janitor
+TERMINATING = 9  # trainer: the next SIGTERM is its own
+TRAINER_HANDLES = 10  # trainer: a bit for each signal
+_UNWRITTEN = 11  # worker: how much of the tail of stdout is still in its buffer
 
 TAIL_BYTES = 4096
-_TAIL_AT = 128
-_CALL_AT, _CALL_BYTES = 8 * 1024, 256
+_WORDS_BYTES = 128
+_CALL_AT, _CALL_BYTES = 128, 256
+_STDERR_AT, _STDOUT_AT = 8 * 1024, 16 * 1024
 _PORTS_AT = 64 * 1024
-_STACKS_AT = 256 * 1024
-_SIZE = 2 * 1024 * 1024  # only the pages that are touched take memory
+_EPISODES_AT = 256 * 1024
+_STACKS_AT = 1024 * 1024
+_SIZE = 3 * 1024 * 1024  # only the pages that are touched take memory
 
 # Ignored by default, so it cannot kill a worker that has not registered for it yet.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 # Fatal by default, with no core dump: a hung worker records its stack and dies.
 HANG_SIGNAL: int | None = getattr(signal, "SIGVTALRM", None)
+
+
+class Tail:
+    """The last of what was written to a stream."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._size, self._bytes = memory[:8].cast("q"), memory[8 : 8 + TAIL_BYTES]
+
+    def add(self, output: bytes) -> None:
+        tail = (self.read() + output[-TAIL_BYTES:])[-TAIL_BYTES:]
+        self._bytes[: len(tail)] = tail
+        self._size[0] = len(tail)
+
+    def read(self) -> bytes:
+        return self._bytes[: self._size[0]].tobytes()
+
+    def text(self) -> str:
+        return self.read().decode(errors="replace")
+
+    def release(self) -> None:
+        self._size.release()
+        self._bytes.release()
 
 
 class StatusPage:
@@ -38,9 +64,11 @@ class StatusPage:
         self._file = file
         self._map = file.map(_SIZE)
         memory = memoryview(self._map)
-        self.words = memory[:_TAIL_AT].cast("q")
-        self.ports = memory[_PORTS_AT:_STACKS_AT].cast("H")
-        self._tail = memory[_TAIL_AT : _TAIL_AT + TAIL_BYTES]
+        self.words = memory[:_WORDS_BYTES].cast("q")
+        # For each environment: its first leased port, and its ``RecordEpisodeStatistics``' count.
+        self.ports = memory[_PORTS_AT:_EPISODES_AT].cast("H")
+        self.episodes = memory[_EPISODES_AT:_STACKS_AT].cast("q")
+        self.stderr, self.stdout = Tail(memory[_STDERR_AT:]), Tail(memory[_STDOUT_AT:])
         self._stacks_read = _STACKS_AT
 
     def record_call(self, name: str) -> None:
@@ -66,15 +94,14 @@ class StatusPage:
         self._stacks_read = _SIZE if end < 0 else end
         return self._map[start : self._stacks_read].decode(errors="replace")
 
-    def record_output(self, output: bytes) -> None:
-        tail = (bytes(self._tail[: self.words[_TAIL_SIZE]]) + output)[-TAIL_BYTES:]
-        self._tail[: len(tail)] = tail
-        self.words[_TAIL_SIZE] = len(tail)
+    def note_unwritten(self, size: int) -> None:
+        self.words[_UNWRITTEN] = size
 
-    def output(self) -> str:
-        return bytes(self._tail[: self.words[_TAIL_SIZE]]).decode(errors="replace")
+    def unwritten(self) -> bytes:
+        """What a dead worker had printed, but not yet written."""
+        return self.stdout.read()[-size:] if (size := self.words[_UNWRITTEN]) else b""
 
     def close(self) -> None:
-        for view in (self.words, self.ports, self._tail):
+        for view in (self.words, self.ports, self.episodes, self.stderr, self.stdout):
             view.release()
         self._map.close()

@@ -53,10 +53,14 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         if isinstance(value, _CACHED_FUNCTION) and not _importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value).__name__ == "FlagValues" and value is getattr(sys.modules.get("absl.flags"), "FLAGS", None):
+            return _from_module, ("absl.flags", "FLAGS")  # it refuses to be pickled, and the worker has its values
         reduced = super().reducer_override(value)
+        if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
+            return _with_own_globals(value, reduced)
         if isinstance(value, types.ModuleType):
             self._modules[value.__name__] = None
-        elif isinstance(value, types.FunctionType) and reduced is NotImplemented:
+        elif isinstance(value, types.FunctionType):
             self._modules[value.__module__] = None
         return reduced
 
@@ -83,6 +87,26 @@ def _fill_class(cls: type, delivery: tuple[str, bool, Callable[[type, Any], Any]
         set_state(cls, state)
         _tokens[cls], _classes[token] = token, cls
         _received.add(cls)
+
+
+def _with_own_globals(function: types.FunctionType, reduced: Any) -> Any:
+    """gin wraps the script's functions in one of its own, which must see the worker's gin and not a copy."""
+    if function.__globals__.get("__name__") != "gin.config":
+        return reduced
+    make, (code, _, *rest), (attributes, slots), *end = reduced
+    return _in_module, (make, code, "gin.config", *rest), (attributes, {**slots, "__globals__": {}}), *end
+
+
+def _in_module(make: Callable[..., Any], code: types.CodeType, module: str, *rest: Any) -> Any:
+    return make(code, vars(importlib.import_module(module)), *rest)
+
+
+def _from_module(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def came_by_value(cls: type) -> bool:
+    return cls in _received
 
 
 def _known_class(token: str) -> type:
@@ -114,4 +138,4 @@ def _from_standalone_module(module: str, name: str) -> Any:
             loaded = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(loaded)
             sys.modules.setdefault(module, loaded)  # so that a later full import finds these classes
-    return getattr(importlib.import_module(module), name)
+    return _from_module(module, name)

@@ -18,6 +18,10 @@ from safevec._system.shared_file import Bytes
 from safevec._transport.code_pickler import CodePickler
 
 _HEADER = struct.Struct("<QQ")  # size of the pickle, number of buffers after it
+USE_A_MANAGER = (
+    "Use a multiprocessing.Manager's in its place: `manager = multiprocessing.Manager()`, and then `manager.Queue()`, "
+    "`.Value()`, `.Event()` or `.Lock()`. Those also survive a worker that dies while it uses them."
+)
 _ALIGNMENT = 16
 _LARGE = 16 * 1024
 
@@ -110,6 +114,10 @@ def encode(value: Any, **settings: Any) -> bytes:
     return b"".join(encode_chunks(value, **settings))
 
 
+def advice_for(error: Exception) -> str:
+    return USE_A_MANAGER if "through inheritance" in str(error) else ""
+
+
 def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
     """For what the user passed to ``name``."""
     with signals_held():  # or a handler's exception would be taken for the pickler's
@@ -119,7 +127,8 @@ def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
             return [b"".join(encoder.encode(pickler, value)) for value in values]
         except Exception as error:
             raise BadTypeError(
-                f"what was passed to {name!r} cannot be pickled ({error}), so it cannot reach a worker."
+                f"what was passed to {name!r} cannot be pickled ({error}), so it cannot reach a worker. "
+                f"{advice_for(error)}".strip()
             ) from error
 
 

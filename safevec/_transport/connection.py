@@ -22,7 +22,7 @@ class Connection:
         self.ended = False
         self._socket, self._blocking = end, blocking
         self._unsent: deque[memoryview] = deque()
-        self._unread = bytearray()
+        self._unread, self._flushing = bytearray(), False
 
     def send(self, message: Bytes) -> bool:
         """False if some of it is left for ``flush``."""
@@ -31,6 +31,15 @@ class Connection:
         return self.flush()
 
     def flush(self) -> bool:
+        if self._flushing:  # a signal handler logs in the middle of a send, which will take that along
+            return False
+        try:
+            self._flushing = True
+            return self._flush()
+        finally:
+            self._flushing = False
+
+    def _flush(self) -> bool:
         while self._unsent:
             try:
                 sent = self._socket.send(self._unsent[0], _NO_SIGPIPE)

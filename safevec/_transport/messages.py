@@ -53,15 +53,36 @@ class Limit(Enum):
 # Over the socket, to a worker: Setup, Build and a plan, in that order.
 
 
-class Setup(NamedTuple):
-    """Make a new process resemble the user's script. Spares get this far."""
+class ScriptPart(NamedTuple):
+    """Some of the script's top-level statements. Each goes by its line and column."""
 
-    first_envs: list[int]
-    rerun: dict[str, str] | None
+    path: str
+    package: str | None
+    statements: dict[tuple[int, int], bytes]  # compiled
+    needed: list[tuple[int, int]]
+    definitions: dict[str, list[tuple[int, int]]]  # what it takes to define each class and function
+
+
+class Inheritance(NamedTuple):
+    """What a worker gets of the trainer, as it was at construction."""
+
+    rerun: ScriptPart | dict[str, str] | None  # a dict tells ``multiprocess`` how to run the whole script
     imports: list[str]
     registry: bytes
+    settings: bytes  # a list of functions
+    module_files: dict[str, str]
+    log_handlers: dict[str, frozenset[tuple[str, str]]]
+
+
+class Setup(NamedTuple):
+    """Spares get this far."""
+
+    first_envs: list[int]
+    inheritance: Inheritance
     early_imports: list[str]
     spin: bool
+    seed: int | None  # for the global generators, in a first life
+    run_began: float | None  # in a later life
 
 
 class Identity(NamedTuple):
@@ -77,11 +98,18 @@ class Identity(NamedTuple):
     crashed_reset: int  # the request whose seed may be what crashed it
     render_crashes: int
     renders: bool
+    episodes: int  # as its ``RecordEpisodeStatistics`` has counted them
+
+
+class Factories(NamedTuple):
+    pickled: bytes
+    arrays: list[slice]  # where their large arrays lie, in a file that all workers map
 
 
 class Build(NamedTuple):
     worker: int
-    factories: bytes
+    factories: Factories
+    values: dict[str, dict[str, Any]]  # of the user's own modules, to compare
     identities: list[Identity]
     first_life: bool
     after_crash: bool
@@ -128,10 +156,31 @@ class Description(NamedTuple):
     rows: int
 
 
+class Difference(NamedTuple):
+    """A value that is not the trainer's. A string stands for one that is no number, and None for none at all."""
+
+    module: str
+    name: str
+    trainers: Any
+    workers: Any
+
+
+class Differences(NamedTuple):
+    """In a module that was imported only after the build."""
+
+    found: list[Difference]
+
+
+class Logged(NamedTuple):
+    fields: dict[str, Any]
+    shown: bool  # by the worker itself
+
+
 class Built(NamedTuple):
     descriptions: list[Description]
     source_files: dict[str, int]  # the user's own modules, with their times of change
     stock_modules: list[str]  # those that a spare can import early without any effect
+    differences: list[Difference]
 
 
 class Failure(NamedTuple):
@@ -142,6 +191,7 @@ class Failure(NamedTuple):
     request: int
     type_names: tuple[str, ...]
     text: str
+    causes: tuple[tuple[tuple[str, ...], str], ...]  # the type names and the text of each that it was raised from
     traceback: str
     encoded: bytes | None
 
@@ -186,6 +236,7 @@ class Changed(NamedTuple):
     name: str
     key: Any = None  # a later call with the same key takes this one's place
     call: bytes | None = None
+    had_arguments: bool = True
 
 
 # In a worker's mailboxes

@@ -50,7 +50,7 @@ class Caller:
                     values[key] = self._call(env, entry, call)
             self._writer.write(self._reply_box, values, "the reply")
             for entry, call in self._entries:
-                if call.args or call.kwargs or call.name in self._replay_methods:
+                if call.args or call.kwargs or call.name in self._replay_methods or values[entry.keys[0]] is None:
                     self._note_change(entry, call)
         except BaseException as error:
             self._parent.report(error)
@@ -96,6 +96,14 @@ class Caller:
             self._parent.send(Changed(entry.envs, call.name, (call.access, call.name), entry.call))
         elif call.name == "set_wrapper_attr" and call.args:
             self._parent.send(Changed(entry.envs, call.name, (Access.SET_WHERE_FOUND, call.args[0]), entry.call))
-        elif (change := Changed(entry.envs, call.name)) not in self._not_replayed:
-            self._not_replayed.add(change)
-            self._parent.send(change)
+        elif call.args or call.kwargs or self._is_command(entry.envs[0], call):
+            change = Changed(entry.envs, call.name, had_arguments=bool(call.args or call.kwargs))
+            if change not in self._not_replayed:
+                self._not_replayed.add(change)
+                self._parent.send(change)
+
+    def _is_command(self, env: int, call: Call) -> bool:
+        """A method that takes nothing and gives nothing is there to change something, such as ``next_level``."""
+        if call.access not in (Access.METHOD, Access.METHOD_OR_GET) or call.name in ("render", "reset", "close"):
+            return False
+        return callable(self._environments.envs[env - self._first].get_wrapper_attr(call.name))

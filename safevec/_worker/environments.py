@@ -4,25 +4,40 @@ import dataclasses
 import functools
 import inspect
 import os
+import pickle
 import sys
-import sysconfig
 import warnings
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import gymnasium
 
 from safevec._errors import BadTypeError, BadValueError
+from safevec._system.modules import own_modules
 from safevec._system.process import Endpoints
 from safevec._system.status import PHASE, POSITION
 from safevec._transport.codec import decode
-from safevec._transport.messages import Build, Built, Description, Identity, Phase, WrapperState
+from safevec._transport.messages import (
+    Build,
+    Built,
+    Description,
+    Differences,
+    Factories,
+    Identity,
+    Limit,
+    Phase,
+    WrapperState,
+)
 from safevec._worker import wrapper_state
 from safevec._worker.access import perform
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
+from safevec._worker.first_uses import take_turns_at_first
 from safevec._worker.parent import Parent
 from safevec._worker.recycling import Recycler
-from safevec._worker.seeding import seed_globals
+from safevec._worker.seeding import seed_globals_and_later_torch
+from safevec._worker.setup import apply_settings, sparing_files
+from safevec._worker.values import Comparison
 
 
 class Environments:
@@ -33,9 +48,10 @@ class Environments:
         self.envs: list[gymnasium.Env] = []
         self.indices = range(0)
         self._contexts: list[EnvContext] = []
-        self._normalising: list[bool] = []
+        self._has_state: list[bool] = []  # that changes from one episode to the next
+        self._counters: list[Any] = []
         self._recycler = Recycler(None, None, endpoints.tree_root)
-        self._tree_root, self._parent = endpoints.tree_root, parent
+        self._tree_root, self._parent, self._arrays = endpoints.tree_root, parent, endpoints.files[2]
 
     def build(self, build: Build) -> Built:
         self.status[PHASE] = Phase.BUILD
@@ -44,11 +60,18 @@ class Environments:
         provide_contexts(lambda: self._contexts[self.status[POSITION]])
         episodes = build.recycle_after and build.recycle_after * len(build.identities)
         self._recycler = Recycler(episodes, build.max_memory, self._tree_root)
-        (factories,) = decode(build.factories)
+        with sparing_files(self._parent.setup):
+            factories = self._load(build.factories)
+            apply_settings(self._parent.setup)
+        comparison = Comparison(build.values, lambda found: self._parent.send(Differences(found)))
+        comparison.watch()
+        wrapper_state.follow_videos(lambda: self._save_wrapper_state(self.status[POSITION]))
         built: set[int] = set()
         for position, (factory, identity) in enumerate(zip(factories, build.identities, strict=True)):
             self.status[POSITION] = position
             self._build_one(factory, identity, None if build.first_life else identity.seed)
+            if Limit.STARTING in build.limits:
+                take_turns_at_first(self.envs[-1], functools.partial(self._parent.turn, Limit.STARTING))
             if id(self.envs[-1].unwrapped) in built:
                 raise BadValueError(
                     f"the factory of environment {identity.env} returned the same object as another factory. "
@@ -58,7 +81,13 @@ class Environments:
         self._parent.encoder.refresh()
         described = enumerate(self.envs if build.describe else (), self.indices.start)
         stock = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
-        return Built([_describe(env, index) for index, env in described], _source_files(), stock)
+        descriptions = [_describe(env, index) for index, env in described]
+        return Built(descriptions, _source_files(), stock, comparison.after_build())
+
+    def _load(self, factories: Factories) -> list[Any]:
+        """Large arrays stay in a file that all workers share, until one writes to them."""
+        memory = memoryview(self._arrays.map_private() if factories.arrays else b"")
+        return pickle.loads(factories.pickled, buffers=[memory[span] for span in factories.arrays])
 
     def note_seed(self, position: int, seed: int) -> None:
         self._contexts[position] = dataclasses.replace(self._contexts[position], seed=seed)
@@ -66,14 +95,16 @@ class Environments:
     def finish_episode(self, position: int) -> bool:
         """True if the worker is now due for recycling."""
         self.save_statistics(position)
+        if (counter := self._counters[position]) is not None:
+            self.status_page.episodes[position] = counter.episode_count
         return self._recycler.due_after_episode()
 
     def save_statistics(self, position: int) -> None:
-        if self._normalising[position]:
+        if self._has_state[position]:
             self._save_wrapper_state(position)
 
     def _save_wrapper_state(self, position: int) -> None:
-        if (state := wrapper_state.save(self.envs[position])) is not None:
+        if position < len(self.envs) and (state := wrapper_state.save(self.envs[position])) is not None:
             encoded = b"".join(self._parent.encoder.encode(state, "a wrapper's state"))
             self._parent.send(WrapperState(self.indices[position], encoded))
 
@@ -85,16 +116,14 @@ class Environments:
         return EnvContext(identity.env, identity.seed, identity.restarts, lease)
 
     def _build_one(self, factory: Any, identity: Identity, global_seed: int | None) -> None:
-        had_torch = "torch" in sys.modules
         if global_seed is not None:
-            seed_globals(global_seed)
+            seed_globals_and_later_torch(global_seed)
         state = None if identity.wrapper_state is None else decode(identity.wrapper_state)[0]
         with wrapper_state.resuming_monitor_files(state):
             env = as_gymnasium(factory(), f"the factory of environment {identity.env}")
         self.envs.append(env)
-        self._normalising.append(wrapper_state.has_statistics(env))
-        if global_seed is not None and not had_torch and "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(global_seed)
+        self._has_state.append(wrapper_state.changes(env))
+        self._counters.append(wrapper_state.count_on(env, identity.episodes))
         for encoded in identity.replays:
             perform(env, decode(encoded)[0])
         wrapper_state.restore(env, state)  # last, since it is newer than any that was set
@@ -127,14 +156,8 @@ def _describe(env: gymnasium.Env, index: int) -> Description:
 
 
 def _source_files() -> dict[str, int]:
-    installed = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep)
     times = {}
-    for module in list(sys.modules.values()):
-        # Only plain modules are asked: a lazy one would load itself.
-        path = vars(module).get("__file__") if type(module) is type(sys) else None
-        if isinstance(path, str) and not path.startswith(installed) and "-packages" not in path:
-            try:
-                times[path] = os.stat(path).st_mtime_ns
-            except OSError:
-                continue
+    for path in own_modules().values():
+        with suppress(OSError):
+            times[path] = os.stat(path).st_mtime_ns
     return times

@@ -6,15 +6,30 @@ from typing import Any
 from safevec._transport.codec import decode, encode
 from safevec._transport.messages import Failure, Phase
 
+_LONGEST_CHAIN = 16
+
 
 def describe(error: BaseException, phase: Phase, position: int, request: int) -> Failure:
-    names = tuple(f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__)
-    try:
-        text = str(error)
-    except Exception:
-        text = "<unprintable>"
-    trace = "".join(traceback.format_exception(error))
-    return Failure(phase, position, request, names, text, trace, _encode(error, text))
+    text, trace = _text_of(error), "".join(traceback.format_exception(error))
+    text = "<unprintable>" if text is None else text
+    causes = tuple((_type_names(cause), _text_of(cause) or "") for cause in _causes(error))
+    return Failure(phase, position, request, _type_names(error), text, causes, trace, _encode(error, text))
+
+
+def _type_names(error: BaseException) -> tuple[str, ...]:
+    return tuple(f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Never ``__context__``: a bug in an ``except`` block is still a bug. urllib keeps the cause as ``reason``."""
+    chain = [error]
+    while len(chain) < _LONGEST_CHAIN:
+        last = chain[-1]
+        cause = vars(last).get("reason") if "urllib.error.URLError" in _type_names(last) else last.__cause__
+        if not isinstance(cause, BaseException):
+            break
+        chain.append(cause)
+    return chain[1:]
 
 
 class _Rebuilt:

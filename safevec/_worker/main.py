@@ -2,16 +2,17 @@
 
 from contextlib import suppress
 
+from safevec._system.as_child import name_child
 from safevec._system.process import Endpoints
 from safevec._system.status import PHASE, POSITION
 from safevec._transport.messages import Build, Closed, Limit, Milestone, Phase, StepPlan, TaskPlan
 from safevec._transport.requests import Operation
 from safevec._transport.table import Table
-from safevec._worker import script
 from safevec._worker.calls import Caller
 from safevec._worker.environments import Environments
 from safevec._worker.loop import Loop
 from safevec._worker.parent import Leaving, Parent
+from safevec._worker.setup import set_up
 from safevec._worker.stepper import Stepper
 
 
@@ -26,11 +27,13 @@ def live(endpoints: Endpoints) -> None:
 
 def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> Loop:
     try:
-        script.set_up(parent.setup)
+        set_up(parent.setup, parent)
         build: Build = parent.receive(Build)
+        name_child(build.worker)
         parent.send(Milestone.BUILDING)
         with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
             built = environments.build(build)
+        endpoints.status.words[PHASE] = Phase.IDLE
         parent.send(built, "an environment's spaces or metadata")
         plan = parent.receive(StepPlan | TaskPlan)
         if isinstance(plan, TaskPlan):

@@ -18,7 +18,7 @@ from safevec._worker import failures
 
 
 class Leaving(BaseException):
-    """Unwinds to the worker's close. It never passes through the user's code."""
+    """Unwinds to the worker's close."""
 
 
 class Parent:
@@ -27,12 +27,15 @@ class Parent:
         self._connection, self._sending = Connection(endpoints.socket, blocking=True), threading.RLock()
         self._orders: list[Any] = []
         self._topics: set[str] = set()
+        self._turns: set[Limit] = set()
+        self._thread = threading.get_ident()
         self.encoder = ReplyEncoder()
         self.setup: Setup = self.receive(Setup)
         self.requests = Requests(endpoints.files[0], self.setup.first_envs)
 
     def send(self, message: Any, name: str = "a message") -> None:
-        payload = b"".join(self.encoder.encode(message, name))
+        """Any thread may log, and at any moment, so this has an encoder of its own."""
+        payload = b"".join(ReplyEncoder().encode(message, name))
         with self._sending:
             self._connection.send(payload)
         self.requests.words[ATTENTION] = 1  # a trainer that only ever spins does not look at its sockets
@@ -64,14 +67,17 @@ class Parent:
     @contextmanager
     def turn(self, limit: Limit, needed: bool = True) -> Iterator[None]:
         """Wait until few enough other workers are at the same."""
-        if needed:
-            self.send(Turn(limit, wanted=True))
-            self.receive(Order)
+        if not needed or limit in self._turns or threading.get_ident() != self._thread or os.getpid() != self._pid:
+            yield
+            return
+        self.send(Turn(limit, wanted=True))
+        self.receive(Order)
+        self._turns.add(limit)
         try:
             yield
         finally:
-            if needed:
-                self.send(Turn(limit, wanted=False))
+            self._turns.remove(limit)
+            self.send(Turn(limit, wanted=False))
 
     def report(self, error: BaseException) -> None:
         """Let the trainer judge an exception. This returns if it is a bug of the user's, and not if it is a crash."""

@@ -1,33 +1,16 @@
-"""Makes a fresh process resemble the user's script: its imports and its registrations."""
+"""Runs the user's script again: all of it if the user said so, or else the statements that its settings need."""
 
-import dataclasses
-import importlib
+import marshal
 import sys
-import warnings
-from contextlib import suppress
-from functools import cached_property
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import gymnasium
-
-from safevec._errors import BadTypeError, MisuseError
-from safevec._transport.codec import decode
-from safevec._transport.messages import Setup
+from safevec._errors import MisuseError
+from safevec._transport.messages import ScriptPart
 
 _rerunning = False
-
-
-def set_up(setup: Setup) -> None:
-    # Importing a module registers once more the ids that came along from the trainer.
-    warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-    if setup.rerun is not None:
-        _rerun(setup.rerun)
-    for name in setup.imports:
-        importlib.import_module(name)
-    for name in setup.early_imports:
-        with suppress(Exception):  # the build will meet the same error, and report it
-            importlib.import_module(name)
-    _install_registry(*decode(setup.registry)[0])
 
 
 def refuse_if_rerunning() -> None:
@@ -38,63 +21,48 @@ def refuse_if_rerunning() -> None:
         )
 
 
-def _rerun(main: dict[str, str]) -> None:
+@contextmanager
+def _running() -> Iterator[None]:
+    global _rerunning
+    before, _rerunning = _rerunning, True
+    try:
+        yield
+    finally:
+        _rerunning = before
+
+
+def run_whole(main: dict[str, str]) -> None:
     from multiprocess.spawn import prepare
 
-    global _rerunning
-    _rerunning = True
-    try:
+    with _running():
         prepare(main)
-    finally:
-        _rerunning = False
 
 
-@dataclasses.dataclass
-class Parcel:
-    """An object that is unpickled only if it is used, since that may import a heavy module."""
+def run_part(part: ScriptPart, warn_once: Callable[[str, str], None]) -> None:
+    from safevec._system.file_guard import RefusedError, protecting_files
 
-    encoded: bytes | None
-    problem: str = ""
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
+    left = dict(part.statements)
 
-    def open(self) -> Any:
-        if self.encoded is None:
-            raise BadTypeError(self.problem)
-        return decode(self.encoded)[0]
+    def run(lines: list[tuple[int, int]]) -> None:
+        with _running(), protecting_files():
+            for line in [line for line in lines if line in left]:
+                try:
+                    exec(marshal.loads(left.pop(line)), vars(main))
+                except RefusedError as error:
+                    warn_once(
+                        f"refused {line}",
+                        f"{part.path}, line {line[0]}, was cut short in the workers: {error}. Move that under "
+                        "`if __name__ == '__main__':`, or the settings after it into the factory.",
+                    )
 
-
-class _LazyEntryPoint:
-    def __init__(self, parcel: Parcel) -> None:
-        self._parcel = parcel
-
-    @cached_property
-    def _target(self) -> Any:
-        return self._parcel.open()
-
-    def __call__(self, **kwargs: Any) -> Any:
-        return self._target(**kwargs)
-
-    @property
-    def metadata(self) -> Any:
-        return self._target.metadata
-
-    def __deepcopy__(self, memo: dict) -> "_LazyEntryPoint":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel.open, (self._parcel,)
-
-
-def _install_registry(specs: dict[str, Any], script_objects: dict[str, Parcel]) -> None:
-    for spec in specs.values():
-        for name in ("entry_point", "vector_entry_point"):
-            if isinstance(getattr(spec, name), Parcel):
-                setattr(spec, name, _LazyEntryPoint(getattr(spec, name)))
-    gymnasium.registry.update(specs)
-    main = vars(sys.modules["__main__"])
-
-    def load_script_object(name: str) -> Any:
-        if name not in script_objects:
+    def define(name: str) -> Any:
+        """A pickle that an environment loads may name one of the script's classes."""
+        if name in part.definitions:
+            run(part.definitions[name])
+        if name not in vars(main):
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
-        return main.setdefault(name, script_objects[name].open())
+        return vars(main)[name]
 
-    main.setdefault("__getattr__", load_script_object)
+    vars(main).update(__file__=part.path, __package__=part.package, __getattr__=define)
+    run(part.needed)

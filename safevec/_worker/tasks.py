@@ -16,6 +16,7 @@ from safevec._transport.layout import Layout
 from safevec._transport.messages import Build, Job, Milestone, Phase, Stable, Task, TaskDone
 from safevec._transport.requests import CANCELLED, JOB
 from safevec._worker.actors import Actor, ModelPolicy
+from safevec._worker.devices import move_to_cpu
 from safevec._worker.environments import Environments
 from safevec._worker.episode import Episode
 from safevec._worker.parent import Leaving, Parent
@@ -113,7 +114,9 @@ class TaskRunner:
 
     def _load(self) -> None:
         _status[PHASE] = Phase.BUILD  # this may import torch, which is no slow step
-        (self._job,) = decode(self._requests.mailboxes.read(self._requests.job_box))
+        self._job, names_devices = decode(self._requests.mailboxes.read(self._requests.job_box))
+        if names_devices:
+            move_to_cpu(self._job.policy, self._job.function)
         if isinstance(self._job.policy, ModelPolicy):
             self._job.policy.env = self._env
         if self._job.function is not None:

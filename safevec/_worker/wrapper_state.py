@@ -1,16 +1,17 @@
-"""Wrapper state that must outlive a worker: normalising statistics, and ``Monitor`` files."""
+"""Wrapper state that must outlive a worker: normalising statistics, recorders' counts, and ``Monitor`` files."""
 
 import builtins
+import functools
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics, RecordVideo
 
-_STATISTICS = {NormalizeObservation: "obs_rms", NormalizeReward: "return_rms"}
+_KEPT = {NormalizeObservation: ["obs_rms"], NormalizeReward: ["return_rms"], RecordVideo: ["episode_id", "step_id"]}
 
 
 class State(NamedTuple):
@@ -24,16 +25,40 @@ def wrappers_of(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
         env = env.env
 
 
-def has_statistics(env: gymnasium.Env) -> bool:
-    return any(isinstance(wrapper, tuple(_STATISTICS)) for wrapper in wrappers_of(env))
+def changes(env: gymnasium.Env) -> bool:
+    return any(isinstance(wrapper, tuple(_KEPT)) for wrapper in wrappers_of(env))
+
+
+def count_on(env: gymnasium.Env, episodes: int) -> RecordEpisodeStatistics | None:
+    """The wrapper that counts episodes, if any, set to go on from ``episodes``. Pickling it at each would be slow."""
+    counters = [wrapper for wrapper in wrappers_of(env) if isinstance(wrapper, RecordEpisodeStatistics)]
+    for counter in counters[:1]:
+        counter.episode_count += episodes
+    return counters[0] if counters else None
+
+
+def follow_videos(on_change: Callable[[], None]) -> None:
+    """Each video is named by a count, which must be saved before the video can be."""
+
+    def announcing(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            on_change()
+            return result
+
+        return call
+
+    for name in ("reset", "start_recording"):
+        setattr(RecordVideo, name, announcing(getattr(RecordVideo, name)))
 
 
 def save(env: gymnasium.Env) -> State | None:
     state = State({}, [])
     for depth, wrapper in enumerate(wrappers_of(env)):
-        for kind, name in _STATISTICS.items():
+        for kind, names in _KEPT.items():
             if isinstance(wrapper, kind):
-                state.attributes[depth, name] = getattr(wrapper, name)
+                state.attributes.update({(depth, name): getattr(wrapper, name) for name in names})
         file = getattr(vars(wrapper).get("results_writer"), "file_handler", None)
         if file is not None and "t_start" in vars(wrapper):
             state.attributes[depth, "t_start"] = vars(wrapper)["t_start"]  # the file's times count from it

@@ -233,3 +233,47 @@ def test_an_abandoned_task_that_never_steps_is_not_waited_for(tmp_path):
         with pytest.raises(ZeroDivisionError):
             pool.map(lambda env, policy, task: 1 / task and wait_for_file(tmp_path / "never", 600), [1, 0])
         assert len(pool.collect(2)) == 2 and not pool.crashes
+
+
+def test_any_tensor_is_a_task(pool):
+    base = torch.arange(6.0).reshape(2, 3)
+    tasks = [
+        torch.ones(1, 3)[:, 0],
+        base.T,
+        base[0, 0],
+        base[:0],
+        base[:1, :1].expand(2, 2),
+        base > 2,
+        base.to_sparse(),
+    ]
+    tasks += [
+        (base * 1j).conj(),
+        (base * 1j).conj().imag[:1, 1],
+        base.bfloat16()[:, 1],
+        base.clone().requires_grad_() * 2,
+    ]
+    pool.policy = None
+    for sent, returned in zip(tasks, pool.map(lambda env, policy, task: task, tasks), strict=True):
+        torch.testing.assert_close(returned, sent.detach(), rtol=0, atol=0)
+
+
+def test_a_policy_that_remembers_a_gpu_by_name_runs_on_the_cpu(pool):
+    device = "cuda:1"
+
+    class Agent(torch.nn.Linear):
+        DEVICE = "cuda"
+
+        def forward(self, observation):
+            assert self.label == "cuda"
+            for name in (self.device, self.DEVICE, self.config["device"], device):
+                observation = observation.to(name)
+            return super().forward(observation).argmax()
+
+    pool.policy = agent = Agent(4, 2)
+    agent.device, agent.label, agent.config = "cuda", "cuda", {"device": "cuda:0"}
+    assert len(pool.collect(2, horizon=3)) == len(pool.collect(2, horizon=3)) == 2 and agent.device == "cuda"
+
+
+def test_options_that_a_pool_ignores_are_named():
+    with pytest.warns(UserWarning, match="ignores copy, crash_reward, replay_methods"):
+        EpisodePool(Counter, None, 1, crash_reward=-1, copy=False, replay_methods=["a"]).close()

@@ -1,0 +1,95 @@
+"""Pickles the factories once, for every life of every worker."""
+
+import io
+import mmap
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from safevec._errors import BadTypeError
+from safevec._system.spawn import as_if_spawning, spawning_reducers
+from safevec._transport.code_pickler import CodePickler
+from safevec._transport.codec import USE_A_MANAGER
+from safevec._transport.memory import round_up
+from safevec._transport.messages import Factories
+
+_LARGE = 1 << 20
+
+
+class _CannotCrossError(Exception):
+    pass
+
+
+class _Pickler(CodePickler):
+    def reducer_override(self, value: Any) -> Any:
+        lock = vars(value).get("_semlock") if type(value).__module__.endswith(".synchronize") else None
+        if lock is not None and lock.name is None:  # made for a fork, so no other process can open it
+            raise _CannotCrossError
+        return super().reducer_override(value)
+
+
+class PickledFactories:
+    """One pickle for each worker, so that neighbours share what they would share in one process.
+
+    Large arrays stay out of the pickles. Each is written once to a file that all workers map.
+    """
+
+    def __init__(self, factories: Sequence[Callable[[], Any]], groups: list[range], passes_descriptors: bool) -> None:
+        self.modules: dict[str, None] = {}  # that the pickles import
+        self._factories, self._passes_descriptors = factories, passes_descriptors
+        self._arrays: dict[tuple[int, int], tuple[slice, memoryview]] = {}  # by address and size
+        self._end = 0
+        known: dict[tuple[int, ...], Factories] = {}
+        keys = [tuple(id(factories[index]) for index in group) for group in groups]
+        with as_if_spawning() as self.descriptors:
+            for key, group in zip(keys, groups, strict=True):
+                if key not in known:
+                    known[key] = self._pickle(group)
+        self.by_worker = [known[key] for key in keys]
+        self._factories = ()  # a bound method among them would keep its owner alive
+
+    def take_arrays(self) -> list[tuple[int, memoryview]]:
+        arrays, self._arrays = self._arrays, {}
+        return [(span.start, content) for span, content in arrays.values()]
+
+    def _pickle(self, group: range) -> Factories:
+        file, spans = io.BytesIO(), []
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes >= _LARGE:
+                spans.append(self._place(raw))
+            return raw.nbytes < _LARGE
+
+        try:
+            pickler = _Pickler(file, keep_in_band, refresh=True, reducers=spawning_reducers(), modules=self.modules)
+            before = len(self.descriptors)
+            pickler.dump([self._factories[index] for index in group])
+            if len(self.descriptors) > before and not self._passes_descriptors:
+                raise _CannotCrossError
+            return Factories(file.getvalue(), spans)
+        except Exception as error:
+            for index in group if len(group) > 1 else ():
+                self._pickle(range(index, index + 1))
+            raise _explain(group[0], error) from error
+
+    def _place(self, raw: memoryview) -> slice:
+        key = np.frombuffer(raw, np.uint8).ctypes.data, raw.nbytes
+        if key not in self._arrays:
+            self._arrays[key] = slice(self._end, self._end + raw.nbytes), raw
+            self._end = round_up(self._end + raw.nbytes, mmap.PAGESIZE)
+        return self._arrays[key][0]
+
+
+def _explain(env: int, error: Exception) -> BadTypeError:
+    if isinstance(error, _CannotCrossError):
+        return BadTypeError(
+            f"environment {env}: its factory captures a multiprocessing queue, pipe, value, event or lock, which "
+            f"cannot reach these workers. {USE_A_MANAGER}"
+        )
+    return BadTypeError(
+        f"environment {env}: its factory cannot be pickled ({error}). It captures something that "
+        "lives only in this process, such as a running environment. Create that inside the factory: "
+        "`lambda: MyEnv()`, not `lambda: env`."
+    )

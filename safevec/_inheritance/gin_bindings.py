@@ -1,0 +1,74 @@
+"""gin's bindings. Its text form cannot name a configurable that is not imported yet, so this uses private tables."""
+
+import importlib
+import sys
+from collections.abc import Iterator, MutableMapping
+from functools import cached_property, partial
+from typing import Any
+
+from safevec._inheritance.registry import parcel
+from safevec._inheritance.settings import Setting
+from safevec._system.imports import when_imported
+from safevec._worker.registry import Parcel
+
+_FIX = "Bind it inside the factory."
+
+
+def gin_settings() -> Iterator[Setting]:
+    if (config := sys.modules.get("gin.config")) is not None and config._CONFIG:
+        reducers = {config.ConfigurableReference: partial(_reduce_reference, config)}
+        bindings = {
+            key: parcel(own, f"gin's binding of {key[1]}", _FIX, reducers=reducers)
+            for key, own in config._CONFIG.items()
+        }
+        yield partial(when_imported, "gin.config", partial(_bind, bindings))
+
+
+def _reduce_reference(config: Any, reference: Any) -> Any:
+    target, scope = reference.configurable, "/".join(reference.scopes)
+    if target.selector == "gin.constant" and scope != "gin.REQUIRED":
+        return _itself, (config._CONSTANTS[scope],)
+    wrapped = parcel(target.wrapped, f"the configurable {target.selector}", _FIX)
+    return _reference, (scope, reference.evaluate, target.module, target.name, target.wrapped.__module__, wrapped)
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _reference(scope: str, evaluate: bool, module: str, name: str, home: str, wrapped: Parcel) -> Any:
+    config, selector = sys.modules["gin.config"], f"{module}.{name}" if module else name
+    importlib.import_module(home)
+    if selector not in config._REGISTRY:  # the script registered it
+        config.external_configurable(wrapped.open(), name, module)
+    return config.ConfigurableReference(f"{scope}/{selector}" if scope else selector, evaluate)
+
+
+def _bind(bindings: dict[tuple[str, str], Parcel], config: Any) -> None:
+    config._CONFIG.update({key: _Bindings(own) for key, own in bindings.items()})
+
+
+class _Bindings(MutableMapping):
+    """Those of one configurable. They are unpickled when it is called, since the learner's would import torch."""
+
+    def __init__(self, waiting: Parcel) -> None:
+        self._waiting = waiting
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        return self._waiting.open()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)

@@ -1,0 +1,74 @@
+"""Warns of ``[lambda: make(i) for i in range(8)]``, where every function sees the last ``i``."""
+
+import ast
+import dis
+import functools
+import linecache
+import sys
+import types
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from safevec._inheritance.script_analysis import executed
+
+_FUNCTIONS = (ast.Lambda, ast.FunctionDef)
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
+
+
+def warn_of_late_binding(factories: Sequence[Any]) -> None:
+    by_code: dict[types.CodeType, dict[int, types.FunctionType]] = {}
+    for factory in factories:
+        while isinstance(factory, functools.partial):
+            factory = factory.func
+        if isinstance(factory, types.FunctionType):
+            by_code.setdefault(factory.__code__, {})[id(factory)] = factory
+    for code, found in by_code.items():
+        shared = _shared_variables(code, list(found.values())) if len(found) > 1 else set()
+        for name in sorted(shared and shared & _loop_variables(code)):
+            warnings.warn(
+                f"{code.co_filename}, line {code.co_firstlineno}: these {len(found)} factories all see the last "
+                f"value of the loop's variable `{name}`. Bind it in each (`lambda {name}={name}: ...`), or use "
+                "safevec.env_context().index.",
+                stacklevel=1,
+            )
+
+
+def _shared_variables(code: types.CodeType, functions: list[types.FunctionType]) -> set[str]:
+    cells = zip(*(function.__closure__ or () for function in functions), strict=True)
+    enclosed = {name for name, own in zip(code.co_freevars, cells, strict=True) if len(set(map(id, own))) < len(own)}
+    return enclosed | (_global_names(code) & functions[0].__globals__.keys())
+
+
+def _global_names(code: types.CodeType) -> set[str]:
+    loaded = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    return loaded.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def _loop_variables(code: types.CodeType) -> set[str]:
+    """What changes on each turn of the innermost loop around the function. An outer loop may rightly be shared."""
+    source = "".join(linecache.getlines(code.co_filename))
+    if code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
+        source = sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {name for names in _find(ast.parse(source), code.co_firstlineno, set()) for name in names}
+    return set()
+
+
+def _find(node: ast.AST, line: int, variables: set[str]) -> Iterator[set[str]]:
+    if isinstance(node, _FUNCTIONS):
+        if line in (node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))):
+            yield variables
+        variables = set()
+    elif isinstance(node, _COMPREHENSIONS):
+        variables = _assigned([generator.target for generator in node.generators])
+    elif isinstance(node, ast.For | ast.While):
+        variables = _assigned([node])
+    for child in ast.iter_child_nodes(node):
+        yield from _find(child, line, variables)
+
+
+def _assigned(nodes: list[Any]) -> set[str]:
+    return {each.id for each in executed(nodes) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}

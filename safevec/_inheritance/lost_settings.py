@@ -1,0 +1,56 @@
+"""One warning for all that the trainer has set and the workers do not see."""
+
+import sys
+from collections.abc import Collection
+
+from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, lies_in
+from safevec._transport.messages import Difference
+from safevec._worker.values import fingerprints
+
+_MOST_SHOWN = 12
+
+
+class LostSettings:
+    """``effects`` were read from the script. The rest is found by the workers, which compare ``values`` with theirs."""
+
+    def __init__(self, own: Collection[str], effects: list[tuple[str, Effect]], inherited: Collection[str]) -> None:
+        compared = {name for name in own if not lies_in(name, LEARNERS_AND_TOOLS)}
+        self.values = {name: fingerprints(sys.modules[name], compared.__contains__) for name in sorted(compared)}
+        self._effects = [(where, each) for where, each in effects if _module_of(each.path) not in inherited]
+        self._named = {each.path for _, each in self._effects}
+        self._differences: list[Difference] = []
+
+    def add(self, differences: list[Difference]) -> None:
+        for each in differences:
+            # The script's line may have named it, or the dict that it is in.
+            if each.name not in self._named and not lies_in(each.name.partition("[")[0], self._named):
+                self._differences.append(each)
+                self._named.add(each.name)
+
+    def take_warning(self) -> str:
+        effects, differences, self._effects, self._differences = self._effects, self._differences, [], []
+        lines = [f"{where}, line {each.line}: `{each.text}` changes an imported module" for where, each in effects]
+        lines += map(_describe, differences)
+        if not lines:
+            return ""
+        modules = {*(_module_of(each.path) for _, each in effects), *(each.module for each in differences)}
+        more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
+        return (
+            "workers do not see these settings of the trainer's:\n  "
+            + "\n  ".join([*lines[:_MOST_SHOWN], *more])
+            + f"\nPass inherit={sorted(modules)} to copy those modules' plain data to them, or make the settings "
+            "inside the environment's factory. If they need not see any of it, pass rerun_main=False."
+        )
+
+
+def _module_of(path: str) -> str:
+    while "." in path and path not in sys.modules:
+        path = path.rpartition(".")[0]
+    return path
+
+
+def _describe(difference: Difference) -> str:
+    _, name, trainers, workers = difference
+    if isinstance(trainers, int | float) and isinstance(workers, int | float):
+        return f"`{name}` is {trainers} here, and {workers} there"
+    return f"`{name}` is {trainers} here, and not there" if isinstance(trainers, int | float) else f"`{name}` differs"

@@ -1,0 +1,65 @@
+"""Settings that are carried unasked. Each is captured in the trainer, as a function that applies it in a worker."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from safevec._system.imports import when_imported
+from safevec._transport.codec import decode, encode
+from safevec._worker.logs import describe
+
+Setting = Callable[[], object]
+
+
+def standard_settings() -> Iterator[Setting]:
+    with suppress(Exception):  # without its function, numpy's "call" mode could only fail
+        yield partial(_set_numpy_errors, np.geterr(), encode(np.geterrcall()))
+    if (method := multiprocessing.get_start_method(allow_none=True)) is not None:
+        yield partial(_set_start_method, method)
+    if (logging := sys.modules.get("logging")) is not None:
+        levels = {own.name: (own.level, own.propagate, own.disabled) for own in _loggers(logging)}
+        changed = {name: state for name, state in levels.items() if state != (logging.NOTSET, True, False)}
+        yield partial(when_imported, "logging", partial(_set_levels, changed, logging.root.manager.disable))
+
+
+def log_handlers() -> dict[str, frozenset[tuple[str, str]]]:
+    loggers = _loggers(sys.modules["logging"]) if "logging" in sys.modules else []
+    return {own.name: frozenset(map(describe, own.handlers)) for own in loggers if own.handlers}
+
+
+def _loggers(logging: Any) -> list[Any]:
+    return [
+        logging.root,
+        *(own for own in list(logging.root.manager.loggerDict.values()) if isinstance(own, logging.Logger)),
+    ]
+
+
+def _set_numpy_errors(modes: Any, function: bytes) -> None:
+    np.seterr(**modes)
+    np.seterrcall(decode(function)[0])
+
+
+def _set_start_method(method: str) -> None:
+    multiprocessing.set_start_method(method, force=True)
+
+
+def _set_levels(levels: dict[str, tuple[int, bool, bool]], disabled_up_to: int, logging: Any) -> None:
+    def apply(own: Any) -> Any:
+        for name in [name for name in levels if f"{own.name}.".startswith(f"{name}.")]:  # its ancestors too
+            state, each = levels.pop(name, None), logging.getLogger(name)
+            if state is not None:
+                each.setLevel(state[0])
+                each.propagate, each.disabled = state[1:]
+        return own
+
+    # The others get theirs when they are made, since a library may want to make its logger of a class of its own.
+    for own in _loggers(logging):
+        apply(own)
+    manager = logging.root.manager
+    manager.getLogger = lambda name: apply(type(manager).getLogger(manager, name))
+    logging.disable(disabled_up_to)

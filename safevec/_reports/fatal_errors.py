@@ -1,0 +1,57 @@
+"""Exceptions after which a process cannot go on: its simulator is gone, or its GPU context is spoilt.
+
+They are matched by name, so that no library is ever imported here.
+"""
+
+import re
+
+_BY_NAME = frozenset(
+    {
+        "UnityCommunicationException",
+        "UnityCommunicatorStoppedException",
+        "UnityEnvironmentException",
+        "UnityTimeOutException",
+        "UnityWorkerInUseException",
+        "ViZDoomErrorException",
+        "ViZDoomIsNotRunningException",
+        "ViZDoomUnexpectedExitException",
+        "FatalTraCIError",
+    }
+)
+_BY_PACKAGE = {
+    "builtins": {"ConnectionError", "TimeoutError", "EOFError"},
+    "asyncio": {"TimeoutError"},  # a class of its own in Python 3.10
+    "grpc": {"RpcError"},
+    "http": {"IncompleteRead"},
+    "httpx": {"NetworkError", "TimeoutException", "RemoteProtocolError"},
+    "msgpackrpc": {"TimeoutError", "TransportError"},
+    "py4j": {"Py4JNetworkError"},
+    "requests": {"ConnectionError", "Timeout", "ChunkedEncodingError"},
+    "urllib3": {"TimeoutError", "ProtocolError"},
+    "vizdoom": {"MessageQueueException", "SharedMemoryException"},
+    "websocket": {"WebSocketConnectionClosedException", "WebSocketTimeoutException"},
+    "websockets": {"ConnectionClosed"},
+    "zmq": {"Again"},  # its sockets never see a death, only a time-out
+}
+# These types are also raised for ordinary mistakes.
+_BY_TEXT = {
+    "pybullet.error": re.compile("Not connected"),
+    # With no trace: Py4J got no answer at all.
+    "py4j.protocol.Py4JError": re.compile(r"^An error occurred while calling \S+\Z"),
+}
+# The errors after which CUDA refuses all further work, in the words of its runtime and of its driver.
+_SPOILT_CONTEXT = re.compile(
+    r"device-side assert triggered|illegal (memory access|instruction)|misaligned address|unspecified launch failure|"
+    r"launch timed out|uncorrectable ECC|hardware stack error|invalid program counter|global/shared address space|"
+    r"CUDA_ERROR_(ASSERT|ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS|LAUNCH_(FAILED|TIMEOUT)|ECC_UNCORRECTABLE)"
+)
+
+
+def is_fatal(type_names: tuple[str, ...], text: str) -> bool:
+    for full_name in type_names:
+        package, name = full_name.partition(".")[0], full_name.rpartition(".")[2]
+        if name in _BY_NAME or name in _BY_PACKAGE.get(package, ()):
+            return True
+        if full_name in _BY_TEXT and _BY_TEXT[full_name].search(text):
+            return True
+    return "cuda" in f"{type_names[0]} {text}".lower() and _SPOILT_CONTEXT.search(text) is not None

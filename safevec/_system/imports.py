@@ -1,0 +1,66 @@
+"""Acts on a module once it is imported, without importing it, and finds modules that lie on no path."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+_callbacks: dict[str, list[Callable[[Any], object]]] = {}
+_files: dict[str, str | None] = {}
+
+
+def when_imported(name: str, callback: Callable[[Any], object]) -> None:
+    """``callback(module)`` runs now, or at the end of the import, before whoever imported it goes on."""
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        _callbacks.setdefault(name, []).append(callback)
+        _install()
+
+
+def find_in_files(files: dict[str, str]) -> None:
+    """These modules come from these files, as pytest's importlib mode and ``spec_from_file_location`` load them."""
+    for name in files:
+        while name := name.rpartition(".")[0]:
+            _files.setdefault(name, None)  # a package that may exist in name only
+    _files.update(files)
+    _install()
+
+
+def _install() -> None:
+    if _Finder not in sys.meta_path:  # type: ignore[comparison-overlap]
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name not in _callbacks and name not in _files:
+            return None
+        others: list[Any] = [finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")]  # type: ignore[comparison-overlap]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if (file := _files.get(name)) and (spec is None or spec.origin != file) and os.path.isfile(file):
+            spec = importlib.util.spec_from_file_location(name, file) or spec
+        elif spec is None and name in _files and file is None:
+            spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        if spec is not None and hasattr(spec.loader, "exec_module") and name in _callbacks:
+            spec.loader = _Announcing(spec.loader)
+        return spec
+
+
+class _Announcing:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        spec: Any = module.__spec__
+        module.__loader__ = spec.loader = self._loader
+        self._loader.exec_module(module)
+        for callback in _callbacks.pop(spec.name, ()):
+            callback(sys.modules.get(spec.name, module))

@@ -1,0 +1,89 @@
+"""The standard streams: keeping their descriptors taken, and a worker's last words."""
+
+import ctypes
+import io
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+from safevec._system.host import portable
+from safevec._system.status import TAIL_BYTES, StatusPage
+
+_LINE_BUFFERED = 1
+
+
+def fill_closed_streams() -> None:
+    """A new descriptor takes the lowest free number. If a launcher closed stdout, output would land in our memory."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def take_closed_streams() -> None:
+    """In a new process, where something of its launcher's may have taken their numbers already."""
+    fill_closed_streams()
+    for fd, stream in enumerate((sys.__stdin__, sys.__stdout__, sys.__stderr__)):
+        if stream is None:
+            with open(os.devnull, "r+b") as null:
+                os.dup2(null.fileno(), fd)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    with suppress(OSError):  # a closed terminal or a full disk
+        while data:
+            data = data[os.write(fd, data) :]
+
+
+class _Stdout(io.BufferedIOBase):
+    """Writes whole lines, so that workers' lines do not mix. The status page has all, in case the worker dies."""
+
+    name, mode = "<stdout>", "wb"
+
+    def __init__(self, page: StatusPage) -> None:
+        self._page, self._unwritten = page, b""
+
+    def write(self, data: Any) -> int:
+        data = bytes(data)
+        self._unwritten += data
+        if self._page is not None:
+            self._page.stdout.add(data)
+            self._page.note_unwritten(len(self._unwritten))
+        if b"\n" in data or b"\r" in data or len(self._unwritten) >= TAIL_BYTES:
+            self.flush()
+        return len(data)
+
+    def flush(self) -> None:
+        data, self._unwritten = self._unwritten, b""
+        write_all(1, data)
+        if self._page is not None:
+            self._page.note_unwritten(0)
+
+    def leave_page(self) -> None:
+        self._page, self._unwritten = None, b""  # type: ignore[assignment]
+
+    def fileno(self) -> int:
+        return 1
+
+    def isatty(self) -> bool:
+        return os.isatty(1)
+
+    def writable(self) -> bool:
+        return True
+
+
+def keep_last_words(page: StatusPage) -> None:
+    """In a worker. A buffer would die with it, and with it the line that says why."""
+    stdout, stderr = _Stdout(page), io.FileIO(2, "w", closefd=False)
+    stderr.name = "<stderr>"
+    for name, raw in (("stdout", stdout), ("stderr", stderr)):
+        old = getattr(sys, name)
+        text = io.TextIOWrapper(raw, old and old.encoding, old and old.errors, write_through=True)  # type: ignore
+        text.mode = "w"  # type: ignore[misc]
+        setattr(sys, name, text)
+        setattr(sys, f"__{name}__", text)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=stdout.leave_page)
+    if not portable():
+        libc = ctypes.CDLL(None)
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))

@@ -1,0 +1,154 @@
+"""A new environment loses nothing that its predecessor wrote or said."""
+
+import functools
+import os
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from stable_baselines3.common.monitor import Monitor, load_results
+
+from safevec import SafeSubprocVecEnv, SafeVectorEnv, env_context
+from safevec._worker import copies
+from tests.envs import Counter, Echo, Fault
+from tests.support import kill_and_wait, run_script
+
+
+@pytest.mark.parametrize(
+    "trigger",
+    [{"episode_trigger": lambda episode: True}, {"step_trigger": lambda step: step % 3 == 0, "video_length": 2}],
+    ids=["episode", "step"],
+)
+def test_recording_wrappers_go_on_counting(tmp_path, trigger):
+    pytest.importorskip("moviepy")
+
+    def make():
+        video = gymnasium.wrappers.RecordVideo(Counter(length=5), str(tmp_path), disable_logger=True, **trigger)
+        return gymnasium.wrappers.RecordEpisodeStatistics(video)
+
+    def videos():
+        return {path.name: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+
+    with SafeSubprocVecEnv([make], spares=0) as venv:
+        venv.reset()
+        [venv.step(np.zeros(1, int)) for _ in range(9)]
+        before = videos()
+        kill_and_wait(venv.pids[0])
+        [venv.step(np.zeros(1, int)) for _ in range(6)]
+        assert venv.get_attr("episode_count") == [2]
+    assert before and before.items() < videos().items()
+
+
+def test_a_copy_is_kept_of_what_a_later_life_truncates(tmp_path):
+    (tmp_path / "from an earlier run").write_text("old")
+    os.utime(tmp_path / "from an earlier run", (0, 0))
+
+    def make():
+        life = env_context().restarts
+        for _ in range(2):
+            (tmp_path / "log").write_text(f"life {life}")
+            (tmp_path / "draft").write_text(f"life {life}")
+            os.replace(tmp_path / "draft", tmp_path / "state")
+        (tmp_path / "empty").write_text("")
+        with open(tmp_path / "appended", "a") as file, open(os.devnull, "w"), open(tmp_path / "large", "w") as large:
+            file.write(str(life))
+            large.truncate(copies.LARGEST_COPY + 1)
+        life and (tmp_path / "from an earlier run").write_text("")
+        return Monitor(Echo(1), str(tmp_path / "0"))
+
+    with (
+        SafeSubprocVecEnv([make], spares=0) as venv,
+        pytest.warns(UserWarning, match="large, and no copy is kept") as caught,
+    ):
+        venv.reset()
+        [venv.step(np.array([action])) for action in (1, Echo.CRASH, 1, Echo.CRASH)]
+    kept = {path.name: path.read_text() for path in tmp_path.glob("*.before-restart-*")}
+    assert kept == {f"{name}.before-restart-{life + 1}": f"life {life}" for name in ("log", "state") for life in (0, 1)}
+    assert len(caught) == 1 and len(load_results(str(tmp_path))) == 2 and (tmp_path / "appended").read_text() == "012"
+
+
+def test_a_recycle_warns_once_of_each_method_that_it_does_not_repeat():
+    class Levels(Counter):
+        def next_level(self):
+            self.level += 1
+
+    with SafeVectorEnv(
+        [functools.partial(Levels, length=1)], recycle_after=1, replay_methods=["run"], spares=0
+    ) as envs:
+        envs.reset()
+        envs.call("set_level", 5), envs.call("next_level"), envs.call("run", int), envs.call("options"), envs.render()
+        with pytest.warns(UserWarning, match="recycled") as caught:
+            [envs.step([0]) for _ in range(4)]
+    assert [str(each.message).partition("replay_methods=")[2] for each in caught] == [
+        "['next_level'].",
+        "['set_level'].",
+    ]
+
+
+def test_the_last_words_reach_the_terminal_and_the_report(tmp_path, either_system):
+    source = """
+        import ctypes, os, sys, logging, safevec
+        from tests.envs import Scripted
+
+        def die(action):
+            print("level", 41)
+            if "SAFEVEC_PORTABLE" not in os.environ:
+                ctypes.CDLL(None).puts(b"native")
+            print("level 42", end="")
+            print("unfinished", end="", file=sys.stderr)
+            os.abort()
+
+        logging.disable()
+        with safevec.SafeVectorEnv([lambda: Scripted(die)], spares=0, crash_log="log") as envs:
+            envs.reset(), envs.step([0])
+        (report,) = envs.crashes
+        assert (report.stdout, report.stderr) == ("level 41\\nlevel 42", "unfinished") and "level 42" in str(report)
+    """
+    done = run_script(tmp_path, source)
+    assert done.stdout == f"level 41\n{'native' + chr(10) if either_system == 'linux' else ''}level 42"
+    assert done.stderr == "unfinished" and "level 42" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("closed", [(0,), (1,), (0, 1, 2)])
+def test_closed_standard_streams_harm_nothing(tmp_path, either_system, closed):
+    source = """
+        import contextlib, os, safevec
+        from tests.envs import Echo
+
+        class Chatty(Echo):
+            def step(self, action):
+                print("x" * 500), [os.write(fd, b"x" * 5000) for fd in (1, 2)]
+                return super().step(action)
+
+        with open("mine", "w") as mine, safevec.SafeVectorEnv([Chatty], spares=0) as envs:
+            envs.reset()
+            assert [envs.step([action])[1][0] for action in (5, Echo.CRASH, 0, 6)] == [5, 0, 0, 6]
+    """
+    run_script(tmp_path, source, preexec_fn=lambda: list(map(os.close, closed)))
+    assert "xxx" not in (tmp_path / "mine").read_text()
+
+
+def test_a_restart_works_after_the_working_directory_was_deleted(tmp_path, monkeypatch, either_system):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    with SafeVectorEnv([Echo], spares=0) as envs:
+        envs.reset()
+        (tmp_path / "gone").rmdir()
+        envs.step([Echo.CRASH])
+        assert envs.call("run", Path.cwd) == (tmp_path / "gone",) and len(envs.crashes) == 1
+
+
+def test_start_concurrency_covers_the_first_reset_and_render(tmp_path):
+    class Lazy(Counter):
+        def visit(self, place):
+            if place in ("reset", "render") and place not in self.visits:
+                (tmp_path / "driver").mkdir()
+                sum(range(2_000_000))
+                (tmp_path / "driver").rmdir()
+            super().visit(place)
+
+    with SafeVectorEnv([functools.partial(Lazy, Fault("abort", "render"))] * 3, start_concurrency=1, spares=0) as envs:
+        envs.reset()
+        assert len(envs.render()) == 3 and len(envs.crashes) == 1
+        assert envs.get_attr("unwrapped")[0].reset()[1] == {"resets": 2}
