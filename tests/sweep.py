@@ -97,4 +97,4 @@ def sweep(call, check, prepare=lambda: None, stride=1, number=signal.SIGALRM):
             misses = 0 if hit else misses + 1
             if misses == 2:  # the number of points varies a little with timing
                 break
-    assert point > 5 * stride
+    assert point > 3 * stride

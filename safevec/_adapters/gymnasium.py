@@ -85,7 +85,7 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
             self._to_device = ToDevice(device)
         self._state = _IDLE  # the one store that says that a ``*_async`` returned
         self._tickets, self._streaming = {"reset": -1, "step": -1, "call": -1}, False
-        self._all = tuple(range(self.num_envs))
+        self._all, self._in_step = tuple(range(self.num_envs)), False
         self._infos, self._first_infos = InfoBatcher(self.num_envs), InfoBatcher(self.batch_size)
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         parsed = Options.parse({**options, "copy": copy}, ("batch_size", "device", "autoreset_mode"))
@@ -155,13 +155,15 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         return result
 
     def step(self, actions: Any) -> StepResult:
-        state = self._state
+        state, self._in_step = self._state, True
         try:
             self.step_async(actions)
             return self.step_wait()
         except BaseException:
             self._state = state
             raise
+        finally:
+            self._in_step = False
 
     def step_async(self, actions: Any) -> None:
         if self._state is not _IDLE or self._streaming or not (self._supervisor.usable and self._steps.all_reset):
@@ -194,7 +196,8 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
             raise
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._require_idle("call_async")
+        if not (self._in_step and self._supervisor.usable):  # then this is a signal handler's, and need not wait
+            self._require_idle("call_async")
         if name in ("reset", "step", "close"):
             raise BadValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
         self._tickets["call"] = self._calls.begin(Access.METHOD_OR_GET, name, self._all, args, kwargs)

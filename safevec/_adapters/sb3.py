@@ -47,7 +47,7 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             multiprocessing.get_context(start_method)
         factories, parsed = checked_factories(env_fns), Options.parse(options)
         self.waiting = False  # the one store that says that step_async returned
-        self._ticket = -1
+        self._ticket, self._in_step = -1, False
         self._all = tuple(range(len(factories)))
         self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
         self._own(functools.partial(Supervisor, factories, parsed), self._start, factories, parsed)
@@ -84,13 +84,15 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         return observations
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        waiting = self.waiting
+        waiting, self._in_step = self.waiting, True
         try:
             self.step_async(actions)
             return self.step_wait()
         except BaseException:
             self.waiting = waiting  # this step is abandoned, even if it had not come to its wait
             raise
+        finally:
+            self._in_step = False
 
     def step_async(self, actions: np.ndarray) -> None:
         if self.waiting or not (self._supervisor.usable and self._steps.all_reset):
@@ -162,7 +164,8 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> list[Any]:
-        self._require_idle(f"reach {name!r}")
+        if not (self._in_step and self._supervisor.usable):  # then this is a signal handler's, and need not wait
+            self._require_idle(f"reach {name!r}")
         envs = self._all if indices is None else self._checked_indices(indices)
         ticket = self._calls.begin(access, name, envs, args, kwargs or {})
         self._calls.finish(ticket)

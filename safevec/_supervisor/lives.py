@@ -251,6 +251,7 @@ class Lives:
 
     def _replace(self, worker: Worker, fault: Fault | None, death: Death) -> None:
         details = self._on_end(worker.index, fault)
+        self._drop_abandoned_call(worker, fault)
         new_seeds = details.pop("new_seeds", None)
         self._reporter.amend(worker.index, **details)
         pause = 0.0 if fault is None else self._pause_after(worker, fault)
@@ -262,6 +263,18 @@ class Lives:
         self.tell(worker, Event.RESTART, seconds=pause)
         if not pause:
             self.tell(worker, Event.DUE)
+
+    def _drop_abandoned_call(self, worker: Worker, fault: Fault | None) -> None:
+        """A method that hung, and that the user gave up on, would hang every successor too."""
+        calls = self._backend.requests.calls
+        if (
+            fault is not None
+            and not calls.awaited
+            and calls.answered[worker.index] != calls.asked[worker.index] == fault.request
+        ):
+            text = f"{name_envs(worker.envs)} crashed in this call after it was interrupted. Make it again."
+            failure = Failure(fault.phase, fault.position or 0, fault.request, ("crash",), text, (), "", None)
+            self.call_bugs[worker.index], calls.answered[worker.index] = Bug(failure, worker.envs, None), fault.request
 
     def _pause_after(self, worker: Worker, fault: Fault) -> float:
         limit, in_a_row = self._most_restarts, self._history.count_crash(worker.envs, fault)

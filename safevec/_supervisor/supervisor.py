@@ -27,6 +27,7 @@ from safevec._transport.requests import ATTENTION, Counters
 from safevec._transport.spin import Spinner
 
 _CLOSE_AFTER_INTERRUPT = 3.0
+_TURN_PATIENCE = 0.05
 _supervisors: weakref.WeakSet["Supervisor"] = weakref.WeakSet()
 
 
@@ -83,6 +84,7 @@ class Supervisor:
         self._spin = (
             Spinner().until if blueprint.spins and Limit.STEPPING not in blueprint.limits else lambda done: False
         )
+        self.ring = self._ring_and_give_turns if Limit.STEPPING in blueprint.limits else self.backend.ring
         self.usable = True  # neither closed, nor in a fork
         _supervisors.add(self)
 
@@ -139,6 +141,11 @@ class Supervisor:
         if self.requests.words[ATTENTION] or monotonic() >= self._next_check:
             self.attend(0)
         return True
+
+    def _ring_and_give_turns(self, word: int, workers: int) -> None:
+        """Or no worker would begin before the trainer waits."""
+        self.backend.ring(word, workers)
+        self.attend(_TURN_PATIENCE)
 
     def attend(self, seconds: float, counters: Counters | None = None, at_most: int = 0) -> None:
         """Sleep until something happens, at most ``seconds``, and deal with it."""

@@ -1,37 +1,44 @@
-"""Makes the standard ``multiprocessing`` in a worker behave as in a child of its own. This uses its private fields."""
+"""Makes ``multiprocessing`` and its fork behave in a worker as in a child of theirs, through their private fields."""
 
-import multiprocessing
-import multiprocessing.process
+from functools import partial
 from typing import Any
 
 from safevec._system.imports import when_imported
 from safevec._system.waiting import wait_until
 
-
-class _Trainer(multiprocessing.process._ParentProcess):  # type: ignore[name-defined, misc]
-    def is_alive(self) -> bool:
-        import psutil
-
-        from safevec._system.tree import running
-
-        return psutil.pid_exists(self.pid) and running(psutil.Process(self.pid))
-
-    def join(self, timeout: float | None = None) -> None:
-        wait_until(lambda: not self.is_alive(), float("inf") if timeout is None else timeout)
+_LIBRARIES = ("multiprocessing", "multiprocess")
 
 
 def become_child(trainer: int, authkey: bytes) -> None:
     """Libraries ask, so as to print or log only once. Manager proxies need the key."""
-    multiprocessing.process._parent_process = _Trainer("MainProcess", trainer, None)  # type: ignore[attr-defined]
-    multiprocessing.current_process().name = "SafevecWorker"
-    multiprocessing.current_process().authkey = authkey
-    for name in ("multiprocessing.shared_memory", "multiprocess.shared_memory"):
-        when_imported(name, _track_only_own_blocks)
+    for library in _LIBRARIES:
+        when_imported(library, partial(_become_child, trainer, authkey))
+        when_imported(f"{library}.shared_memory", _track_only_own_blocks)
+
+
+def _become_child(trainer: int, authkey: bytes, library: Any) -> None:
+    class Trainer(library.process._ParentProcess):  # type: ignore[misc]
+        def is_alive(self) -> bool:
+            import psutil
+
+            from safevec._system.tree import running
+
+            return psutil.pid_exists(trainer) and running(psutil.Process(trainer))
+
+        def join(self, timeout: float | None = None) -> None:
+            wait_until(lambda: not self.is_alive(), float("inf") if timeout is None else timeout)
+
+    library.process._parent_process = Trainer("MainProcess", trainer, None)
+    library.current_process().name, library.current_process().authkey = "SafevecWorker", authkey
 
 
 def name_child(worker: int) -> None:
-    process: Any = multiprocessing.current_process()
-    process.name, process._identity = f"SafevecWorker-{worker + 1}", (worker + 1,)
+    def name(library: Any) -> None:
+        process = library.current_process()
+        process.name, process._identity = f"SafevecWorker-{worker + 1}", (worker + 1,)
+
+    for library in _LIBRARIES:
+        when_imported(library, name)
 
 
 def _track_only_own_blocks(module: Any) -> None:

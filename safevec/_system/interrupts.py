@@ -6,19 +6,50 @@ for one that only takes note. That is done through ``_signal``, since the public
 """
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
 import itertools
+import operator
+import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _NUMBERS = range(1, _signal.NSIG)
 
 _handlers: dict[int, Any] = {}  # the user's own, while they are swapped out
+_actions: dict[int, Any] = {}  # what the system is to do on each, which a native library may have set over Python's
 _arrived: list[tuple[int, Any]] = []
 _holder: object = None
 _sleeping = False
+
+
+_Action = ctypes.c_long * 32  # room for any system's ``struct sigaction``, which is only saved and put back
+_sigaction: Any = (lambda *_: 0) if sys.platform == "win32" else ctypes.CDLL(None).sigaction
+
+
+def _swap(numbers: list[int], handlers: Iterable[Any]) -> Iterator[Any]:
+    """Changes only Python's side. Gives the handlers before."""
+    restoring = map(_sigaction, numbers, map(_actions.get, numbers), itertools.repeat(None))
+    return map(operator.itemgetter(0), zip(map(_signal.signal, numbers, handlers), restoring, strict=False))
+
+
+def _swap_back() -> None:
+    numbers = [number for number in _handlers if _signal.getsignal(number) is _take_note]
+    list(_swap(numbers, map(_handlers.get, numbers)))
+
+
+def _after_fork() -> None:
+    """Another thread may fork in the middle of a hold, which then never ends in the child."""
+    global _holder, _sleeping
+    _holder, _sleeping = None, False
+    _arrived.clear()
+    _swap_back()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class _Woken(BaseException):
@@ -47,8 +78,10 @@ class signals_held:
             _holder = self
             handled = itertools.compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS)))
             numbers = [number for number in handled if _signal.getsignal(number) is not _take_note]
+            for number in numbers:
+                _sigaction(number, None, _actions.get(number) or _actions.setdefault(number, _Action()))
             # One call into C, so that no handler is swapped out and not yet saved.
-            _handlers.update(zip(numbers, map(_signal.signal, numbers, itertools.repeat(_take_note)), strict=True))
+            _handlers.update(zip(numbers, _swap(numbers, itertools.repeat(_take_note)), strict=True))
         except BaseException:
             self.__exit__()
             raise
@@ -58,8 +91,7 @@ class signals_held:
         if _holder is not self:
             return
         try:
-            numbers = [number for number in _handlers if _signal.getsignal(number) is _take_note]
-            list(map(_signal.signal, numbers, map(_handlers.get, numbers)))
+            _swap_back()
         finally:
             _holder = None
             if _arrived:

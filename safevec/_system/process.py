@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 
 from safevec._system import job_signals, status
@@ -36,22 +37,22 @@ class Endpoints:
 @dataclass(frozen=True)
 class _Entry:
     function: str
-    socket: socket.socket
-    files: Sequence[SharedFile]
-    status_file: SharedFile
     authkey: bytes
     trainer: int
     marker: str
     kept: bool
     follows_signals: bool
 
-    def __call__(self) -> None:
+    def run_with_descriptors(self, socket_fd: int, status_fd: int, *fds: int) -> None:
+        self.run(socket.socket(fileno=socket_fd), SharedFile(status_fd), list(map(SharedFile, fds)))
+
+    def run(self, connection: socket.socket, status_file: SharedFile, files: Sequence[SharedFile]) -> None:
         signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would be inherited by simulators
         if not self.kept:
             take_closed_streams()
         become_child(self.trainer, self.authkey)
         _keep_descriptors_private()
-        page = StatusPage(self.status_file)
+        page = StatusPage(status_file)
         page.record_stacks()
         page.words[status.PID] = os.getpid()
         job_signals.survive(lambda: self._handled_signals(page))
@@ -62,11 +63,11 @@ class _Entry:
 
             if hasattr(os, "setsid"):
                 os.setsid()
-            _janitor = janitor.start(self.trainer, self.marker, self.status_file)
+            _janitor = janitor.start(self.trainer, self.marker, status_file)
         keep_last_words(page)
         module, _, name = self.function.partition(":")
         root = os.getppid() if self.kept else os.getpid()
-        getattr(import_module(module), name)(Endpoints(self.socket, self.files, page, root))
+        getattr(import_module(module), name)(Endpoints(connection, files, page, root))
 
     def _handled_signals(self, page: StatusPage) -> int:
         """As of the trainer's last check, and as of now: it may have set or removed a handler in between."""
@@ -114,17 +115,14 @@ class WorkerProcess:
         files: Sequence[SharedFile],
         inherited_fds: Sequence[int],
     ) -> Spawned:
-        import multiprocess.connection  # noqa: F401  (teaches its pickler to pass sockets)
-
         authkey = bytes(multiprocessing.current_process().authkey)
-        entry = _Entry(
-            function, theirs, files, page, authkey, os.getpid(), self._marker, self._kept, surroundings.is_trainer
-        )
+        entry = _Entry(function, authkey, os.getpid(), self._marker, self._kept, surroundings.is_trainer)
         if not self._kept:
-            return spawn_portably(entry, surroundings)
-        arguments = f"{os.getpid()}, {theirs.fileno()}, {page.fd}, {files[0].fd}"
-        call = f"from safevec._system.keeper import split; split({arguments}"
-        return spawn_with_prelude(entry, surroundings, lambda fds: f"{call}, {fds})", inherited_fds)
+            return spawn_portably(partial(entry.run, theirs, page, files), surroundings)
+        fds = [theirs.fileno(), page.fd, *(file.fd for file in files)]
+        call = f"from safevec._system.keeper import split; split({os.getpid()}, {fds[0]}, {fds[1]}, {fds[2]}"
+        start = partial(entry.run_with_descriptors, *fds)
+        return spawn_with_prelude(start, surroundings, lambda passed: f"{call}, {passed})", [*fds, *inherited_fds])
 
     def has_exited(self) -> bool:
         return self._child.poll() is not None

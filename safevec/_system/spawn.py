@@ -1,11 +1,11 @@
-"""Spawns a process through ``multiprocess`` without running the user's script again.
+"""Spawns a process without running the user's script again.
 
-``multiprocess`` has no public switch for that, nor for a child's environment, so this file uses its
-private ``Popen`` classes and preparation data. No other file does.
+``multiprocess`` has no public switch for that, nor for a child's environment, so this file uses its private ``Popen``
+classes and preparation data. No other file does. Linux does without it, which saves a sixth of a worker's start.
 """
 
-import io
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -14,9 +14,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from multiprocess import context, current_process, get_start_method, reduction, spawn, util
-
-_preparation_data = spawn.get_preparation_data
 _patching = threading.Lock()
 # Before 3.11 the keeper's own setpgid has to do, a few milliseconds later.
 _OWN_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {}
@@ -57,66 +54,56 @@ class Surroundings:
 
 
 def spawn_with_prelude(
-    target: Callable[[], None],
-    surroundings: Surroundings,
-    prelude: Callable[[list[int]], str],
-    inherited_fds: Sequence[int],
+    target: Callable[[], None], surroundings: Surroundings, prelude: Callable[[list[int]], str], fds: Sequence[int]
 ) -> subprocess.Popen[bytes]:
-    """POSIX: start ``target`` in a new process group. ``prelude(fds)`` is code that runs before any import."""
-    handover = _Handover(inherited_fds)
-    data = io.BytesIO()
-    context.set_spawning_popen(handover)
-    try:
-        reduction.dump(_without_main(surroundings), data)
-        reduction.dump(_process(target), data)
-    finally:
-        context.set_spawning_popen(None)
+    """POSIX: start ``target`` in a new process group, with ``fds``. ``prelude(fds)`` is code that runs first."""
     reader, writer = os.pipe()
     with suppress(BrokenPipeError), open(writer, "wb") as pipe:  # an early death is noticed later
-        fds = [reader, *handover.fds]
         code = (
-            f"import sys; sys.path[:] = {surroundings.sys_path!r}; {prelude(fds)}; "
-            f"from multiprocess.spawn import spawn_main; spawn_main({reader})"
+            f"import sys; sys.path[:] = {surroundings.sys_path!r}; {prelude([reader, *fds])}; "
+            f"from {__name__} import run_spawned; run_spawned({reader})"
         )
         try:
             child = subprocess.Popen(
-                [sys.executable, *util._args_from_interpreter_flags(), "-c", code, "--multiprocessing-fork"],
+                [sys.executable, *subprocess._args_from_interpreter_flags(), "-c", code, "--multiprocessing-fork"],  # type: ignore[attr-defined]
                 env=surroundings.environ,
                 cwd=surroundings.restore_directory(),
                 stdin=subprocess.DEVNULL,
-                pass_fds=fds,
+                pass_fds=[reader, *fds],
                 **_OWN_GROUP,
             )
         finally:
             os.close(reader)
-        pipe.write(data.getvalue())
+        pipe.write(pickle.dumps((surroundings.argv, target)))
     return child
+
+
+def run_spawned(reader: int) -> None:
+    with open(reader, "rb") as pipe:
+        sys.argv, target = pickle.load(pipe)
+    target()
 
 
 def spawn_portably(target: Callable[[], None], surroundings: Surroundings) -> Spawned:
     """Any system: ``multiprocess``'s own launcher, with its inputs swapped while it runs."""
+    import multiprocess.connection  # teaches its pickler to pass sockets
+    from multiprocess import context, spawn
+
     if sys.platform != "win32":
         from multiprocess import resource_tracker
 
         # Now, or it would inherit the worker's marker and be ended with that worker.
         resource_tracker.ensure_running()
+    data = {"sys_path": surroundings.sys_path, "sys_argv": surroundings.argv, "dir": surroundings.restore_directory()}
+    data |= {"start_method": multiprocess.get_start_method(allow_none=True)}
     with _patching, _environ(surroundings.environ):
-        spawn.get_preparation_data = lambda name: _without_main(surroundings)
+        usual = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: {key: value for key, value in data.items() if value is not None}
         try:
             # Not ``start()``, which would list the child for a join without a bound at exit.
-            return context.SpawnProcess._Popen(_process(target))
+            return context.SpawnProcess._Popen(context.SpawnProcess(target=target, daemon=False))
         finally:
-            spawn.get_preparation_data = _preparation_data
-
-
-def _process(target: Callable[[], None]) -> Any:
-    return context.SpawnProcess(target=target, name="safevec-worker", daemon=False)
-
-
-def _without_main(surroundings: Surroundings) -> dict[str, Any]:
-    data = {"sys_path": surroundings.sys_path, "sys_argv": surroundings.argv, "dir": surroundings.restore_directory()}
-    data |= {"authkey": current_process().authkey, "start_method": get_start_method(allow_none=True)}
-    return {key: value for key, value in data.items() if value is not None}
+            spawn.get_preparation_data = usual
 
 
 @contextmanager
@@ -148,21 +135,23 @@ class _Handover:
 
     DupFd = _Descriptor
 
-    def __init__(self, fds: Sequence[int] = ()) -> None:
-        self.fds = list(fds)
+    def __init__(self) -> None:
+        self.fds: list[int] = []
 
     def duplicate_for_child(self, fd: int) -> int:
         self.fds.append(fd)
         return fd
 
 
+def _loaded(part: str) -> list[Any]:
+    """Of either library. Nothing can be an object of one that is not imported."""
+    return [sys.modules[name] for name in (f"multiprocessing.{part}", f"multiprocess.{part}") if name in sys.modules]
+
+
 @contextmanager
 def as_if_spawning() -> Iterator[list[int]]:
     """Let events, queues and manager proxies be pickled. Yields the descriptors that they need."""
-    import multiprocessing.context
-
-    handover = _Handover()
-    modules = (context, multiprocessing.context)
+    handover, modules = _Handover(), _loaded("context")
     for module in modules:
         module.set_spawning_popen(handover)
     try:
@@ -174,9 +163,7 @@ def as_if_spawning() -> Iterator[list[int]]:
 
 def spawning_reducers() -> dict[type, Any]:
     """How ``multiprocessing`` pickles its connections and shared values. torch's entries are left out."""
-    from multiprocessing.reduction import ForkingPickler
-
-    tables = (ForkingPickler._extra_reducers, reduction.ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
+    tables = [module.ForkingPickler._extra_reducers for module in _loaded("reduction")]
     return {
         kind: reducer
         for table in tables

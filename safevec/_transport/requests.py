@@ -60,8 +60,10 @@ class Counters:
         self.alarm = alarm.data  # one more than the number of unanswered cells at which the trainer wants waking
         # A memoryview is several times quicker than numpy at one number, or at all of a few.
         self.asked_words, self.collected_words = asked.data, self.collected.data
-        self.all_answered: Callable[[], bool] = partial(operator.eq, asked.data, answered.data)
-        self.all_collected: Callable[[], bool] = partial(operator.eq, asked.data, self.collected.data)
+        self._answered_words = answered.data
+        self.all_answered: Callable[[], bool] = partial(operator.eq, self.asked_words, self._answered_words)
+        self.all_collected: Callable[[], bool] = partial(operator.eq, self.asked_words, self.collected_words)
+        self.awaited = False  # whether the trainer is waiting to use the answers, and not only for them to be over
 
     def unanswered(self) -> int:
         return int(np.count_nonzero(self.asked != self.answered))
@@ -79,6 +81,12 @@ class Counters:
         """Whether the trainer sleeps, though it has all that it waits for."""
         alarm = self.alarm[0]
         return alarm > 0 and self.at_most_unanswered(alarm - 1)
+
+    def close(self) -> None:
+        """The frames of an interrupted wait, which its exception keeps, still refer to these views."""
+        self.asked_words.release()
+        self._answered_words.release()
+        release(self)
 
     def clear_alarm(self) -> None:
         self.alarm[0] = 0
@@ -123,4 +131,6 @@ class Requests:
         self.mailboxes.sizes[2 * worker + 1] = 0
 
     def close(self) -> None:
-        release(self.bell, self.steps, self.calls, self.mailboxes, self.replies, self)
+        self.steps.close()
+        self.calls.close()
+        release(self.bell, self.mailboxes, self.replies, self)

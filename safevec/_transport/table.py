@@ -3,7 +3,7 @@
 An environment owns a run of rows. Its answers alternate between the slots, so the last good one is never torn, whenever
 its worker dies. A result's *place* is ``slot * rows + row``. Only workers write results, and only the trainer actions.
 
-The observations have a third run of rows, for the last one of an episode.
+A third run of rows, with the *final* records, holds the last step of an episode, which a same-step reset overwrites.
 """
 
 import math
@@ -70,8 +70,8 @@ class Table:
                 if leaf.shape is not None
             },
             "action_types": ((action_leaves, envs), np.uint8),
-            "rewards": ((places,), np.float64),
-            "flags": ((places,), np.uint32),
+            "rewards": ((places + self.rows,), np.float64),
+            "flags": ((places + self.rows,), np.uint32),
             **dict.fromkeys(("ended", "crashed", "arrivals"), ((envs,), np.int64)),
             **dict.fromkeys(("digests", "sizes"), ((boxes,), np.int64)),
             "heads": ((boxes, HEAD_BYTES), np.uint8),
@@ -79,7 +79,7 @@ class Table:
         arrays, end = map_arrays(file, wanted)
         self.observations: list[Any] = [arrays.get(("observations", number)) for number in range(len(dtypes))]
         self.rewards, self.flags = arrays["rewards"], arrays["flags"]
-        self.terminated, self.truncated, self.from_reset, _ = self.flags.view(np.bool_).reshape(places, 4).T
+        self.terminated, self.truncated, self.from_reset, _ = self.flags.view(np.bool_).reshape(-1, 4).T
         self.actions: list[Any] = [arrays.get(("actions", number)) for number in range(len(plan.actions.leaves))]
         self.action_types = arrays["action_types"]  # by leaf and environment: a dtype's character
         self.ended = arrays["ended"]  # the request whose step ended an episode, once its final records are whole
@@ -98,6 +98,7 @@ class Table:
         self.records = Records(arrays["digests"], self.mailboxes, np.tile(self.owners, 6))
         fixed = [column for column in self.observations if column is not None]
         self._columns = [*fixed, self.rewards, self.flags]
+        self._final_columns = self._columns if plan.observations.plain else self._columns[-2:]
         self._one_row_each = self.rows == envs
 
     def rows_of(self, envs: np.ndarray) -> np.ndarray:
@@ -120,12 +121,12 @@ class Table:
         return self.requests_at + leaf * len(self.plan.rows) + env
 
     def copy_finals_out(self, rows: np.ndarray) -> Results:
-        columns = [self.observations[0][rows + 2 * self.rows]] if self.plan.observations.plain else []
+        columns = [column[rows + 2 * self.rows] for column in self._final_columns]
         return Results(columns, self.records.copy_out(self._final_boxes(rows)))
 
     def copy_finals_in(self, rows: np.ndarray, finals: Results) -> None:
-        for values in finals.columns:
-            self.observations[0][rows + 2 * self.rows] = values
+        for column, values in zip(self._final_columns, finals.columns, strict=True):
+            column[rows + 2 * self.rows] = values
         self.records.copy_in(self._final_boxes(rows), *finals.records)
 
     def _final_boxes(self, rows: np.ndarray) -> np.ndarray:

@@ -59,6 +59,18 @@ class Calls(Requester):
         self._counters.asked[mail.workers] = ticket | _CALL
         self._supervisor.backend.ring(ticket | _CALL, mail.bits)
 
+    def finish(self, ticket: int, timeout: float | None = None) -> bool:
+        counters = self._counters
+        try:
+            counters.awaited = self._postponed is None
+            return super().finish(ticket, timeout)
+        finally:
+            counters.awaited = False
+
+    def _ask_postponed(self) -> None:
+        super()._ask_postponed()
+        self._counters.awaited = True
+
     def collect(self, ticket: int, container: Callable[[Any], Any] = list) -> Any:
         """The value of each environment, once the call is finished."""
         read, mail = self._supervisor.requests.replies.read, self._posted

@@ -36,7 +36,7 @@ class Steps(Requester):
         super().__init__(supervisor, supervisor.requests.steps, supervisor.step_bugs)
         self.all_reset = False
         self._table, self._stack, self._first_seed = table, stack, seed
-        self._actions, self._loans, self._ring = ActionWriter(table), Loans(table), supervisor.backend.ring
+        self._actions, self._loans, self._ring = ActionWriter(table), Loans(table), supervisor.ring
         self._lends, self._row_count, self._write_actions = bool(table.loans), table.rows, self._actions.write
         self.begin_step: Callable[[Any], int] = partial(self._begin, self._ask_step)
         self._envs = np.arange(len(table.plan.rows))

@@ -77,8 +77,8 @@ class Caller:
         if rendering and env in self._crashed_in_render:
             self._crashed_in_render.remove(env)
             self._parent.send(Rendered(env))
-        # Neighbours' renderers may share one frame buffer.
-        return value.copy() if rendering and isinstance(value, np.ndarray) else value
+        # Neighbours may share one buffer, as their renderers often do.
+        return value.copy("K") if isinstance(value, np.ndarray) else value
 
     def _encode(self, values: dict[str, Any], name: str) -> list[Bytes]:
         encode = self._parent.encoder.encode

@@ -33,14 +33,13 @@ class GymnasiumDriver:
 
     def __init__(self, envs: Sequence[gymnasium.Env], first: int, rows: OwnRows, status: Any) -> None:
         self._envs, self._first, self._status = envs, first, status
-        self._steps = [env.step for env in envs]
         self._rows: list[Row] = [row for (row,) in rows.by_env]
         self._slots = [(rows.rewards(slot), [row.vector(slot) for row in self._rows]) for slot in (0, 1)]
 
     def step(
         self, actions: Iterator[tuple[int, Any]], slot: int, stand_ins: Mapping[int, StandIn]
     ) -> list[Outcome] | None:
-        status, steps, (rewards, vectors) = self._status, self._steps, self._slots[slot]
+        status, envs, (rewards, vectors) = self._status, self._envs, self._slots[slot]
         for position, action in actions:
             status[POSITION] = position
             if position in stand_ins:
@@ -48,7 +47,7 @@ class GymnasiumDriver:
                     return last_step
                 continue
             try:
-                result = steps[position](action)
+                result = envs[position].step(action)
             except ValueError as error:
                 explain_old_step(error, self._first + position)
                 raise
@@ -66,7 +65,7 @@ class GymnasiumDriver:
             rewards[position] = reward
             try:
                 vectors[position][_ALL] = observation
-            except (TypeError, ValueError, BufferError):  # it needs a cast, or is wrong
+            except Exception:  # it needs a cast, or is wrong
                 self._rows[position].write_observation(slot, observation)
             if info:
                 self._rows[position].write_info(slot, info)

@@ -46,8 +46,8 @@ class Revived:
         self._beginning = None
 
 
-def real_last_step(row: Row, slot: int, crashed: bool) -> Outcome:
-    outcome = row.read_final(slot)
+def real_last_step(row: Row, crashed: bool) -> Outcome:
+    outcome = row.read_final()
     return outcome._replace(info={**outcome.info, CRASH_MARKER: True}) if crashed else outcome
 
 

@@ -34,7 +34,7 @@ class Row:
     def __init__(self, table: Table, row: int, writer: RecordWriter, conformer: Conformer) -> None:
         self._table, self._row, self._writer, self._conformer = table, row, writer, conformer
         self._env, self._layout = table.owners.item(row), table.plan.observations
-        self._places = (row, table.rows + row)
+        self._places = (row, table.rows + row, 2 * table.rows + row)
         # A store through a memoryview takes a fraction of the time of one through numpy.
         self._rewards: Any = table.rewards.data
         self._flags, self._digests = table.flags.data, writer.digests
@@ -44,7 +44,7 @@ class Row:
         column = table.observations[0] if self._layout.plain else np.empty(3 * table.rows)
         self._shape, self._dtype = column.shape[1:] if self._layout.plain else None, column.dtype
         self._scalars = (int, np.int64) if self._shape == () and self._dtype == np.int64 else ()
-        self._targets = [column[place, ...] for place in range(row, 3 * table.rows, table.rows)]
+        self._targets = [column[place, ...] for place in self._places]
 
     def write(self, slot: int, observation: Any, reward: float, flags: int, info: Info) -> None:
         place = self._places[slot]
@@ -89,9 +89,11 @@ class Row:
         if info:
             self._writer.write(box, info, self._info_name)
 
-    def write_final_observation(self, observation: Any) -> None:
-        """As the environment returned it, whatever its space says."""
-        box = self._table.final_observations_at + self._row
+    def write_final(self, outcome: Outcome) -> None:
+        """The observation stays as the environment returned it, whatever its space says."""
+        self.write_final_info(outcome.info)
+        box, observation = self._table.final_observations_at + self._row, outcome.observation
+        self._rewards[self._places[2]], self._flags[self._places[2]] = outcome.reward, outcome.flags()
         self._digests[box] = EMPTY
         if (
             type(observation) is np.ndarray
@@ -124,9 +126,8 @@ class Row:
         parts = [pickled[leaf] if column is None else column[place].copy() for leaf, column in columns]
         return self._outcome(place, self._layout.join(parts), self.info(slot))
 
-    def read_final(self, slot: int) -> Outcome:
-        """The last step of the episode that ended in the request for ``slot``."""
-        return self._outcome(self._places[slot], self._table.final_observation(self._row), self.final_info())
+    def read_final(self) -> Outcome:
+        return self._outcome(self._places[2], self._table.final_observation(self._row), self.final_info())
 
     def _outcome(self, place: int, observation: Any, info: Info) -> Outcome:
         flags = self._flags[place]

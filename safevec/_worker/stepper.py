@@ -76,15 +76,15 @@ class Stepper:
             for position in positions:
                 self._arrivals[position] = now
 
-    def _fail(self, error: BaseException, word: int, positions: Sequence[int]) -> None:
-        """After a bug, the answer repeats the last good result."""
+    def _fail(self, error: BaseException, word: int) -> None:
+        """After a bug of the running environment, its answer repeats its last good result."""
+        position = self._status[POSITION]
         self._parent.report(error)
-        for position in positions:
-            env, self._failed[position] = self._envs[position], word
-            self._ended[env] = 0
-            if self._crashed[env] == word:
-                self._crashed[env] = 0
-        self._keep(word, positions)
+        env, self._failed[position] = self._envs[position], word
+        self._ended[env] = 0
+        if self._crashed[env] == word:
+            self._crashed[env] = 0
+        self._keep(word, [position])
 
     # Steps
 
@@ -94,7 +94,9 @@ class Stepper:
         try:
             actions = zip(positions, self._read_actions(positions))  # noqa: B905
         except BaseException as error:  # they cannot be unpickled
-            return self._fail(error, word, positions)
+            for status[POSITION] in positions:
+                self._fail(error, word)
+            return
         self._clear(slot, positions)
         while True:
             try:
@@ -102,7 +104,7 @@ class Stepper:
                     break
                 self._end_episode(status[POSITION], word, last_step)
             except BaseException as error:
-                self._fail(error, word, [status[POSITION]])
+                self._fail(error, word)
                 status[PHASE] = _STEP
         if self._unstable:
             self._steps_until_stable -= len(positions)
@@ -137,8 +139,7 @@ class Stepper:
     def _save_last_step(self, position: int, word: int, last_step: list[Outcome]) -> None:
         self._ended[self._envs[position]] = 0
         for row, outcome in zip(self._rows[position], last_step, strict=True):
-            row.write_final_info(outcome.info)
-            row.write_final_observation(outcome.observation)
+            row.write_final(outcome)
         self._ended[self._envs[position]] = word
 
     def _step_by_reset(self, position: int, slot: int) -> None:
@@ -176,7 +177,7 @@ class Stepper:
             try:
                 self._reset_one(position, word)
             except BaseException as error:
-                self._fail(error, word, [position])
+                self._fail(error, word)
         self._hand_over(word, positions)
 
     def _reset_one(self, position: int, word: int) -> None:
@@ -220,8 +221,6 @@ class Stepper:
             if not saved and self._failed.get(position) != word and rows[0].is_from_step(slot):
                 outcomes = [row.read(slot) for row in rows]
                 last_step = [each._replace(truncated=each.truncated or not each.terminated) for each in outcomes]
-                for row, outcome in zip(rows, last_step, strict=True):
-                    row.write_step(slot, outcome)
                 self._save_last_step(position, word, last_step)
 
     def _retire(self) -> NoReturn:
@@ -235,7 +234,7 @@ class Stepper:
         ever_reset = rows[0].was_written(good_slot)
         last_step = []
         if self._ended[env] == asked != answered:
-            last_step = [real_last_step(row, asked & SLOT, crashed) for row in rows]
+            last_step = [real_last_step(row, crashed) for row in rows]
         elif ever_reset and not (self._next_step and all(row.is_done(good_slot) for row in rows)):
             last_step = [invented_last_step(row, good_slot, reward) for row in rows]
         reset, seed = partial(self._driver.reset, position), self._identities[position].seed

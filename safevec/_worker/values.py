@@ -1,6 +1,5 @@
 """The values in the user's own modules, in a form that one process can compare with another's."""
 
-import argparse
 import dataclasses
 import enum
 import itertools
@@ -26,7 +25,7 @@ _CODE = (types.FunctionType, types.BuiltinFunctionType, type)
 def is_settings_object(value: Any, own: Callable[[str], bool]) -> bool:
     """An object that is there to hold its attributes."""
     kind = type(value)
-    holds = issubclass(kind, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(kind)
+    holds = issubclass(kind, types.SimpleNamespace) or kind.__module__ == "argparse" or dataclasses.is_dataclass(kind)
     return (holds or own(kind.__module__)) and not issubclass(kind, type | enum.Enum | tuple | Mapping)
 
 

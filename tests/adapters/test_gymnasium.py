@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import multiprocessing
 
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from safevec import SafeVectorEnv
 from tests.envs import Counter, Fault, Gated, Sampler, Scripted
-from tests.support import LOOSE_SPACES, any_spaces, assert_same, kill_and_wait
+from tests.support import LOOSE_SPACES, any_spaces, assert_same, kill_and_wait, wait_until
 
 MARKER = "safevec.crash"
 EVERYTHING = spaces.Dict({**LOOSE_SPACES, "box": spaces.Box(0, 1, (2,))})
@@ -270,3 +271,38 @@ def test_packed_neighbours_share_no_argument():
         envs.set_attr("level", {})
         first, second = envs.get_attr("unwrapped")  # one reply, so what they share is still shared
         assert first.level is not second.level and first.options["levels"] is not second.options["levels"]
+
+
+def test_what_an_environment_rebinds_or_shares_is_seen_as_it_is_now():
+    shared = np.zeros(1)
+
+    class Odd(Counter):
+        observation_space = spaces.Box(0, 9, (4,), ">f8")
+
+        def reset(self, **arguments):
+            self.step = lambda action: (np.ones(4), 7.0, False, False, {})
+            return super().reset(**arguments)
+
+        def mine(self):
+            shared[0] = self.here.index
+            return shared
+
+    with SafeVectorEnv([Odd] * 2, n_workers=1) as envs:
+        envs.reset()
+        assert envs.step([0, 0])[1].tolist() == [7, 7] and np.ravel(envs.call("mine")).tolist() == [0, 1]
+
+
+def test_under_max_concurrency_a_step_begins_before_its_wait(tmp_path):
+    with SafeVectorEnv(
+        [lambda: Scripted(lambda _: (tmp_path / "began").touch() or (np.zeros(2), 0, 0, 0, {}))] * 2, max_concurrency=1
+    ) as envs:
+        envs.reset()
+
+        def began_early():
+            (tmp_path / "began").unlink(missing_ok=True)
+            envs.step_async([0, 0])
+            with contextlib.suppress(AssertionError):  # a busy machine may not have run the worker in time
+                wait_until((tmp_path / "began").exists, 1)
+            return [(tmp_path / "began").exists(), envs.step_wait()][0]
+
+        wait_until(began_early)

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import mmap
+import multiprocessing
 import os
 import pickle
 import random
@@ -402,3 +403,22 @@ def test_a_worker_that_dies_in_its_turn_frees_it():
     with make(Fault("abort", "step", envs=(0, 1)), count=3, cls=SafeVectorEnv, max_concurrency=1) as envs:
         envs.reset()
         assert step(envs)[3].tolist() == [True, True, False]
+
+
+def test_a_real_last_step_survives_a_crash_of_the_successors_neighbour():
+    faults = Fault("abort", "reset", 2), Fault("abort", "reset", envs=(0,), lives=(1,))
+    factories = [functools.partial(Counter, *faults, length=length) for length in (9, 2)]
+    with SafeVectorEnv(factories, autoreset_mode="SameStep", n_workers=1, spares=0, crash_reward=-1) as envs:
+        envs.reset()
+        _, rewards, terminated, truncated, info = step(envs, 2)
+        assert (rewards.tolist(), terminated.tolist(), truncated.tolist()) == ([-1, 1], [False, True], [True, False])
+        assert info["final_obs"][1][2] == 2 and info[MARKER].all() and len(envs.crashes) == 2
+
+
+def test_an_abandoned_method_that_hangs_is_not_tried_again():
+    with make(Fault("hang", "call", lives=EVERY), cls=SafeVectorEnv, step_timeout=1) as envs:
+        envs.reset()
+        envs.call_async("set_level", 1)
+        with pytest.raises(multiprocessing.TimeoutError):
+            envs.call_wait(0.01)
+        assert step(envs)[3].tolist() == [False, True] and len(envs.crashes) == 1

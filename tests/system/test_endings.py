@@ -12,7 +12,7 @@ import pytest
 
 from safevec import CrashLoopError, EpisodePool, SafeVectorEnv
 from tests.envs import Counter, Echo, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
-from tests.support import alive, kill_and_wait, run_script, started_script, wait_until
+from tests.support import alive, interrupt_after, kill_and_wait, run_script, started_script, wait_until
 
 HANGING_TRAINER = """
     from safevec import SafeVectorEnv
@@ -190,6 +190,11 @@ def test_close_unmaps_the_shared_memory_at_once(either_system, size):
             assert (shared_files() == before) == copy and results[-1][0][0, 3] == 7
             del results
             assert shared_files() == before
+        with SafeVectorEnv([lambda: Echo(gate="never")], close_timeout=0) as envs:
+            envs.reset()
+            with pytest.raises(KeyboardInterrupt) as kept, interrupt_after(0.05):
+                envs.step(np.array([Echo.WAIT]))
+        assert shared_files() == before and kept.tb
         with EpisodePool(lambda: Echo(2), lambda observation: 0, 1) as pool:
             pool.collect(1)
         assert shared_files() == before

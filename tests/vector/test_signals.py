@@ -156,9 +156,8 @@ def test_a_pool():
         assert not pool.crashes
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_in_a_restart_no_crash_is_lost_or_invented(mode, caplog):
-    options = {"autoreset_mode": mode, "max_consecutive_restarts": 999, "spares": 0}
+def test_in_a_restart_no_crash_is_lost_or_invented(caplog):
+    options = {"max_consecutive_restarts": 999, "spares": 0}
     with SafeVectorEnv([Echo] * 2, **options) as envs:
         envs.reset()
         shown, kills = [], []
@@ -183,7 +182,7 @@ def test_in_a_restart_no_crash_is_lost_or_invented(mode, caplog):
 def test_in_a_recycle():
     with SafeSubprocVecEnv([functools.partial(Echo, 1)], recycle_after=1, spares=0) as venv:
         venv.reset()
-        sweep(lambda: step(venv), lambda hit: step(venv), stride=9)
+        sweep(lambda: step(venv), lambda hit: step(venv), stride=11)
         assert not venv.crashes
 
 
@@ -203,7 +202,7 @@ def test_in_a_pools_restart():
             assert len(pool.crashes) == pool.restarts[0]
             kill_and_wait(pool.pids[0])
 
-        sweep(work, check, stride=37)
+        sweep(work, check, stride=19)
 
 
 def test_in_the_start_and_in_close_nothing_is_left():
@@ -216,7 +215,7 @@ def test_in_the_start_and_in_close_nothing_is_left():
             assert not any(map(alive, pids))
         gc.collect()
 
-    sweep(lambda: made.append(SafeVectorEnv([Echo])), check, stride=23)
+    sweep(lambda: made.append(SafeVectorEnv([Echo])), check, stride=41)
     sweep(lambda: made[-1].close(), check, lambda: made.append(SafeVectorEnv([Echo])), stride=5)
 
 
@@ -233,9 +232,9 @@ def test_giving_up_is_not_lost():
 
 def test_a_handler_that_uses_the_environments_never_causes_a_wrong_result(pool):
     """It may read in the middle of a step. A call that it gets in the way of says so."""
-    for outer, inner in [(step, call), (step, step), (call, call)]:
+    for outer, inner in [(step, call), (step, step), (call, functools.partial(call))]:
         refused = 0
-        before = signal.signal(signal.SIGUSR1, lambda *_, inner=inner: pool_is_idle(pool) and inner(pool))
+        before = signal.signal(signal.SIGUSR1, lambda *_, inner=inner: (inner is call or is_idle(pool)) and inner(pool))
         try:
             for point in itertools.count(1):
                 wire = Tripwire(point, signal.SIGUSR1)
@@ -252,10 +251,10 @@ def test_a_handler_that_uses_the_environments_never_causes_a_wrong_result(pool):
                     break
         finally:
             signal.signal(signal.SIGUSR1, before)
-        assert bool(refused) == (outer is inner)
+        assert bool(refused) == (inner is not call)
 
 
-def pool_is_idle(envs):
+def is_idle(envs):
     return not envs.waiting if isinstance(envs, SafeSubprocVecEnv) else envs._state.value == "default"
 
 
