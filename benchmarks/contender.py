@@ -1,7 +1,6 @@
 """One library on one workload, in a process of its own. It runs when told to, and reports its steps."""
 
 import functools
-import itertools
 import json
 import multiprocessing
 import os
@@ -10,14 +9,10 @@ import time
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import learners, workloads
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-
-
-def sample_actions(space, count):
-    space.seed(0)
-    return itertools.cycle([np.array([space.sample() for _ in range(count)]) for _ in range(61)])
+_TIME_TO_FINISH = 0.02
 
 
 def repeat(step):
@@ -30,79 +25,108 @@ def repeat(step):
     return run
 
 
-def lockstep(envs, space, count):
-    actions = sample_actions(space, count)
-    envs.reset()
+def lockstep(envs, act, count):
+    observations = envs.reset()
+    observations = observations[0] if isinstance(observations, tuple) else observations
 
     def step():
-        envs.step(next(actions))
+        nonlocal observations
+        observations = envs.step(act(observations))[0]
         return count
 
     return repeat(step)
 
 
-def method_calls(envs, space, count):
+def first_ready(envs, act, count):
+    envs.async_reset()
+
+    def step():
+        observations, *_, info = envs.recv()
+        envs.send(act(observations), info["env_id"])
+        return len(observations)
+
+    return repeat(step)
+
+
+def method_calls(envs, act, count):
     return repeat(lambda: len(envs.env_method("action_masks")))
 
 
-def sb3(kind, work, count, drive=lockstep, **options):
+def own_time(envs, act, count, streaming=False):
+    """Begin a step, let it finish, and collect it. Only the time of this thread counts, and not its sleep."""
+    actions, ids = act(None), np.arange(count)
+    if streaming:
+        envs.async_reset()
+        begin, collect = functools.partial(envs.send, actions, ids), envs.recv
+        collect()
+    else:
+        envs.reset()
+        begin, collect = functools.partial(envs.step_async, actions), envs.step_wait
+
+    def run(seconds):
+        spent, steps = 0.0, max(1, int(seconds / _TIME_TO_FINISH))
+        for _ in range(steps):
+            spent -= time.thread_time()
+            begin()
+            spent += time.thread_time()
+            time.sleep(_TIME_TO_FINISH)
+            spent -= time.thread_time()
+            collect()
+            spent += time.thread_time()
+        return steps, spent
+
+    return run
+
+
+def sb3(kind, work, count, learner, drive=lockstep, **options):
     from stable_baselines3.common import vec_env
 
     import safevec
 
     cls = getattr(safevec if kind.startswith("Safe") else vec_env, kind)
-    envs = cls([workloads.factory(work)] * count, **options)
-    return drive(envs, envs.action_space, count)
+    envs = cls(workloads.factories(work, count), **options)
+    return drive(envs, learner(envs.action_space, count), count)
 
 
-def gym(kind, work, count, **options):
+def gym(kind, work, count, learner, drive=lockstep, on_device=False, **options):
     import gymnasium
 
     import safevec
 
     cls = getattr(safevec if kind.startswith("Safe") else gymnasium.vector, kind)
-    envs = cls([workloads.factory(work)] * count, **options)
-    return lockstep(envs, envs.single_action_space, count)
+    options |= {"batch_size": count // 2} if drive is first_ready else {}
+    options |= {"device": learners.device()} if on_device else {}
+    envs = cls(workloads.factories(work, count), **options)
+    return drive(envs, learner(envs.single_action_space, options.get("batch_size", count)), count)
 
 
-def first_ready(work, count):
-    import safevec
-
-    envs = safevec.SafeVectorEnv([workloads.factory(work)] * count, batch_size=count // 2)
-    actions = sample_actions(envs.single_action_space, count // 2)
-    envs.async_reset()
-
-    def step():
-        envs.send(next(actions), envs.recv()[4]["env_id"])
-        return count // 2
-
-    return repeat(step)
-
-
-def envpool(work, count):
+def envpool(work, count, learner, drive=lockstep):
     import envpool
 
-    envs = envpool.make_gymnasium(workloads.ENVPOOL_IDS[work], num_envs=count, num_threads=CORES)
-    return lockstep(envs, workloads.factory(work)().action_space, count)
+    size = count // 2 if drive is first_ready else count
+    envs = envpool.make_gymnasium(workloads.ENVPOOL_IDS[work], num_envs=count, batch_size=size, num_threads=CORES)
+    return drive(envs, learner(workloads.factory(work)().action_space, size), count)
 
 
-def pufferlib(work, count):
+def pufferlib(work, count, learner):
+    """It waits by spinning, and starves unless the trainer has a core of its own."""
     import pufferlib.emulation
     import pufferlib.vector
 
+    workers = max(each for each in range(1, max(2, CORES)) if count % each == 0)
     make = functools.partial(pufferlib.emulation.GymnasiumPufferEnv, env_creator=workloads.factory(work))
-    envs = pufferlib.vector.make(make, backend=pufferlib.vector.Multiprocessing, num_envs=count, num_workers=CORES)
-    return lockstep(envs, envs.single_action_space, count)
+    envs = pufferlib.vector.make(make, backend=pufferlib.vector.Multiprocessing, num_envs=count, num_workers=workers)
+    return lockstep(envs, learner(envs.single_action_space, count), count)
 
 
 def own_steps(work, count):
     envs = [workloads.factory(work)() for _ in range(count)]
-    actions = sample_actions(envs[0].action_space, count)
+    act = learners.ready_made(envs[0].action_space, count)
     for env in envs:
         env.reset()
 
     def step():
-        for env, action in zip(envs, next(actions), strict=True):
+        for env, action in zip(envs, act(None), strict=True):
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
@@ -117,7 +141,7 @@ def run_freely(work, count, pipe):
         pipe.send(repeat(step)(pipe.recv()))
 
 
-def ceiling(work, count):
+def ceiling(work, count, learner):
     """The same environments, stepping freely in one process for each core, with nothing sent."""
     workloads.factory(work)()  # a missing simulator fails here, and not where nobody would hear of it
     pipes = [multiprocessing.Pipe() for _ in range(CORES)]
@@ -144,7 +168,7 @@ def follow(work, count, shared, core):
         turns[core] += 1
 
 
-def bare_lockstep(work, count):
+def bare_lockstep(work, count, learner):
     """The ceiling's processes, but a parent starts each step and waits for all. Still nothing is sent."""
     workloads.factory(work)()  # a missing simulator fails here, and not where nobody would hear of it
     shared = multiprocessing.RawArray("q", CORES + 1)
@@ -167,12 +191,14 @@ STEPPERS = {
     "safevec packed, copy=False": functools.partial(sb3, "SafeSubprocVecEnv", n_workers="auto", copy=False),
     "SafeVectorEnv": functools.partial(gym, "SafeVectorEnv"),
     "SafeVectorEnv packed": functools.partial(gym, "SafeVectorEnv", n_workers="auto"),
-    "SafeVectorEnv first-ready": first_ready,
+    "SafeVectorEnv first-ready": functools.partial(gym, "SafeVectorEnv", drive=first_ready),
+    "SafeVectorEnv packed, first-ready": functools.partial(gym, "SafeVectorEnv", n_workers="auto", drive=first_ready),
     "DummyVecEnv": functools.partial(sb3, "DummyVecEnv"),
     # fork steps as fast as the default, and lets 64 workers start in seconds.
     "SubprocVecEnv": functools.partial(sb3, "SubprocVecEnv", start_method="fork"),
     "AsyncVectorEnv": functools.partial(gym, "AsyncVectorEnv"),
     "EnvPool": envpool,
+    "EnvPool, asynchronous": functools.partial(envpool, drive=first_ready),
     "PufferLib": pufferlib,
     "bare lockstep": bare_lockstep,
     "ceiling": ceiling,
@@ -181,13 +207,27 @@ CALLERS = {
     f"{name}, env_method": functools.partial(STEPPERS[name], drive=method_calls)
     for name in ("safevec", "safevec packed", "SubprocVecEnv")
 }
-CONTENDERS = {**STEPPERS, **CALLERS}
+ON_DEVICE = {
+    f"{name}, device=": functools.partial(STEPPERS[name], on_device=True)
+    for name in ("SafeVectorEnv packed", "SafeVectorEnv packed, first-ready")
+}
+_timed = functools.partial(gym, "SafeVectorEnv", drive=own_time, n_workers=2)
+TIMED = {
+    "SafeVectorEnv's own time": _timed,
+    "SafeVectorEnv's own time, first-ready": functools.partial(
+        _timed, drive=functools.partial(own_time, streaming=True)
+    ),
+    "SafeVectorEnv's own time, 32 workers": functools.partial(_timed, n_workers=32),
+    "SafeSubprocVecEnv's own time": functools.partial(sb3, "SafeSubprocVecEnv", drive=own_time, n_workers=2),
+}
+CONTENDERS = {**STEPPERS, **CALLERS, **ON_DEVICE, **TIMED}
 
 
 def serve(name, work, count):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print banners
-    run = CONTENDERS[name](work, int(count))
+    work, _, learner = work.partition("+")
+    run = CONTENDERS[name](work, int(count), learners.LEARNERS[learner])
     for line in sys.stdin:
         cpu = time.process_time()
         steps, elapsed = run(float(line))

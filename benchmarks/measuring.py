@@ -15,7 +15,7 @@ from rich.table import Table
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-PEERS = ("EnvPool", "PufferLib")
+PEERS = ("EnvPool", "EnvPool, asynchronous", "PufferLib")
 BEFORE = " @ baseline"  # ends the label of a contender that runs another commit's safevec
 console = Console(width=150)
 _baseline = []  # the folder of that commit, if there is one

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 
 
 def draw(throughput, path):
-    figure, axes = plt.subplots(2, (len(throughput) + 1) // 2, figsize=(15, 7.5), layout="constrained", squeeze=False)
+    figure, axes = plt.subplots(2, (len(throughput) + 1) // 2, figsize=(19, 7.5), layout="constrained", squeeze=False)
     for axis, (row, figures) in zip(axes.flat, throughput.items(), strict=False):
         # These move no byte of a frame, and would dwarf the rest.
         hidden = ("ceiling", "bare lockstep") if row.startswith("frames") else ()
@@ -19,4 +19,6 @@ def draw(throughput, path):
         axis.set(title=row.replace(":", " x "), xlabel="environment steps per second")
         axis.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter())
         axis.spines[["top", "right"]].set_visible(False)
+    for axis in axes.flat[len(throughput) :]:
+        axis.remove()
     figure.savefig(path, dpi=80)

@@ -5,7 +5,7 @@ import contextlib
 import subprocess
 import sys
 
-from benchmarks.contender import CONTENDERS, CORES, STEPPERS
+from benchmarks.contender import CONTENDERS, CORES, ON_DEVICE, STEPPERS
 from benchmarks.measuring import (
     PEERS,
     PEERS_PYTHON,
@@ -19,17 +19,31 @@ from benchmarks.measuring import (
 )
 from benchmarks.workloads import ENVPOOL_IDS
 
-ROWS = ("cartpole:8", "cartpole:64", "halfcheetah:8", "pong:8", "frames:8", "straggler:16")
+ROWS = ("cartpole:8", "cartpole:64", "halfcheetah:16", "pong:8", "frames:8", "straggler:16", "uneven:8")
 BUSY_ROWS = ("cartpole:8", "halfcheetah:8", "frames:8")
 BUSY_CONTENDERS = ("safevec", "safevec packed", "SubprocVecEnv")
+# Each observation goes to the learner's device, and a policy may run there.
+_LARGE, _FRAMES = (64, 16) if CORES >= 16 else (16, 8)
+ROLLOUT_ROWS = tuple(
+    f"{work}+{learner}:{count}"
+    for work, count in (("halfcheetah", _LARGE), ("pong", _LARGE), ("frames", _FRAMES))
+    for learner in ("delivery", "policy")
+)
 
 
 def contenders_for(work):
+    work, _, learner = work.partition("+")
     if work == "straggler":
         return ["SafeVectorEnv first-ready", "SafeVectorEnv", "AsyncVectorEnv"]
-    left_out = {"SafeVectorEnv first-ready", *(() if PEERS_PYTHON.exists() else PEERS)}
-    left_out |= set() if work in ENVPOOL_IDS else {"EnvPool"}
-    return [name for name in STEPPERS if name not in left_out]
+    if work == "uneven":
+        return ["safevec", "SubprocVecEnv"]
+    if learner:
+        packed = ["SafeVectorEnv packed", "SafeVectorEnv packed, first-ready"]
+        names = [*packed, *ON_DEVICE, "AsyncVectorEnv", *PEERS, "ceiling"]
+    else:
+        names = [name for name in STEPPERS if "first-ready" not in name and "asynchronous" not in name]
+    left_out = [name for name in PEERS if not PEERS_PYTHON.exists() or ("EnvPool" in name and work not in ENVPOOL_IDS)]
+    return [name for name in names if name not in left_out]
 
 
 @contextlib.contextmanager
@@ -55,9 +69,8 @@ def measure(rows=ROWS, only=None, rounds=15, seconds=0.25, busy=False):
 
 
 def report(title, figures):
-    peers = [
-        name for name in ("SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv", "EnvPool", "ceiling") if name in figures
-    ]
+    references = ("SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv", "EnvPool", "EnvPool, asynchronous", "ceiling")
+    peers = [name for name in references if name in figures]
     rows = [
         [
             name,
@@ -76,7 +89,7 @@ def report(title, figures):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=ROWS, help="such as cartpole:8")
+    parser.add_argument("rows", nargs="*", default=ROWS, help="such as cartpole:8 or halfcheetah+policy:16")
     parser.add_argument("--only", nargs="+", choices=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.25)

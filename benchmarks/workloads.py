@@ -1,6 +1,7 @@
 """The environments that are measured. Only numpy and Gymnasium are imported, as in a user's env module."""
 
 import functools
+import random
 import time
 
 import gymnasium
@@ -30,6 +31,33 @@ class Frames(gymnasium.Env):
 
     def action_masks(self):
         return np.ones(2, bool)
+
+
+class Free(gymnasium.Env):
+    """Costs next to nothing, with an observation and an info like HalfCheetah's."""
+
+    observation_space = spaces.Box(-1, 1, (17,), np.float32)
+    action_space = spaces.Box(-1, 1, (6,), np.float32)
+
+    def __init__(self, chance_to_end=0.0):
+        self.observation, self.chance_to_end = np.zeros(17, np.float32), chance_to_end
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation, {}
+
+    def step(self, action):
+        info = {"x": 1.0, "velocity": 2.0, "forward": 3.0, "control": 4.0}
+        return self.observation, 0.0, random.random() < self.chance_to_end, False, info
+
+
+class Computing(gymnasium.Wrapper):
+    """Keeps its core busy for a millisecond in each step."""
+
+    def step(self, action):
+        end = time.thread_time() + 0.001
+        while time.thread_time() < end:
+            pass
+        return self.env.step(action)
 
 
 class Stamped(gymnasium.Env):
@@ -86,11 +114,25 @@ def waiting():
     return Waiting(cartpole(), 0.02, 1)
 
 
+def brief():
+    return Free(chance_to_end=0.1)
+
+
+def computing():
+    return Computing(cartpole())
+
+
 ENVPOOL_IDS = {"cartpole": "CartPole-v1", "halfcheetah": "HalfCheetah-v5", "pong": "Pong-v5"}
 
 
 def factory(name):
     if name.startswith("bytes-"):
         return functools.partial(Frames, (int(name.removeprefix("bytes-")),))
-    known = {"frames": Frames, **{each.__name__: each for each in (cartpole, halfcheetah, pong, straggler, waiting)}}
-    return known[name]
+    functions = (cartpole, halfcheetah, pong, straggler, waiting, brief)
+    return {"frames": Frames, "free": Free, **{each.__name__: each for each in functions}}[name]
+
+
+def factories(name, count):
+    if name == "uneven":  # two slow ones, which an even spread of workers puts on one core
+        return [computing if index in (0, 2) else cartpole for index in range(count)]
+    return [factory(name)] * count

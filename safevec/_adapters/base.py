@@ -2,14 +2,26 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from safevec._options import Options
 from safevec._reports.report import CrashReport
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.interrupts import signals_held
 
+if TYPE_CHECKING:
+    from safevec._adapters.tensors import Tensors
+
 _Self = TypeVar("_Self", bound="WorkerOwner")
+
+
+def tensors_for(device: Any) -> "Tensors | None":
+    """torch is imported only if there is a device."""
+    if device is None:
+        return None
+    from safevec._adapters.tensors import tensors_on
+
+    return tensors_on(device)
 
 
 class WorkerOwner:

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space, iterate
 
-from safevec._adapters.base import WorkerOwner
+from safevec._adapters.base import WorkerOwner, tensors_for
 from safevec._adapters.gymnasium_batches import choose_spaces, reset_arguments, stack_leaf
 from safevec._adapters.gymnasium_infos import InfoBatcher
 from safevec._errors import BadValueError, MisuseError
@@ -78,11 +78,7 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.max_concurrency = whole_number(1, None).check("max_concurrency", max_concurrency)
         self.batch_size = self._checked_batch_size(batch_size)
-        self._to_device = None
-        if device is not None:
-            from safevec._adapters.tensors import ToDevice
-
-            self._to_device = ToDevice(device)
+        self._tensors = tensors_for(device)
         self._state = _IDLE  # the one store that says that a ``*_async`` returned
         self._tickets, self._streaming = {"reset": -1, "step": -1, "call": -1}, False
         self._all, self._in_step = tuple(range(self.num_envs)), False
@@ -101,7 +97,9 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         spaces, mode = (self.single_observation_space, self.single_action_space), Autoreset(self.autoreset_mode.value)
         stack = functools.partial(stack_leaf, self.single_observation_space)
-        self._steps = start_stepping(self._supervisor, self._given_options, descriptions, spaces, mode, stack)
+        self._steps = start_stepping(
+            self._supervisor, self._given_options, descriptions, spaces, mode, stack, self._tensors
+        )
         self._calls, self._action_layout = Calls(self._supervisor), Layout(self.single_action_space)
         self._plain_actions = self._action_layout.plain
 
@@ -150,7 +148,7 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
         ticket = self._wait(self._steps, "reset", timeout)
         observations, batch = self._steps.results()
         infos = self._infos.of_reset(batch, self._steps.reset_rows())
-        result = observations if self._to_device is None else self._to_device(observations), infos
+        result = observations if self._tensors is None else self._tensors.observations(observations), infos
         self._steps.collect_reset(ticket)
         return result
 
@@ -275,7 +273,7 @@ class SafeVectorEnv(WorkerOwner, VectorEnv):
     def _result(self, observations: Any, batch: Batch, batcher: InfoBatcher) -> StepResult:
         infos = batcher.of_step(batch, self._same_step)
         result = observations, batch.rewards.copy(), batch.terminated.copy(), batch.truncated.copy(), infos
-        return result if self._to_device is None else (*self._to_device(result[:4]), infos)  # type: ignore[return-value]
+        return result if self._tensors is None else self._tensors.step(*result)
 
     def _action_columns(self, actions: Any) -> Any:
         layout = self._action_layout

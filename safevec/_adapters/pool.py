@@ -14,7 +14,8 @@ from safevec._errors import BadTypeError
 from safevec._options import Options, whole_number
 from safevec._public import public
 from safevec._supervisor.blueprint import checked_factories
-from safevec._supervisor.supervisor import Supervisor, count_workers
+from safevec._supervisor.packing import count_workers
+from safevec._supervisor.supervisor import Supervisor
 from safevec._tasks.pool import TaskPool
 from safevec._transport.messages import Job, Task, TaskPlan
 from safevec._worker.episode import Episode

@@ -1,6 +1,5 @@
 """All that is needed to start a worker, fixed at construction so that every life is built alike."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -39,12 +38,6 @@ def checked_factories(env_fns: Any) -> list[Factory]:
                 f"a function that returns one: {_EXAMPLE}."
             )
     return factories
-
-
-def partition(count: int, workers: int) -> list[range]:
-    size, extra = divmod(count, workers)
-    edges = [worker * size + min(worker, extra) for worker in range(workers + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def _first_seed(factory: Factory, env: int, seed: int | None) -> int | None:

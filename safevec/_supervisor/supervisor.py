@@ -8,18 +8,17 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from safevec._backends import ray_cluster
 from safevec._backends.interface import Backend
 from safevec._backends.local import LocalBackend
 from safevec._errors import MisuseError, SafeVecError
 from safevec._options import Options
 from safevec._reports.report import name_envs
 from safevec._reports.reporter import Reporter
-from safevec._supervisor.blueprint import Blueprint, Factory, partition
+from safevec._supervisor.blueprint import Blueprint, Factory
 from safevec._supervisor.history import History
 from safevec._supervisor.lives import Lives, OnEnd
+from safevec._supervisor.packing import pack
 from safevec._supervisor.states import Event, State
-from safevec._system.host import usable_cores
 from safevec._system.interrupts import ending_on_interrupt, signals_held
 from safevec._system.ordering import WEAK_ORDER, fence
 from safevec._transport.messages import Description, Limit
@@ -43,13 +42,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)
 
 
-def count_workers(options: Options) -> int | None:
-    if options.n_workers != "auto":
-        return options.n_workers
-    with signals_held():
-        return ray_cluster.capacity(options) if options.backend == "ray" else usable_cores()
-
-
 def _connect(blueprint: Blueprint, options: Options) -> Backend:
     if options.backend == "local":
         return LocalBackend(blueprint.surroundings, blueprint.placement)
@@ -68,7 +60,7 @@ class Supervisor:
         limits: Mapping[Limit, int | None] = {},
         on_end: OnEnd = lambda worker, fault: {},
     ) -> None:
-        groups = partition(len(factories), min(count_workers(options) or len(factories), len(factories)))
+        groups = pack(len(factories), options)
         blueprint = Blueprint(factories, groups, options, {Limit.STARTING: options.start_concurrency, **limits})
         self.reporter = Reporter(options.plain().crash_log)
         self.history = History(len(factories), options, self.reporter)

@@ -32,6 +32,12 @@ TERMINATED, TRUNCATED, FROM_RESET, WRITTEN = (
 """``FROM_RESET``: the observation and the info are a reset's. After a same-step reset, the rest is still the step's."""
 
 
+def flag_columns(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Views of the first three."""
+    each = flags.view(np.bool_)
+    return each[::4], each[1::4], each[2::4]
+
+
 class TablePlan(NamedTuple):
     rows: tuple[int, ...]  # how many each environment owns
     observations: Layout
@@ -79,7 +85,6 @@ class Table:
         arrays, end = map_arrays(file, wanted)
         self.observations: list[Any] = [arrays.get(("observations", number)) for number in range(len(dtypes))]
         self.rewards, self.flags = arrays["rewards"], arrays["flags"]
-        self.terminated, self.truncated, self.from_reset, _ = self.flags.view(np.bool_).reshape(-1, 4).T
         self.actions: list[Any] = [arrays.get(("actions", number)) for number in range(len(plan.actions.leaves))]
         self.action_types = arrays["action_types"]  # by leaf and environment: a dtype's character
         self.ended = arrays["ended"]  # the request whose step ended an episode, once its final records are whole

@@ -1,15 +1,16 @@
 """Reads some results out of the table, into arrays and dicts that are the caller's own."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from safevec._transport.layout import Leaf
 from safevec._transport.records import Columns, Record
-from safevec._transport.table import Table
+from safevec._transport.table import Table, flag_columns
 
 StackLeaf = Callable[[Leaf, list[Any]], Any]  # a framework's way to batch values that have no fixed shape
 
@@ -31,14 +32,19 @@ class Batch:
     def __init__(self, table: Table, places: np.ndarray, rows: np.ndarray, index: Any, stack: StackLeaf, copy: bool):
         self.count, self.places, self.rows, self.records = len(places), places, rows, table.records
         self.final_observation, self.final_infos_at = table.final_observation, table.final_infos_at
-        self.rewards, self.from_reset = table.rewards[index], table.from_reset[index]
-        self.terminated, self.truncated = table.terminated[index], table.truncated[index]
-        self._table, self._stack, self._boxes = table, stack, places.tolist()
-        self._digests, self._no_infos = table.records.digests[index].data, bytes(8 * len(places))
+        pick = operator.itemgetter(index) if type(index) is slice else operator.methodcaller("take", index, 0)
+        self.rewards = pick(table.rewards)
+        self.terminated, self.truncated, self.from_reset = flag_columns(pick(table.flags))
+        self._table, self._stack = table, stack
+        self._digests, self._no_infos = pick(table.records.digests).data, bytes(8 * len(places))
         self._leaves = {
             leaf: _getter(column, index, copy) for leaf, column in enumerate(table.observations) if column is not None
         }
         self.observations = self._leaves[0] if table.plan.observations.plain else self.observations_with
+
+    @cached_property
+    def _boxes(self) -> list[int]:
+        return self.places.tolist()
 
     @classmethod
     def of_slot(cls, table: Table, slot: int, stack: StackLeaf, copy: bool) -> "Batch":
@@ -75,7 +81,7 @@ class Batch:
 
     def groups(self, positions: np.ndarray, boxes: np.ndarray) -> Sequence[Group]:
         """The records in ``boxes``, sorted by form."""
-        digests = self.records.digests[boxes]
+        digests = self.records.digests.take(boxes)
         raw = digests.tobytes()
         groups: list[Group] = []
         for digest in (None,) if raw[8:] == raw[:-8] else dict.fromkeys(digests.tolist()):

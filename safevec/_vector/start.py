@@ -1,6 +1,10 @@
 """Sets a vector's workers to stepping, once its adapter has chosen the spaces."""
 
+from collections.abc import Sequence
+from typing import Protocol
+
 import gymnasium
+import numpy as np
 
 from safevec._options import Options
 from safevec._supervisor.supervisor import Supervisor
@@ -13,6 +17,16 @@ from safevec._vector.batch import StackLeaf
 from safevec._vector.steps import Steps
 
 
+class Device(Protocol):
+    """Where observations go. If it ``copies`` them, they need no copy before."""
+
+    copies: bool
+
+    def pin(self, columns: Sequence[np.ndarray]) -> None: ...
+
+    def unpin(self) -> None: ...
+
+
 def start_stepping(
     supervisor: Supervisor,
     options: Options,
@@ -20,12 +34,17 @@ def start_stepping(
     spaces: tuple[gymnasium.Space, gymnasium.Space],
     autoreset: Autoreset,
     stack: StackLeaf,
+    device: Device | None = None,
 ) -> Steps:
     """``spaces`` are those of one row's observation and action."""
-    lends = options.copy and options.backend == "local" and not portable()
+    copy = options.copy and not (device is not None and device.copies)
+    lends = copy and options.backend == "local" and not portable()
     plan = TablePlan(tuple(each.rows for each in descriptions), Layout(spaces[0]), Layout(spaces[1]), lends)
     with signals_held():
         table = supervisor.backend.open_table(plan)
-        steps = Steps(supervisor, table, stack, options.copy, options.seed)
+        steps = Steps(supervisor, table, stack, copy, options.seed)
+        if device is not None:
+            supervisor.before_release(device.unpin)
+            device.pin([column for column in table.observations if column is not None])
         supervisor.begin_serving(StepPlan(plan, autoreset, float(options.crash_reward)))
     return steps

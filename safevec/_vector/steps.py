@@ -39,7 +39,7 @@ class Steps(Requester):
         self._actions, self._loans, self._ring = ActionWriter(table), Loans(table), supervisor.ring
         self._lends, self._row_count, self._write_actions = bool(table.loans), table.rows, self._actions.write
         self.begin_step: Callable[[Any], int] = partial(self._begin, self._ask_step)
-        self._envs = np.arange(len(table.plan.rows))
+        self._envs, self._ids = np.arange(len(table.plan.rows)), frozenset(range(len(table.plan.rows)))
         self._bits = np.repeat(list(map(bit_of, range(len(supervisor.groups)))), list(map(len, supervisor.groups)))
         self._whole = [Batch.of_slot(table, slot, stack, copy) for slot in (0, 1)]
         self._word, self._reset_envs = 0, self._envs  # of the latest request for all
@@ -143,7 +143,7 @@ class Steps(Requester):
         self._counters.collected[self._reset_envs], self.current = self._counters.asked[self._reset_envs], 0
 
     def collect_some(self, envs: np.ndarray) -> None:
-        self._counters.collected[envs] = self._counters.asked[envs]
+        self._counters.collected.put(envs, self._counters.asked.take(envs))
 
     # First-ready batches. An environment is in flight, ready, or with the learner.
 
@@ -154,18 +154,18 @@ class Steps(Requester):
         with signals_held():
             self._bugs.clear()
             self._post_resets(arguments)
-            self._ask_some(self._envs, _RESET)
+            self._ask_some(self._envs, self._counters.asked, _RESET)
 
     def send(self, actions: Any, envs: np.ndarray) -> None:
         counters = self._counters
-        in_range = not len(envs) or np.maximum.reduce(envs.view(np.uint64)) < len(self._envs)
-        chosen = np.zeros(len(self._envs), bool)
-        chosen[envs if in_range else self._envs[:0]] = True
-        if np.count_nonzero(chosen & (counters.asked == counters.collected)) < len(envs):
-            self._refuse(envs.tolist())
+        words = counters.asked.take(envs, mode="clip")
+        ids = envs.tolist()
+        valid = len(self._ids.intersection(ids)) == len(ids)  # and each comes once
+        if not valid or words.tobytes() != counters.collected.take(envs).tobytes():
+            self._refuse(ids)
         rows = self._table.rows_of(envs)
         self._write_actions(actions, rows, len(rows))
-        self._ask_some(envs, _STEP)
+        self._ask_some(envs, words, _STEP)
 
     def _refuse(self, envs: list[int]) -> None:
         for place, env in enumerate(envs):
@@ -179,10 +179,10 @@ class Steps(Requester):
                     "Send only to the ids in info['env_id']."
                 )
 
-    def _ask_some(self, envs: np.ndarray, operation: int) -> None:
-        asked = self._counters.asked
-        asked[envs] = asked[envs] & SLOT ^ (self._new_word() | operation | FIRST_READY | SLOT)
-        self._ring(self._new_word(), int(np.bitwise_or.reduce(self._bits[envs])))
+    def _ask_some(self, envs: np.ndarray, last_words: np.ndarray, operation: int) -> None:
+        word = self._new_word() | operation | FIRST_READY
+        self._counters.asked.put(envs, last_words & SLOT ^ (word | SLOT))
+        self._ring(self._new_word(), int(np.bitwise_or.reduce(self._bits.take(envs))))
 
     def first_ready(self, count: int) -> tuple[np.ndarray, Batch]:
         """The first ``count`` environments to have answered, in that order."""
@@ -205,8 +205,8 @@ class Steps(Requester):
         (ready,) = (uncollected & (counters.asked == counters.answered)).nonzero()
         if WEAK_ORDER:
             fence()
-        envs = ready[table.arrivals[ready].argsort(kind="stable")[:count]]
-        return envs, Batch.of_envs(table, envs, counters.asked[envs] & SLOT, self._stack)
+        envs = ready.take(table.arrivals.take(ready).argsort(kind="stable")[:count])
+        return envs, Batch.of_envs(table, envs, counters.asked.take(envs) & SLOT, self._stack)
 
     def _raise_bug(self, env: int) -> None:
         """The environment is then with the learner again, and has no result."""
