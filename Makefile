@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := .venv-peers
 
-.PHONY: help demo test lint test-simulators test-ray test-packaging test-compat bench bench-peers
+.PHONY: help demo test test-long lint test-simulators test-ray test-packaging test-compat bench bench-peers
 
 help:  ## list these commands
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -14,12 +14,15 @@ demo: $(VENV)/.core  ## train PPO on CartPole while workers segfault
 test: $(VENV)/.dev  ## the test suite
 	$(BIN)/pytest -n 2 -q
 
+test-long: $(VENV)/.dev  ## the examples that learn, and every kind of fault in every place
+	$(BIN)/pytest -n 2 -q -m long
+
 lint: $(VENV)/.dev  ## ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity $(VENV)/.openmp  ## ViZDoom, SUMO, Unity, MuJoCo, OpenMP
+test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity $(VENV)/.openmp  ## ViZDoom, SUMO, Unity, MuJoCo, EnvPool, Tianshou, OpenMP
 	$(BIN)/pytest -q -m simulators
 
 test-ray: $(VENV)/.dev $(VENV)/.ray  ## a two-node Ray cluster, in a network namespace with loopback alone

@@ -6,7 +6,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import plot, scaling, throughput, trainer_cost, training
+from benchmarks import multi_agent, plot, scaling, throughput, trainer_cost, training
 from benchmarks.contender import CORES
 from benchmarks.measuring import add_baseline_option, baseline
 
@@ -15,6 +15,7 @@ SECTIONS = {
     "busy": lambda: throughput.measure(throughput.BUSY_ROWS, throughput.BUSY_CONTENDERS, rounds=7, busy=True),
     "rollout": lambda: throughput.measure(throughput.ROLLOUT_ROWS),
     "trainer": trainer_cost.measure,
+    "multi-agent": multi_agent.measure,
     "scaling": scaling.measure,
     "training": training.measure,
 }

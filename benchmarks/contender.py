@@ -227,7 +227,9 @@ def serve(name, work, count):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print banners
     work, _, learner = work.partition("+")
-    run = CONTENDERS[name](work, int(count), learners.LEARNERS[learner])
+    from benchmarks import multi_agent
+
+    run = (CONTENDERS | multi_agent.CONTENDERS)[name](work, int(count), learners.LEARNERS[learner])
     for line in sys.stdin:
         cpu = time.process_time()
         steps, elapsed = run(float(line))

@@ -106,6 +106,20 @@ def pong():
     return gymnasium.wrappers.FrameStackObservation(env, 4)
 
 
+def mpe():
+    from mpe2 import simple_spread_v3
+
+    return simple_spread_v3.parallel_env()
+
+
+def cartpole_pool(count):
+    import envpool
+
+    from safevec import env_context
+
+    return envpool.make_gymnasium("CartPole-v1", num_envs=count, num_threads=1, seed=count * env_context().index)
+
+
 def straggler():
     return Waiting(cartpole(), 0.05, 1 / 50)
 

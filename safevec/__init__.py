@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from safevec._adapters.callback import CrashCallback
     from safevec._adapters.gymnasium import SafeVectorEnv
     from safevec._adapters.make_vec_env import make_vec_env
+    from safevec._adapters.parallel import SafeParallelVecEnv
     from safevec._adapters.pool import EpisodePool
     from safevec._adapters.sb3 import SafeSubprocVecEnv
+    from safevec._adapters.single import SafeEnv
     from safevec._errors import SafeVecError
     from safevec._reports.report import CrashLoopError, CrashReport
     from safevec._worker.context import EnvContext, env_context
@@ -26,6 +28,8 @@ __all__ = [
     "EnvContext",
     "Episode",
     "EpisodePool",
+    "SafeEnv",
+    "SafeParallelVecEnv",
     "SafeSubprocVecEnv",
     "SafeVecError",
     "SafeVectorEnv",
@@ -40,6 +44,8 @@ _HOMES = {
     "EnvContext": "_worker.context",
     "Episode": "_worker.episode",
     "EpisodePool": "_adapters.pool",
+    "SafeEnv": "_adapters.single",
+    "SafeParallelVecEnv": "_adapters.parallel",
     "SafeSubprocVecEnv": "_adapters.sb3",
     "SafeVecError": "_errors",
     "SafeVectorEnv": "_adapters.gymnasium",

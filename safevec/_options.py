@@ -132,6 +132,7 @@ def _is_variables(value: Any) -> bool:
 
 _VARIABLES = "a dict from names to strings or numbers"
 _SECONDS = Rule("a positive number of seconds", lambda value: _is_number(value) and value > 0, (None,))
+PAUSE = Rule("a number of seconds", lambda value: _is_number(value) and value >= 0, (None,))
 _RULES = {
     "n_workers": whole_number(1, "auto", None),
     "seed": whole_number(0, None),
@@ -156,7 +157,7 @@ _RULES = {
     ),
     "step_timeout": _SECONDS,
     "start_timeout": _SECONDS,
-    "close_timeout": Rule("a number of seconds", lambda value: _is_number(value) and value >= 0, (None,)),
+    "close_timeout": PAUSE,
     "start_concurrency": whole_number(1, None),
     "base_port": whole_number(1),
     "ports_per_env": whole_number(1),

@@ -20,10 +20,19 @@ def test_a_pages_examples_run_in_order_as_one_script(page, tmp_path):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["ppo_through_crashes", "policy_gradient"])
 def test_an_example_learns(name, tmp_path):
     output = run_python(tmp_path, ROOT / "examples" / f"{name}.py").stdout
     assert max(map(int, re.findall(r"mean return (\d+)", output))) > 100  # random actions score 22
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_a_shared_policy_beats_random_actions_through_kills(tmp_path):
+    output = run_python(tmp_path, ROOT / "examples" / "shared_policy.py", timeout=390).stdout
+    crashes, learned, random = map(float, re.findall(r"-?\d+(?:\.\d)?", output.splitlines()[-1]))
+    assert crashes >= 3 and learned > random + 3
 
 
 def test_the_reference_has_every_public_name_option_and_field():

@@ -4,10 +4,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from gymnasium.error import ResetNeeded
+
+from safevec._errors import MisuseError
 from safevec._options import Options
 from safevec._reports.report import CrashReport
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.interrupts import signals_held
+from safevec._vector.rows import Rows
 
 if TYPE_CHECKING:
     from safevec._adapters.tensors import Tensors
@@ -24,8 +28,13 @@ def tensors_for(device: Any) -> "Tensors | None":
     return tensors_on(device)
 
 
+class ResetNeededError(MisuseError, ResetNeeded):
+    pass
+
+
 class WorkerOwner:
     _supervisor: Supervisor
+    _rows: Rows
 
     def _own(
         self, supervise: Callable[[], Supervisor], start: Callable[[], None], factories: Sequence[Any], options: Options
@@ -56,12 +65,13 @@ class WorkerOwner:
     @property
     def restarts(self) -> list[int]:
         """How often each environment has been rebuilt after a crash."""
-        return [env.restarts for env in self._supervisor.history.envs]
+        return list(self._rows.spread([env.restarts for env in self._supervisor.history.envs]))
 
     @property
     def pids(self) -> list[int | None]:
         """The process of each environment. None while it has none."""
-        return [pid for pid, envs in zip(self._supervisor.pids(), self._supervisor.groups, strict=True) for _ in envs]
+        workers = zip(self._supervisor.pids(), self._supervisor.groups, strict=True)
+        return list(self._rows.spread([pid for pid, envs in workers for _ in envs]))
 
     def close(self) -> None:
         raise NotImplementedError

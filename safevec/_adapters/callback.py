@@ -27,7 +27,7 @@ class CrashCallback(BaseCallback):
             self._counted = len(crashes)
             self._totals = {
                 "safevec/crashes": len(crashes),
-                "safevec/restarts": sum(self._venv.restarts),
+                "safevec/restarts": sum(env.restarts for env in self._venv._supervisor.history.envs),
                 "safevec/recovery_seconds": sum((crash.recovery_seconds or 0.0 for crash in crashes), 0.0),
             }
         for key, value in self._totals.items():  # each dump clears the logger

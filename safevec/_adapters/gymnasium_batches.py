@@ -4,7 +4,6 @@ Messages about misuse keep Gymnasium's key phrases, which users' code and tests 
 """
 
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,18 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, concaten
 from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.casting import untensor
 from safevec._transport.layout import Leaf, leaf_space
-from safevec._transport.messages import Description
+from safevec._vector.rows import Rows, equal_spaces
+from safevec._vector.steps import ResetArguments
 
 
 class _SpaceMismatchError(BadValueError, RuntimeError):
     pass
 
 
-def choose_spaces(mode: Any, descriptions: list[Description]) -> tuple[Space, Space]:
+def choose_spaces(mode: Any, rows: Rows) -> tuple[Space, Space]:
     """The batched and the single observation space, once all environments are seen to fit."""
-    spaces = [description.observation_space for description in descriptions]
+    descriptions = rows.descriptions
+    spaces = list(rows.spread([description.observation_space for description in descriptions]))
     given = isinstance(mode, tuple) and len(mode) == 2
     if given and not all(isinstance(space, Space) for space in mode):
         raise BadTypeError(f"Expected both elements of observation_mode to be Spaces, got {mode!r}")
@@ -36,7 +37,7 @@ def choose_spaces(mode: Any, descriptions: list[Description]) -> tuple[Space, Sp
     single = mode[1] if given else spaces[0]
     for env, description in enumerate(descriptions):
         own = description.observation_space
-        if mode == "same" and not _equal(own, single):
+        if mode == "same" and not equal_spaces(own, single):
             raise _SpaceMismatchError(
                 f"the sub-environments observation spaces are not equivalent. Environment {env} has {own}, but "
                 f"environment 0 has {single}. If this is intentional, use `observation_mode='different'` instead."
@@ -46,7 +47,7 @@ def choose_spaces(mode: Any, descriptions: list[Description]) -> tuple[Space, Sp
                 f"environment {env} has the observation space {own}, which does not share a common shape and "
                 f"dtype with {single}. To be batched, they must."
             )
-        if not _equal(description.action_space, descriptions[0].action_space):
+        if not equal_spaces(description.action_space, descriptions[0].action_space):
             raise _SpaceMismatchError(
                 f"environment {env} has the action space {description.action_space}, but environment 0 has "
                 f"{descriptions[0].action_space}. To be batched, they must be equal."
@@ -54,11 +55,6 @@ def choose_spaces(mode: Any, descriptions: list[Description]) -> tuple[Space, Sp
     if given:
         return mode[0], single
     return batch_space(single, len(spaces)) if mode == "same" else batch_differing_spaces(spaces), single
-
-
-def _equal(one: Space, other: Space) -> bool:
-    """Each space here is a copy from a worker, so one that compares by identity is compared by type."""
-    return one is other or one == other or (type(one) is type(other) and type(one).__eq__ is object.__eq__)
 
 
 def stack_leaf(space: Space, leaf: Leaf, values: list[Any]) -> Any:
@@ -69,23 +65,34 @@ def stack_leaf(space: Space, leaf: Leaf, values: list[Any]) -> Any:
     return concatenate(part, values, empty)  # the user's own rule
 
 
-def reset_arguments(count: int, seed: Any, options: dict[str, Any] | None) -> dict[int, dict[str, Any]]:
+def reset_arguments(rows: Rows, seed: Any, options: dict[str, Any] | None) -> tuple[ResetArguments, np.ndarray]:
+    """And the mask of the rows that are reset."""
+    count = rows.count
     if seed is None or isinstance(seed, numbers.Integral):
-        seed = [None if seed is None else int(seed) + env for env in range(count)]
+        seed = [None] * count if seed is None else rows.seeds(int(seed))
     if not hasattr(seed, "__len__"):
         raise BadTypeError(f"seed must be an integer, a list of them, or None, not {seed!r}.")
-    if len(seed) != count:
+    if len(seed) not in (count, len(rows.envs)):
         raise BadValueError(
             f"If seeds are passed as a list the length must match num_envs={count} but got length={len(seed)}."
         )
-    envs: Sequence[int] = range(count)
+    seeds, mask = rows.gather_seeds(seed) if len(seed) == count else seed, np.ones(count, bool)
     if options is not None and "reset_mask" in options:
         options = dict(options)  # the caller's dict is not ours to change
-        envs = _masked(untensor(options.pop("reset_mask")), count)
-    return {env: {"seed": seed[env], "options": options} for env in envs}
+        mask = _checked_mask(untensor(options.pop("reset_mask")), count)
+    arguments = {env: {"seed": seeds[env], "options": options} for env in rows.owners[mask].tolist()}
+    for env in arguments.keys() & set(rows.owners[~mask].tolist()):
+        first, stop = rows.firsts[env : env + 2]
+        if not rows.descriptions[env].resets_some:
+            raise BadValueError(
+                f"reset_mask has only some of the rows {first} to {stop - 1}, but environment {env} resets them "
+                "together. Mask all or none of them."
+            )
+        arguments[env]["options"] = {**(options or {}), "reset_mask": mask[first:stop]}
+    return arguments, mask
 
 
-def _masked(mask: Any, count: int) -> list[int]:
+def _checked_mask(mask: Any, count: int) -> np.ndarray:
     name = "`options['reset_mask']`"
     if not isinstance(mask, np.ndarray):
         raise BadTypeError(f"{name} must be a numpy array, got {type(mask)}")
@@ -95,4 +102,4 @@ def _masked(mask: Any, count: int) -> list[int]:
         raise BadTypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
     if not mask.any():
         raise BadValueError(f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}")
-    return np.flatnonzero(mask).tolist()
+    return mask.copy()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from safevec._transport.messages import CRASH_MARKER
+from safevec._transport.messages import CRASH_MARKER, REWARDS
 from safevec._transport.records import Column, Columns
 from safevec._vector.batch import Batch, Group
 
@@ -91,6 +91,17 @@ class InfoBatcher:
     def _add_each(self, infos: Infos, key: str, column: Any, positions: np.ndarray, boxes: np.ndarray) -> None:
         for position, box in zip(positions.tolist(), boxes.tolist(), strict=True):
             self._add_info(infos, {key: _value(column, box)}, position)
+
+
+def take_rewards(infos: Infos, count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Remove the rewards that have crossed in the infos. Gives them, with zeros for the rest, and their mask."""
+    found = [
+        (part.pop(REWARDS), part.pop(f"_{REWARDS}")) for part in (infos, infos.get("final_info", {})) if REWARDS in part
+    ]
+    rewards, given = found[0] if found else (np.zeros((count, *shape)), np.zeros(count, bool))
+    for more, mask in found[1:]:
+        rewards[mask], given = more[mask], given | mask
+    return rewards, given
 
 
 def _value(column: Column | Columns, box: int) -> Any:

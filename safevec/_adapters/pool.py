@@ -17,7 +17,8 @@ from safevec._supervisor.blueprint import checked_factories
 from safevec._supervisor.packing import count_workers
 from safevec._supervisor.supervisor import Supervisor
 from safevec._tasks.pool import TaskPool
-from safevec._transport.messages import Job, Task, TaskPlan
+from safevec._transport.messages import Autoreset, Job, Kind, Task, TaskPlan
+from safevec._vector.rows import Rows
 from safevec._worker.episode import Episode
 
 _Result = TypeVar("_Result")
@@ -57,7 +58,10 @@ class EpisodePool(WorkerOwner):
         self._own(supervise, self._start, factories, unpacked)
 
     def _start(self) -> None:
-        self._supervisor.build()
+        descriptions = self._supervisor.build()
+        if descriptions[0].kind is not Kind.SINGLE:
+            raise descriptions[0].kind.refusal("the factory")
+        self._rows = Rows(descriptions, Autoreset.DISABLED)
         self._supervisor.begin_serving(TaskPlan())
 
     def collect(

@@ -24,6 +24,7 @@ from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Descrip
 from safevec._vector.actions import require_count
 from safevec._vector.batch import Batch
 from safevec._vector.calls import Calls
+from safevec._vector.rows import Rows
 from safevec._vector.start import start_stepping
 from safevec._worker.access import class_name
 
@@ -35,44 +36,47 @@ _DEFAULT_TILE = (64, 64, 3)
 class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
     """In place of ``SubprocVecEnv``: the same results, sooner, and a crash costs only one episode.
 
-    :param env_fns: functions that each build one environment. They run in the workers.
+    :param env_fns: functions that each build one environment. They run in the workers. A PettingZoo
+        ``ParallelEnv`` or a batch has several rows.
     :param start_method: accepted for compatibility. Workers are always spawned.
     :param options: see ``docs/reference.md``.
     """
 
-    def __init__(
-        self, env_fns: Sequence[Callable[[], gymnasium.Env]], start_method: str | None = None, **options: Any
-    ) -> None:
+    def __init__(self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any) -> None:
         if start_method is not None:
             multiprocessing.get_context(start_method)
         factories, parsed = checked_factories(env_fns), Options.parse(options)
         self.waiting = False  # the one store that says that step_async returned
         self._ticket, self._in_step = -1, False
-        self._all = tuple(range(len(factories)))
         self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
         self._own(functools.partial(Supervisor, factories, parsed), self._start, factories, parsed)
 
     def _start(self) -> None:
-        descriptions = self._supervisor.build()
-        _require_same_shapes(descriptions)
-        spaces = descriptions[0].observation_space, descriptions[0].action_space
+        self._rows = rows = Rows(self._supervisor.build(), Autoreset.SAME_STEP)
+        _require_same_shapes(rows.descriptions)
+        spaces = rows.descriptions[0][:2]
         self._steps = start_stepping(
-            self._supervisor, self._given_options, descriptions, spaces, Autoreset.SAME_STEP, _stack_leaf
+            self._supervisor, self._given_options, rows, spaces, Autoreset.SAME_STEP, _stack_leaf
         )
         self._calls, self._action_layout = Calls(self._supervisor), Layout(spaces[1])
         self._nested_actions = self._action_layout.nested
-        VecEnv.__init__(self, len(self._all), *spaces)
+        VecEnv.__init__(self, rows.count, *spaces)
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
         return self._supervisor.closed
 
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        self._seeds = list(self._rows.seeds(super().seed(seed)[0] or 0))
+        return self._seeds
+
     def reset(self) -> VecEnvObs:
         self._supervisor.require_open("reset")
         self.waiting = False  # as SB3 documents, a step in flight is dropped
+        seeds, all_options = self._rows.gather_seeds(self._seeds), self._rows.gather(self._options, "options")
         arguments = {
             env: {"seed": seed, **({"options": options} if options else {})}
-            for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
+            for env, (seed, options) in enumerate(zip(seeds, all_options, strict=True))
         }
         ticket = self._steps.begin_reset(arguments)
         self._steps.finish(ticket)
@@ -134,9 +138,9 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         if self.render_mode != "rgb_array":
             warnings.warn(f"render_mode is {self.render_mode!r}, and images need 'rgb_array'.", stacklevel=2)
             return [None] * self.num_envs
-        images = self._call(Access.METHOD, "render", None)
+        images = self._rows.spread_frames(self._call_envs(Access.METHOD, "render", self._rows.envs))
         self._tile = next((image for image in images if image is not None), self._tile)
-        histories = zip(self._supervisor.history.envs, images, strict=True)
+        histories = zip(self._rows.spread(self._supervisor.history.envs), images, strict=True)
         return [image if env.renders else np.zeros_like(self._tile) for env, image in histories]
 
     def has_attr(self, attr_name: str) -> bool:
@@ -164,9 +168,21 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> list[Any]:
+        """It runs once for each environment, and has a result for each row."""
+        rows = self._rows
+        chosen = None if indices is None else self._checked_indices(indices)
+        if not rows.grouped:
+            return self._call_envs(access, name, rows.envs if chosen is None else chosen, args, kwargs)
+        owners = (rows.owners if chosen is None else rows.owners[list(chosen)]).tolist()
+        envs = tuple(dict.fromkeys(owners))
+        values = dict(zip(envs, self._call_envs(access, name, envs, args, kwargs), strict=True))
+        return [values[env] for env in owners]
+
+    def _call_envs(
+        self, access: Access, name: str, envs: tuple[int, ...], args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> list[Any]:
         if not (self._in_step and self._supervisor.usable):  # then this is a signal handler's, and need not wait
             self._require_idle(f"reach {name!r}")
-        envs = self._all if indices is None else self._checked_indices(indices)
         ticket = self._calls.begin(access, name, envs, args, kwargs or {})
         self._calls.finish(ticket)
         return self._calls.collect(ticket)

@@ -71,11 +71,11 @@ class DeviceTensors(Tensors):
                 torch.cuda.current_stream(self._device).synchronize()
 
     def step(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Any:
-        together = np.concatenate([rewards.reshape(-1), terminated, truncated])
+        together = np.concatenate([rewards, terminated, truncated], axis=None)
         observations, sent = self.observations((observations, together))
         # The flags get memory of their own: torch cannot save views of one storage that differ in type.
-        flags, count = sent[rewards.size :].bool(), len(rewards)
-        return observations, sent[: rewards.size].view(rewards.shape), flags[:count], flags[count:], infos
+        flags = sent[rewards.size :].bool().view(2, *terminated.shape)
+        return observations, sent[: rewards.size].view(rewards.shape), flags[0], flags[1], infos
 
     def _begin_copy(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array)

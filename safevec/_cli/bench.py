@@ -5,11 +5,12 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import batch_space
 
 from safevec._cli.findings import show
 from safevec._cli.probing import run_probe
@@ -36,24 +37,34 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     best = max(workers for workers, speed in medians.items() if speed >= _TIE * max(medians.values()))
     option = "" if best == count else f", n_workers={best}"
+    first_ready = {workers: statistics.median(speeds.get(_label(workers, True), [0])) for workers in packings}
+    quickest = max(first_ready, key=first_ready.__getitem__)
+    if _TIE * first_ready[quickest] > max(medians.values()):
+        print(
+            "If your learner can take whichever environments are ready first, this is the quickest:\n\n"
+            f"    envs = SafeVectorEnv([make_env] * {count}, n_workers={quickest}, batch_size={count // 2})\n"
+        )
     print(f"Paste this:\n\n    venv = SafeSubprocVecEnv([make_env] * {count}{option})")
     return 0
 
 
-def _label(workers: int) -> str:
-    return f"safevec, n_workers={workers}"
+def _label(workers: int, first_ready: bool = False) -> str:
+    return f"safevec, n_workers={workers}{', first-ready' * first_ready}"
 
 
 def _choices(target: Target, count: int, packings: list[int]) -> dict[str, Callable[[], Any]]:
     from gymnasium.vector import AsyncVectorEnv
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-    from safevec import SafeSubprocVecEnv
+    from safevec import SafeSubprocVecEnv, SafeVectorEnv
 
     factories: list[Any] = [target] * count
     choices: dict[str, Callable[[], Any]] = {
         _label(workers): functools.partial(SafeSubprocVecEnv, factories, n_workers=workers) for workers in packings
     }
+    for workers in {min(max(2, usable_cores()), count), count} & set(packings) - {1}:
+        halves = functools.partial(SafeVectorEnv, factories, n_workers=workers, batch_size=count // 2)
+        choices[_label(workers, True)] = halves
     choices["SubprocVecEnv"] = functools.partial(SubprocVecEnv, factories)
     choices["AsyncVectorEnv"] = functools.partial(AsyncVectorEnv, factories, context="spawn")
     choices["DummyVecEnv"] = functools.partial(DummyVecEnv, factories)
@@ -70,32 +81,41 @@ def _race(choices: dict[str, Callable[[], Any]], count: int, rounds: int) -> dic
             try:
                 envs = make()
                 stack.callback(_close_quietly, envs)
-                envs.reset()
-                running[name], speeds[name] = (envs, _actions(envs, count)), list[float]()
+                running[name], speeds[name] = _stepper(envs, count), list[float]()
             except Exception as error:
                 tqdm.write(f"{name} is left out: {error!r:.300}")
         for name in tqdm(list(running) * rounds, "measuring", leave=False, disable=None):
             if name in speeds:
                 try:
-                    speeds[name].append(count * _steps_per_second(*running[name]))
+                    speeds[name].append(_steps_per_second(running[name]))
                 except Exception as error:
                     tqdm.write(f"{name} is left out: {error!r:.300}")
                     del speeds[name]
         return speeds
 
 
-def _actions(envs: Any, count: int) -> Iterator[Any]:
+def _stepper(envs: Any, count: int) -> Callable[[], int]:
+    """Resets. Each call then takes a step, and says of how many environments."""
+    size = getattr(envs, "batch_size", count)
     if hasattr(envs, "single_action_space"):
-        return itertools.cycle([envs.action_space.sample() for _ in range(31)])
-    batches = [[envs.action_space.sample() for _ in range(count)] for _ in range(31)]
-    return itertools.cycle(batches if envs.action_space.shape is None else [np.array(batch) for batch in batches])
+        space = batch_space(envs.single_action_space, size)
+        actions = itertools.cycle([space.sample() for _ in range(31)])
+    else:
+        batches = [[envs.action_space.sample() for _ in range(count)] for _ in range(31)]
+        actions = itertools.cycle(batches if envs.action_space.shape is None else list(map(np.array, batches)))
+    envs.reset() if size == count else envs.async_reset()
+
+    def step() -> int:
+        envs.step(next(actions)) if size == count else envs.send(next(actions), envs.recv()[4]["env_id"])
+        return size
+
+    return step
 
 
-def _steps_per_second(envs: Any, actions: Iterator[Any]) -> float:
+def _steps_per_second(step: Callable[[], int]) -> float:
     steps, began = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < _ROUND_SECONDS:
-        envs.step(next(actions))
-        steps += 1
+        steps += step()
     return steps / elapsed
 
 

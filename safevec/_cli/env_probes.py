@@ -30,7 +30,7 @@ def _play(env: gymnasium.Env, steps: int = _STEPS, seconds: float = _SECONDS) ->
     deadline = time.monotonic() + seconds
     for _ in range(steps):
         try:
-            result = checked_step(env.step(env.action_space.sample()), 0)
+            result = checked_step(env.step(env.action_space.sample()), 0, vector_rewards=True)
         except ValueError as error:
             explain_old_step(error, 0)
             raise

@@ -14,7 +14,7 @@ from safevec._reports.hints import hint_for
 from safevec._reports.report import CrashReport, name_envs
 from safevec._reports.reporter import Reporter
 from safevec._supervisor import policy
-from safevec._transport.messages import Changed, Identity, Phase, Rendered, Stable, WrapperState
+from safevec._transport.messages import Began, Changed, Identity, Phase, Rendered, Stable, WrapperState
 
 _LONGEST_CAUSE = 2000
 _LONGEST_STACK = 32_000
@@ -71,6 +71,7 @@ class History:
             self.envs.append(EnvHistory(index, entropy if seed is None else seed, seed, port))
         self._first_spare_port = options.base_port + count * options.ports_per_env
         self._latest_port = 0
+        self._beginnings: dict[int, list[int]] = {}
 
     def of(self, envs: range) -> list[EnvHistory]:
         return self.envs[envs.start : envs.stop]
@@ -78,12 +79,14 @@ class History:
     def note_seed(self, env: int, seed: int) -> None:
         self.envs[env].base_seed = self.envs[env].seed = seed
 
-    def note(self, message: Stable | Rendered | WrapperState | Changed) -> None:
+    def note(self, message: Stable | Rendered | Began | WrapperState | Changed) -> None:
         match message:
             case Stable(env):
                 self.envs[env].crashes_in_a_row = 0
             case Rendered(env):
                 self.envs[env].render_crashes = 0
+            case Began(env, digests):
+                self._compare_beginnings(env, digests)
             case WrapperState(env, encoded):
                 self.envs[env].wrapper_state = encoded
             case Changed(envs, name, key, call, had_arguments):
@@ -93,6 +96,17 @@ class History:
                     else:
                         history.replays.pop(key, None)  # so that they are replayed in the order of their last use
                         history.replays[key] = call
+
+    def _compare_beginnings(self, env: int, digests: list[int]) -> None:
+        for other, theirs in self._beginnings.items():
+            if other != env and digests[: len(theirs)] == theirs[: len(digests)]:
+                self._reporter.warn_once(
+                    "same beginnings",
+                    f"the batches of environments {min(env, other)} and {max(env, other)} start with the very same "
+                    "random observations, so they are copies of each other. A simulator such as EnvPool takes its "
+                    "seed when it is made: derive one from env_context() in the factory.",
+                )
+        self._beginnings[env] = digests
 
     def count_crash(self, envs: range, fault: Fault) -> int:
         """Charge the environment that was running, or all if none was. Gives the highest count."""

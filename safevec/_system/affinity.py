@@ -1,8 +1,8 @@
-"""Spreads workers over the cores when they divide evenly.
+"""Gives each worker a core of its own, when there are as many of both.
 
 Linux counts the waiting trainer as one of them, and so often gives one core more workers than another.
 Pinning them for good would also pin the threads and simulators that they start, so a worker is tied to its
-core only while it waits.
+core only while it waits. A larger crowd is left to the kernel, or two slow environments could be tied to one core.
 """
 
 import os
@@ -12,14 +12,11 @@ from typing import TypeVar
 from safevec._system.host import portable
 
 _T = TypeVar("_T")
-_MOST_PER_CORE = 4  # in a larger crowd an uneven spread costs less than these system calls
 
 
 def home_cores(workers: int) -> list[int] | None:
     cores = [] if portable() else sorted(os.sched_getaffinity(0))
-    if len(cores) < 2 or workers % len(cores) or workers > _MOST_PER_CORE * len(cores):
-        return None
-    return cores * (workers // len(cores))
+    return cores if len(cores) == workers > 1 else None
 
 
 def on_core(core: int, action: Callable[[], _T]) -> _T:

@@ -60,6 +60,10 @@ class Layout:
     def join(self, parts: Sequence[Any]) -> Any:
         return parts[0] if isinstance(self._tree, Leaf) else _join(self._tree, iter(parts))
 
+    def row(self, columns: Sequence[Any], row: int) -> Any:
+        """One value, from the leaves of a batch."""
+        return self.join([column[row] for column in columns])
+
 
 def leaf_space(space: Any, leaf: Leaf) -> spaces.Space:
     for key in leaf.path:

@@ -3,9 +3,14 @@
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
+from safevec._errors import BadTypeError
 from safevec._transport.table import TablePlan
 
 CRASH_MARKER = "safevec.crash"
+ABSENT = "safevec.absent"
+# These two never reach the user. A reward that is not one number crosses in the info, whose record describes itself.
+REWARDS = "safevec.rewards"
+ALIVE = "safevec.alive"  # beside the observations of agents that go by name
 
 
 class Phase(IntEnum):
@@ -29,6 +34,22 @@ class Autoreset(Enum):
     DISABLED = "Disabled"
 
 
+class Kind(Enum):
+    """What a factory returns."""
+
+    SINGLE = "a Gymnasium environment"
+    AGENTS = "a PettingZoo ParallelEnv"
+    BATCH = "a batch of environments"
+
+    def refusal(self, source: str) -> BadTypeError:
+        """For where only a Gymnasium environment will do."""
+        named = ", or to SafeParallelVecEnv" if self is Kind.AGENTS else ""
+        return BadTypeError(
+            f"{source} returned {self.value}, where one gymnasium.Env is needed. Pass such factories to "
+            f"SafeSubprocVecEnv or SafeVectorEnv{named}."
+        )
+
+
 class Access(Enum):
     """The ways in which the frameworks reach into an environment."""
 
@@ -40,6 +61,7 @@ class Access(Enum):
     SET_WHERE_FOUND = "set where it is found"
     METHOD = "call"
     METHOD_OR_GET = "call if callable"
+    GET_UNLESS_METHOD = "get, unless it is a method"
     IS_WRAPPED = "is wrapped"
 
 
@@ -127,6 +149,7 @@ class StepPlan(NamedTuple):
     table: TablePlan
     autoreset: Autoreset
     crash_reward: float
+    vector_rewards: bool  # whether the adapter can take them
 
 
 class TaskPlan(NamedTuple):
@@ -149,11 +172,16 @@ class Milestone(Enum):
 
 
 class Description(NamedTuple):
+    """The spaces are those of one row. For agents, they are dicts with the space of each."""
+
     observation_space: Any
     action_space: Any
     metadata: dict[str, Any]
     render_mode: str | None
-    rows: int
+    kind: Kind = Kind.SINGLE
+    rows: int = 1
+    autoreset: Autoreset | None = None  # a batch's own
+    resets_some: bool = False  # whether a batch can reset some of its rows and leave the others
 
 
 class Difference(NamedTuple):
@@ -222,6 +250,13 @@ class Rendered(NamedTuple):
     """An environment that had crashed in ``render`` has come through it."""
 
     env: int
+
+
+class Began(NamedTuple):
+    """A batch's first observations, which differ from row to row."""
+
+    env: int
+    digests: list[int]
 
 
 class WrapperState(NamedTuple):

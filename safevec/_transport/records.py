@@ -130,6 +130,12 @@ class Records:
         form = self._forms[digest] = columns, _reader(columns)
         return form
 
+    def repeat(self, box: int, boxes: Any) -> None:
+        """Copy a record that has a form."""
+        heads, size = self.mailboxes.heads, self.mailboxes.sizes[box]
+        heads[boxes, :size] = heads[box, :size].copy()
+        np.asarray(self.mailboxes.sizes)[boxes], self.digests[boxes] = size, self._digest_of[box]
+
     def copy_out(self, boxes: np.ndarray) -> tuple[np.ndarray, list[bytearray]]:
         digests = self.digests[boxes]
         return digests, [self.mailboxes.read(box) for box in boxes[digests != EMPTY].tolist()]

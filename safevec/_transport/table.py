@@ -42,6 +42,7 @@ class TablePlan(NamedTuple):
     rows: tuple[int, ...]  # how many each environment owns
     observations: Layout
     actions: Layout
+    grouped: bool  # whether an environment takes the actions of its rows together, even if it has only one
     lends: bool  # whether large observations are handed out as loans
 
 

@@ -1,5 +1,6 @@
 """Puts a batch of actions where workers can read them, with the dtypes and values that were sent."""
 
+import itertools
 import math
 from collections.abc import Sequence, Sized
 from typing import Any
@@ -48,6 +49,9 @@ class _ActionLeaf:
         view, self._view = table.action_view(self._number, column.dtype) if fits else None, _NO_VIEW
         if view is None:
             types[envs] = PICKLED_ACTION
+            if table.plan.grouped:
+                edges = [*np.flatnonzero(np.diff(envs, prepend=-1)).tolist(), count]
+                envs, column = envs[edges[:-1]], [column[start:stop] for start, stop in itertools.pairwise(edges)]
             for env, message in zip(envs.tolist(), encode_each(column, "step"), strict=True):
                 table.mailboxes.write(table.request_box(self._number, env), [message])
         else:

@@ -41,11 +41,11 @@ class Requester:
     def _become_free(self, deadline: float = math.inf) -> bool:
         return self._supervisor.wait(self._counters, deadline)
 
-    def _begin(self, ask: Callable[[int, Any], None], argument: Any) -> int:
+    def _begin(self, ask: Callable[[int, Any], None], argument: Any, is_free: Callable[[], bool] | None = None) -> int:
         """``ask(ticket, argument)`` raises the counters. This never waits, so a time-out can still be given."""
         ticket = self.current = self._new_word()
         self._postponed = None
-        if not self._is_free():
+        if not (is_free or self._is_free)():
             with signals_held(), suppress(Exception):  # the caller is free to reuse its arrays
                 self._postponed = partial(ask, ticket, copy.deepcopy(argument))
                 return ticket

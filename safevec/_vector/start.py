@@ -11,9 +11,10 @@ from safevec._supervisor.supervisor import Supervisor
 from safevec._system.host import portable
 from safevec._system.interrupts import signals_held
 from safevec._transport.layout import Layout
-from safevec._transport.messages import Autoreset, Description, StepPlan
+from safevec._transport.messages import Autoreset, StepPlan
 from safevec._transport.table import TablePlan
 from safevec._vector.batch import StackLeaf
+from safevec._vector.rows import Rows
 from safevec._vector.steps import Steps
 
 
@@ -30,21 +31,23 @@ class Device(Protocol):
 def start_stepping(
     supervisor: Supervisor,
     options: Options,
-    descriptions: list[Description],
+    rows: Rows,
     spaces: tuple[gymnasium.Space, gymnasium.Space],
     autoreset: Autoreset,
     stack: StackLeaf,
     device: Device | None = None,
+    vector_rewards: bool = False,
 ) -> Steps:
     """``spaces`` are those of one row's observation and action."""
     copy = options.copy and not (device is not None and device.copies)
     lends = copy and options.backend == "local" and not portable()
-    plan = TablePlan(tuple(each.rows for each in descriptions), Layout(spaces[0]), Layout(spaces[1]), lends)
+    plan = TablePlan(rows.counts, Layout(spaces[0]), Layout(spaces[1]), rows.grouped, lends)
+    first_seeds = None if options.seed is None else [options.seed + offset for offset in rows.seed_offsets]
     with signals_held():
         table = supervisor.backend.open_table(plan)
-        steps = Steps(supervisor, table, stack, copy, options.seed)
+        steps = Steps(supervisor, table, stack, copy, first_seeds)
         if device is not None:
             supervisor.before_release(device.unpin)
             device.pin([column for column in table.observations if column is not None])
-        supervisor.begin_serving(StepPlan(plan, autoreset, float(options.crash_reward)))
+        supervisor.begin_serving(StepPlan(plan, autoreset, float(options.crash_reward), vector_rewards))
     return steps

@@ -6,6 +6,7 @@ successor answers the same request, with the step that shows the crash.
 """
 
 import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -32,10 +33,12 @@ ResetArguments = dict[int, dict[str, Any]]  # by environment
 
 
 class Steps(Requester):
-    def __init__(self, supervisor: Supervisor, table: Table, stack: StackLeaf, copy: bool, seed: int | None) -> None:
+    def __init__(
+        self, supervisor: Supervisor, table: Table, stack: StackLeaf, copy: bool, first_seeds: list[int] | None
+    ) -> None:
         super().__init__(supervisor, supervisor.requests.steps, supervisor.step_bugs)
         self.all_reset = False
-        self._table, self._stack, self._first_seed = table, stack, seed
+        self._table, self._stack, self._first_seeds = table, stack, first_seeds
         self._actions, self._loans, self._ring = ActionWriter(table), Loans(table), supervisor.ring
         self._lends, self._row_count, self._write_actions = bool(table.loans), table.rows, self._actions.write
         self.begin_step: Callable[[Any], int] = partial(self._begin, self._ask_step)
@@ -97,10 +100,12 @@ class Steps(Requester):
 
     def _post_resets(self, arguments: ResetArguments) -> None:
         table, given = self._table, []
-        first = set() if self._first_seed is None else set(self.never_reset().tolist())
+        first = set() if self._first_seeds is None else set(self.never_reset().tolist())
         for env, own in arguments.items():
             seed = whole_number(0, None).check(f"the seed of environment {env}", own["seed"])
-            given.append({**own, "seed": (self._first_seed or 0) + env if seed is None and env in first else seed})
+            given.append(
+                {**own, "seed": self._first_seeds[env] if self._first_seeds and seed is None and env in first else seed}
+            )
         for env, own, message in zip(arguments, given, encode_each(given, "reset"), strict=True):
             table.mailboxes.write(table.request_box(0, env), [message])
             if own["seed"] is not None:
@@ -127,8 +132,24 @@ class Steps(Requester):
             return batch.observations_with(self._loans.lend((word & LOAN) >> LOAN_SHIFT)), batch
         return batch.observations(), batch
 
-    def reset_rows(self) -> np.ndarray:
-        return self._table.rows_of(self._reset_envs)
+    # Chosen environments together
+
+    def begin_some(self, actions: Any, envs: np.ndarray) -> int:
+        if not len(envs):
+            raise BadValueError("env_ids is empty. Name at least one environment.")
+        self._require_ids(envs.tolist())
+        return self._begin(self._ask_chosen, (actions, envs), self._counters.all_answered)
+
+    def _ask_chosen(self, ticket: int, request: tuple[Any, np.ndarray]) -> None:
+        (actions, envs), counters, rows = request, self._counters, self._table.rows_of(request[1])
+        self._write_actions(actions, rows, len(rows))
+        unshown = self._table.crashed[envs] > counters.collected[envs]
+        if self.current != ticket:
+            raise overtaken()
+        self._ask_some(envs, counters.asked[envs], np.where(unshown, _KEEP, _STEP))
+
+    def results_of(self, envs: np.ndarray) -> Batch:
+        return Batch.of_envs(self._table, envs, self._counters.asked.take(envs) & SLOT, self._stack)
 
     # Each of these is the last thing before results go to the user, with no call after it at which a handler could run.
 
@@ -138,12 +159,15 @@ class Steps(Requester):
         self._counters.collected_words[:], self.current = self._counters.asked_words, 0
 
     def collect_reset(self, ticket: int) -> None:
+        self.collect_chosen(ticket, self._reset_envs)
+
+    def collect_chosen(self, ticket: int, envs: np.ndarray) -> None:
         if self.current != ticket:
             raise overtaken()
-        self._counters.collected[self._reset_envs], self.current = self._counters.asked[self._reset_envs], 0
+        self._counters.collected[envs], self.current = self._counters.asked[envs], 0
 
     def collect_some(self, envs: np.ndarray) -> None:
-        self._counters.collected.put(envs, self._counters.asked.take(envs))
+        self._counters.collected[envs] = self._counters.asked.take(envs)
 
     # First-ready batches. An environment is in flight, ready, or with the learner.
 
@@ -154,50 +178,46 @@ class Steps(Requester):
         with signals_held():
             self._bugs.clear()
             self._post_resets(arguments)
-            self._ask_some(self._envs, self._counters.asked, _RESET)
+            self._ask_some(self._envs, self._counters.asked, _RESET | FIRST_READY)
 
     def send(self, actions: Any, envs: np.ndarray) -> None:
         counters = self._counters
-        words = counters.asked.take(envs, mode="clip")
-        ids = envs.tolist()
-        valid = len(self._ids.intersection(ids)) == len(ids)  # and each comes once
-        if not valid or words.tobytes() != counters.collected.take(envs).tobytes():
-            self._refuse(ids)
+        self._require_ids(envs.tolist())
+        words = counters.asked.take(envs)
+        if words.tobytes() != counters.collected.take(envs).tobytes():
+            raise MisuseError(
+                f"environment {envs[words != counters.collected[envs]][0]} is still busy: recv has not returned its "
+                "last result. Send only to the ids in info['env_id']."
+            )
         rows = self._table.rows_of(envs)
         self._write_actions(actions, rows, len(rows))
-        self._ask_some(envs, words, _STEP)
+        self._ask_some(envs, words, _STEP | FIRST_READY)
 
-    def _refuse(self, envs: list[int]) -> None:
-        for place, env in enumerate(envs):
-            if not 0 <= env < len(self._envs):
+    def _require_ids(self, envs: list[int]) -> None:
+        for place, env in enumerate(envs) if len(self._ids.intersection(envs)) < len(envs) else ():
+            if env not in self._ids:
                 raise BadValueError(f"there is no environment {env}: ids run from 0 to {len(self._envs) - 1}.")
             if env in envs[:place]:
                 raise BadValueError(f"environment {env} is in env_ids twice. Send each one action.")
-            if self._counters.asked[env] != self._counters.collected[env]:
-                raise MisuseError(
-                    f"environment {env} is still busy: recv has not returned its last result. "
-                    "Send only to the ids in info['env_id']."
-                )
 
-    def _ask_some(self, envs: np.ndarray, last_words: np.ndarray, operation: int) -> None:
-        word = self._new_word() | operation | FIRST_READY
+    def _ask_some(self, envs: np.ndarray, last_words: np.ndarray, operation: Any) -> None:
+        word = self._new_word() | operation
         self._counters.asked.put(envs, last_words & SLOT ^ (word | SLOT))
         self._ring(self._new_word(), int(np.bitwise_or.reduce(self._bits.take(envs))))
 
-    def first_ready(self, count: int) -> tuple[np.ndarray, Batch]:
-        """The first ``count`` environments to have answered, in that order."""
-        counters, table = self._counters, self._table
+    def first_ready(self, count: int, timeout: float | None) -> np.ndarray:
+        """The first ``count`` environments to have answered, in that order. After ``timeout``, one is enough."""
+        counters = self._counters
         uncollected = counters.asked != counters.collected
         sent = int(np.count_nonzero(uncollected))
-        while (
-            sent >= count
-            and not self._bugs
-            and not self._supervisor.wait(counters, math.inf, sent - count, briefly=True)
-        ):
-            pass
+        if timeout is not None and sent:
+            self._await(max(0, sent - count), time.monotonic() + timeout)
+        needed = count if timeout is None else 1
+        if sent >= needed:
+            self._await(sent - needed, math.inf)
         if self._bugs:
             self._raise_bug(min(self._bugs))
-        if sent < count:
+        if sent < needed:
             raise MisuseError(
                 f"recv would wait for ever: a batch is {count} environments, but only {sent} have been sent an "
                 "action. Call send for the others."
@@ -205,8 +225,12 @@ class Steps(Requester):
         (ready,) = (uncollected & (counters.asked == counters.answered)).nonzero()
         if WEAK_ORDER:
             fence()
-        envs = ready.take(table.arrivals.take(ready).argsort(kind="stable")[:count])
-        return envs, Batch.of_envs(table, envs, counters.asked.take(envs) & SLOT, self._stack)
+        return ready.take(self._table.arrivals.take(ready).argsort(kind="stable")[:count])
+
+    def _await(self, unanswered: int, deadline: float) -> None:
+        while not (self._bugs or self._supervisor.wait(self._counters, deadline, unanswered, briefly=True)):
+            if time.monotonic() >= deadline:
+                return
 
     def _raise_bug(self, env: int) -> None:
         """The environment is then with the learner again, and has no result."""

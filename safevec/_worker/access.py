@@ -1,28 +1,31 @@
 """The ways of reaching an attribute or a method of one environment."""
 
+import inspect
+from functools import partial
 from typing import Any
 
-import gymnasium
-
 from safevec._transport.messages import Access, Call
-from safevec._worker.wrapper_state import wrappers_of
+from safevec._worker.layers import find, set_where_found, wrappers_of
 
 
-def perform(env: gymnasium.Env, call: Call) -> Any:
+def perform(env: Any, call: Call) -> Any:
     match call.access:
         case Access.METHOD:
-            return env.get_wrapper_attr(call.name)(*call.args, **call.kwargs)
+            return find(env, call.name)(*call.args, **call.kwargs)
         case Access.GET:
-            return env.get_wrapper_attr(call.name)
+            return find(env, call.name)
         case Access.METHOD_OR_GET:
-            found = env.get_wrapper_attr(call.name)
+            found = find(env, call.name)
             return found(*call.args, **call.kwargs) if callable(found) else found
+        case Access.GET_UNLESS_METHOD:
+            found = find(env, call.name)
+            return () if inspect.isroutine(found) or isinstance(found, partial) else (found,)
         case Access.HAS:
             return _has(env, call.name)
         case Access.SET_OUTERMOST:
             setattr(env, call.name, *call.args)
         case Access.SET_WHERE_FOUND:
-            env.set_wrapper_attr(call.name, *call.args)
+            set_where_found(env, call.name, *call.args)
         case Access.IS_WRAPPED:
             classes = (cls for wrapper in wrappers_of(env) for cls in type(wrapper).__mro__)
             return call.name in map(class_name, classes)
@@ -34,9 +37,9 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__name__}"
 
 
-def _has(env: gymnasium.Env, name: str) -> bool:
+def _has(env: Any, name: str) -> bool:
     try:
-        env.get_wrapper_attr(name)
+        find(env, name)
     except AttributeError:
         return False
     return True

@@ -13,10 +13,11 @@ from safevec._transport.messages import Access, Build, Call, CallOf, Changed, Ph
 from safevec._transport.records import RecordWriter
 from safevec._worker.access import perform
 from safevec._worker.environments import Environments
+from safevec._worker.layers import find
 from safevec._worker.parent import Parent
 from safevec._worker.stepper import Stepper
 
-_READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET)
+_READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET, Access.GET_UNLESS_METHOD)
 _SETS = (Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
 _CALL, _RENDER = int(Phase.CALL), int(Phase.RENDER)
 
@@ -106,4 +107,4 @@ class Caller:
         """A method that takes nothing and gives nothing is there to change something, such as ``next_level``."""
         if call.access not in (Access.METHOD, Access.METHOD_OR_GET) or call.name in ("render", "reset", "close"):
             return False
-        return callable(self._environments.envs[env - self._first].get_wrapper_attr(call.name))
+        return callable(find(self._environments.envs[env - self._first], call.name))

@@ -9,7 +9,7 @@ from safevec._system.status import POSITION
 from safevec._worker.returns import NUMBERS, checked_reset, checked_step, explain_old_step
 from safevec._worker.rows import Info, Outcome, OwnRows, Row
 
-Beginning = list[tuple[Any, Info]]  # each row's first observation, and its info
+Beginning = Sequence[tuple[Any, Info] | None]  # each row's first observation and its info, or None if it goes on
 StandIn = Callable[[int], list[Outcome] | None]  # takes the place of an environment's step, given the slot
 _ALL = slice(None)
 
@@ -31,8 +31,10 @@ class Driver(Protocol):
 class GymnasiumDriver:
     """One row for each environment."""
 
-    def __init__(self, envs: Sequence[gymnasium.Env], first: int, rows: OwnRows, status: Any) -> None:
-        self._envs, self._first, self._status = envs, first, status
+    def __init__(
+        self, envs: Sequence[gymnasium.Env], first: int, rows: OwnRows, status: Any, vector_rewards: bool
+    ) -> None:
+        self._envs, self._first, self._status, self._vector_rewards = envs, first, status, vector_rewards
         self._rows: list[Row] = [row for (row,) in rows.by_env]
         self._slots = [(rows.rewards(slot), [row.vector(slot) for row in self._rows]) for slot in (0, 1)]
 
@@ -57,7 +59,8 @@ class GymnasiumDriver:
             except (TypeError, ValueError):
                 plain = False
             if not plain:
-                observation, reward, terminated, truncated, info = checked_step(result, self._first + position)
+                result = checked_step(result, self._first + position, self._vector_rewards)
+                observation, reward, terminated, truncated, info = result
                 if terminated or truncated:
                     outcome = Outcome(observation, reward, terminated, truncated, info)
                     self._rows[position].write_step(slot, outcome)

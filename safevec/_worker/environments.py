@@ -2,18 +2,13 @@
 
 import dataclasses
 import functools
-import inspect
 import os
 import pickle
 import sys
-import warnings
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
-import gymnasium
-
-from safevec._errors import BadTypeError, BadValueError
+from safevec._errors import BadValueError
 from safevec._system.modules import own_modules
 from safevec._system.process import Endpoints
 from safevec._system.status import PHASE, POSITION
@@ -21,7 +16,6 @@ from safevec._transport.codec import decode
 from safevec._transport.messages import (
     Build,
     Built,
-    Description,
     Differences,
     Factories,
     Identity,
@@ -33,6 +27,8 @@ from safevec._worker import wrapper_state
 from safevec._worker.access import perform
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
 from safevec._worker.first_uses import take_turns_at_first
+from safevec._worker.kinds import as_environment, describe, episodes_at_once
+from safevec._worker.layers import innermost
 from safevec._worker.parent import Parent
 from safevec._worker.recycling import Recycler
 from safevec._worker.seeding import seed_globals_and_later_torch
@@ -45,7 +41,7 @@ class Environments:
 
     def __init__(self, endpoints: Endpoints, parent: Parent) -> None:
         self.status_page, self.status = endpoints.status, endpoints.status.words
-        self.envs: list[gymnasium.Env] = []
+        self.envs: list[Any] = []
         self.indices = range(0)
         self._contexts: list[EnvContext] = []
         self._has_state: list[bool] = []  # that changes from one episode to the next
@@ -58,8 +54,6 @@ class Environments:
         self.indices = range(build.identities[0].env, build.identities[-1].env + 1)
         self._contexts = [self._context(identity, build) for identity in build.identities]
         provide_contexts(lambda: self._contexts[self.status[POSITION]])
-        episodes = build.recycle_after and build.recycle_after * len(build.identities)
-        self._recycler = Recycler(episodes, build.max_memory, self._tree_root)
         with sparing_files(self._parent.setup):
             factories = self._load(build.factories)
             apply_settings(self._parent.setup)
@@ -72,16 +66,18 @@ class Environments:
             self._build_one(factory, identity, None if build.first_life else identity.seed)
             if Limit.STARTING in build.limits:
                 take_turns_at_first(self.envs[-1], functools.partial(self._parent.turn, Limit.STARTING))
-            if id(self.envs[-1].unwrapped) in built:
+            if id(innermost(self.envs[-1])) in built:
                 raise BadValueError(
                     f"the factory of environment {identity.env} returned the same object as another factory. "
                     "Create the environment inside the factory: `lambda: MyEnv()`, not `lambda: env`."
                 )
-            built.add(id(self.envs[-1].unwrapped))
+            built.add(id(innermost(self.envs[-1])))
+        episodes = build.recycle_after and build.recycle_after * sum(map(episodes_at_once, self.envs))
+        self._recycler = Recycler(episodes, build.max_memory, self._tree_root)
         self._parent.encoder.refresh()
         described = enumerate(self.envs if build.describe else (), self.indices.start)
         stock = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
-        descriptions = [_describe(env, index) for index, env in described]
+        descriptions = [describe(env, index) for index, env in described]
         return Built(descriptions, _source_files(), stock, comparison.after_build())
 
     def _load(self, factories: Factories) -> list[Any]:
@@ -92,12 +88,12 @@ class Environments:
     def note_seed(self, position: int, seed: int) -> None:
         self._contexts[position] = dataclasses.replace(self._contexts[position], seed=seed)
 
-    def finish_episode(self, position: int) -> bool:
+    def finish_episodes(self, position: int, count: int = 1) -> bool:
         """True if the worker is now due for recycling."""
         self.save_statistics(position)
         if (counter := self._counters[position]) is not None:
             self.status_page.episodes[position] = counter.episode_count
-        return self._recycler.due_after_episode()
+        return self._recycler.due_after(count)
 
     def save_statistics(self, position: int) -> None:
         if self._has_state[position]:
@@ -120,7 +116,7 @@ class Environments:
             seed_globals_and_later_torch(global_seed)
         state = None if identity.wrapper_state is None else decode(identity.wrapper_state)[0]
         with wrapper_state.resuming_monitor_files(state):
-            env = as_gymnasium(factory(), f"the factory of environment {identity.env}")
+            env = as_environment(factory(), f"the factory of environment {identity.env}")
         self.envs.append(env)
         self._has_state.append(wrapper_state.changes(env))
         self._counters.append(wrapper_state.count_on(env, identity.episodes))
@@ -128,31 +124,6 @@ class Environments:
             perform(env, decode(encoded)[0])
         wrapper_state.restore(env, state)  # last, since it is newer than any that was set
         self._save_wrapper_state(len(self.envs) - 1)
-
-
-def as_gymnasium(env: Any, source: str) -> gymnasium.Env:
-    if isinstance(env, gymnasium.Env):
-        return env
-    if not isinstance(env, getattr(sys.modules.get("gym"), "Env", ())):
-        fix = "End it with `return env`." if env is None else "It must return one gymnasium.Env."
-        raise BadTypeError(f"{source} returned {type(env).__name__}, not an environment. {fix}")
-    try:
-        import shimmy
-    except ImportError:
-        raise BadTypeError(
-            f"{source} returned an old `gym` environment, which needs shimmy: pip install 'shimmy>=2.0'"
-        ) from None
-    warnings.warn(f"{source} returned an old `gym` environment; shimmy converts it", stacklevel=1)
-    if "seed" in inspect.signature(attrgetter("unwrapped.reset")(env)).parameters:
-        return shimmy.GymV26CompatibilityV0(env=env)
-    return shimmy.GymV21CompatibilityV0(env=env)
-
-
-def _describe(env: gymnasium.Env, index: int) -> Description:
-    for name in ("observation_space", "action_space"):
-        if not isinstance(space := getattr(env, name, None), gymnasium.Space):
-            raise BadTypeError(f"environment {index}: its {name} is {space!r:.80}. Set it to one of gymnasium.spaces.")
-    return Description(env.observation_space, env.action_space, dict(env.metadata), env.render_mode, rows=1)
 
 
 def _source_files() -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import gymnasium
+from safevec._worker.layers import innermost
 
 _turn: Callable[[], AbstractContextManager[None]] = nullcontext  # global, so that an environment can still be pickled
 
@@ -21,9 +21,10 @@ class _FirstInTurn:
             return self._method(*args, **kwargs)
 
 
-def take_turns_at_first(env: gymnasium.Env, turn: Callable[[], AbstractContextManager[None]]) -> None:
+def take_turns_at_first(env: Any, turn: Callable[[], AbstractContextManager[None]]) -> None:
     """``render`` is the innermost one, which wrappers such as ``RecordVideo`` call by themselves."""
     global _turn
     _turn = turn
     vars(env)["reset"] = _FirstInTurn(env.reset)
-    vars(env.unwrapped)["render"] = _FirstInTurn(env.unwrapped.render)
+    if hasattr(core := innermost(env), "render"):
+        vars(core)["render"] = _FirstInTurn(core.render)

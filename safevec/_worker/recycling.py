@@ -8,9 +8,9 @@ class Recycler:
         self._episodes_left, self._max_memory, self._tree_root = episodes, max_memory, tree_root
         self._next_measurement = 0.0
 
-    def due_after_episode(self) -> bool:
+    def due_after(self, episodes: int) -> bool:
         if self._episodes_left is not None:
-            self._episodes_left -= 1
+            self._episodes_left -= episodes
             if self._episodes_left <= 0:
                 return True
         if self._max_memory is None or time.monotonic() < self._next_measurement:

@@ -1,12 +1,14 @@
 """Checks what an environment's ``step`` and ``reset`` return."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from safevec._errors import BadTypeError, BadValueError
-from safevec._transport.casting import as_scalar, cast, fit_shape
+from safevec._transport.casting import as_numbers, as_scalar, cast, fit_shape
 from safevec._transport.layout import Layout, Leaf
+from safevec._transport.messages import REWARDS
 from safevec._worker.parent import Parent
 
 NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
@@ -17,19 +19,32 @@ _STEP_FIX = (
 )
 
 
-def checked_step(result: Any, index: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+def five_values(result: Any, index: int) -> Any:
     if not isinstance(result, (tuple, list)) or len(result) != 5:
         raise BadValueError(f"environment {index}: step returned {_count(result)}. {_STEP_FIX}")
-    observation, reward, terminated, truncated, info = result
+    return result
+
+
+def checked_step(
+    result: Any, index: int, vector_rewards: bool = False
+) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    observation, reward, terminated, truncated, info = five_values(result, index)
     if type(reward) in NUMBERS and type(terminated) in _FLAGS and type(truncated) in _FLAGS and type(info) is dict:
         return observation, reward, terminated, truncated, info
+    name, info = f"environment {index}: the reward", checked_info(info, index)
+    if vector_rewards and (rewards := as_numbers(reward, name)).size > 1:
+        reward, info = 0.0, {**info, REWARDS: rewards.astype(np.float64)}
     return (
         observation,
-        float(as_scalar(reward, f"environment {index}: the reward")),
-        bool(terminated is not None and as_scalar(terminated, f"environment {index}: terminated")),
-        bool(truncated is not None and as_scalar(truncated, f"environment {index}: truncated")),
-        _checked_info(info, index),
+        float(as_scalar(reward, name)),
+        as_flag(terminated, f"environment {index}: terminated"),
+        as_flag(truncated, f"environment {index}: truncated"),
+        info,
     )
+
+
+def as_flag(value: Any, name: str) -> bool:
+    return bool(value is not None and as_scalar(value, name))
 
 
 def explain_old_step(error: ValueError, index: int) -> None:
@@ -46,10 +61,10 @@ def checked_reset(result: Any, index: int) -> tuple[Any, dict[str, Any]]:
             f"environment {index}: reset returned {result!r:.80}. "
             "Gymnasium's reset returns (observation, info), where info is a dict."
         )
-    return result[0], _checked_info(result[1], index)
+    return result[0], checked_info(result[1], index)
 
 
-def _checked_info(info: Any, index: int) -> dict[str, Any]:
+def checked_info(info: Any, index: int) -> dict[str, Any]:
     if not isinstance(info, dict | None):
         raise BadTypeError(f"environment {index}: info is of type {type(info).__name__}. Return a dict.")
     return {} if info is None else info
@@ -62,8 +77,13 @@ def _count(result: Any) -> str:
 class Conformer:
     """Gives an observation's leaves with the shapes and dtypes of its space."""
 
-    def __init__(self, layout: Layout, parent: Parent) -> None:
+    def __init__(self, layout: Layout, parent: Parent, rows: int | None = None) -> None:
+        """With ``rows``, it takes a batch of so many."""
         self._layout, self._parent = layout, parent
+        self._leaves = [
+            leaf if rows is None or leaf.shape is None else replace(leaf, shape=(rows, *leaf.shape))
+            for leaf in layout.leaves
+        ]
 
     def leaves(self, observation: Any, index: int) -> list[Any]:
         parts = self._layout.split(observation, f"environment {index}: observation")
@@ -72,7 +92,7 @@ class Conformer:
             if leaf.shape is None
             or (type(part) is np.ndarray and part.dtype == leaf.dtype and part.shape == leaf.shape)
             else self._conform(part, leaf, index)
-            for leaf, part in zip(self._layout.leaves, parts, strict=True)
+            for leaf, part in zip(self._leaves, parts, strict=True)
         ]
 
     def _conform(self, part: Any, leaf: Leaf, index: int) -> np.ndarray:

@@ -6,7 +6,7 @@ really ended when the worker died.
 
 from collections.abc import Callable
 
-from safevec._transport.messages import CRASH_MARKER
+from safevec._transport.messages import ABSENT, CRASH_MARKER, REWARDS
 from safevec._worker.drivers import Beginning
 from safevec._worker.rows import Info, Outcome, Row
 
@@ -51,10 +51,15 @@ def real_last_step(row: Row, crashed: bool) -> Outcome:
     return outcome._replace(info={**outcome.info, CRASH_MARKER: True}) if crashed else outcome
 
 
-def invented_last_step(row: Row, good_slot: int, reward: float) -> Outcome:
+def invented_last_step(row: Row, good_slot: int, reward: float, alone: bool) -> Outcome:
     good = row.read(good_slot)
     info = keys_so_far(row, good_slot) or good.info
-    info.pop("episode", None)
+    for key in ("episode", REWARDS, ABSENT):
+        info.pop(key, None)
+    if ABSENT in good.info:
+        info[ABSENT], reward = True, 0.0
+    elif not alone and row.is_from_step(good_slot) and row.is_done(good_slot):  # it was waiting for its reset
+        reward = 0.0
     if "is_success" in info:
         info["is_success"] = False
     return Outcome(good.observation, reward, False, True, {**info, CRASH_MARKER: True})

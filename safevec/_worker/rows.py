@@ -1,15 +1,15 @@
 """A worker's own rows of the shared table."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._transport.codec import UnreadableError, decode
+from safevec._transport.codec import UnreadableError
 from safevec._transport.records import EMPTY, RecordWriter
-from safevec._transport.table import FROM_RESET, PICKLED_ACTION, TERMINATED, TRUNCATED, WRITTEN, Table
+from safevec._transport.table import FROM_RESET, TERMINATED, TRUNCATED, WRITTEN, Table
 from safevec._worker.returns import Conformer
 
 Info = dict[str, Any]
@@ -126,6 +126,10 @@ class Row:
         parts = [pickled[leaf] if column is None else column[place].copy() for leaf, column in columns]
         return self._outcome(place, self._layout.join(parts), self.info(slot))
 
+    def read_last_step(self, slot: int) -> Outcome:
+        """Even if a reset has followed in the same step."""
+        return self.read_final() if self.is_done(slot) and not self.is_from_step(slot) else self.read(slot)
+
     def read_final(self) -> Outcome:
         return self._outcome(self._places[2], self._table.final_observation(self._row), self.final_info())
 
@@ -151,14 +155,16 @@ class OwnRows:
     def __init__(self, table: Table, envs: range, writer: RecordWriter, conformer: Conformer) -> None:
         edges = table.first_rows[envs.start : envs.stop + 1].tolist()
         self.by_env = [[Row(table, row, writer, conformer) for row in range(*own)] for own in itertools.pairwise(edges)]
-        self._table, self._envs = table, np.array(envs)
+        self.spans = [slice(*own) for own in itertools.pairwise(edges)]
+        self.table, self.writer = table, writer
+        self._envs = np.array(envs)
         self._blocks = [slice(first + edges[0], first + edges[-1]) for first in (0, table.rows)]
         self._cleared = [(table.flags[block].data, table.records.digests[block].data) for block in self._blocks]
         count = edges[-1] - edges[0]
         self._blank = np.full(count, WRITTEN, np.uint32).data, np.full(count, EMPTY, np.int64).data
 
     def rewards(self, slot: int) -> Any:
-        return self._table.rewards[self._blocks[slot]].data
+        return self.table.rewards[self._blocks[slot]].data
 
     def clear(self, slot: int, positions: Sequence[int]) -> None:
         """No flag and no info, which is what most steps leave."""
@@ -167,45 +173,7 @@ class OwnRows:
             flags[:], digests[:] = self._blank
         else:
             places = self.places(slot, positions)
-            self._table.flags[places], self._table.records.digests[places] = WRITTEN, EMPTY
+            self.table.flags[places], self.table.records.digests[places] = WRITTEN, EMPTY
 
     def places(self, slot: int, positions: Sequence[int]) -> np.ndarray:
-        return self._table.rows_of(self._envs.take(positions)) + slot * self._table.rows
-
-
-def action_reader(table: Table, envs: range) -> Callable[[Sequence[int]], Any]:
-    """From positions to their actions, with the types that were sent, in memory that an environment may keep."""
-    layout = table.plan.actions
-    leaves = [_ActionLeaf(table, leaf, envs).read for leaf in range(len(layout.leaves))]
-
-    def read_nested(positions: Sequence[int]) -> list[Any]:
-        columns = [read(positions) for read in leaves]
-        return [layout.join([column[row] for column in columns]) for row in range(len(positions))]
-
-    return read_nested if layout.nested else leaves[0]
-
-
-class _ActionLeaf:
-    def __init__(self, table: Table, leaf: int, envs: range) -> None:
-        self._table, self._leaf, self._envs = table, leaf, envs
-        self._types = table.action_types[leaf, envs.start : envs.stop].data
-        self._views: dict[int, np.ndarray] = {}
-        self._scalars = table.plan.actions.leaves[leaf].shape == ()  # each is a copy as it is
-
-    def read(self, positions: Sequence[int]) -> Any:
-        view = self._views.get(self._types[positions[0]])
-        if view is None:
-            return self._read_other(positions)
-        if type(positions) is not range:
-            return view.take(positions, 0)
-        return view if self._scalars else view.copy()
-
-    def _read_other(self, positions: Sequence[int]) -> Any:
-        """Pickled ones, or a dtype that is new."""
-        table, code = self._table, self._types[positions[0]]
-        if code == PICKLED_ACTION:
-            boxes = (table.request_box(self._leaf, self._envs[position]) for position in positions)
-            return [decode(table.mailboxes.read(box))[0] for box in boxes]
-        view: Any = table.action_view(self._leaf, np.dtype(chr(code)))
-        self._views[code] = view[table.first_rows[self._envs.start] : table.first_rows[self._envs.stop]]
-        return self.read(positions)
+        return self.table.rows_of(self._envs.take(positions)) + slot * self.table.rows

@@ -9,17 +9,19 @@ import numpy as np
 
 from safevec._system.status import PHASE, POSITION
 from safevec._transport.codec import decode
-from safevec._transport.messages import CRASH_MARKER, Autoreset, Build, Limit, Milestone, Phase, Stable, StepPlan
+from safevec._transport.messages import CRASH_MARKER, Autoreset, Build, Kind, Limit, Milestone, Phase, Stable, StepPlan
 from safevec._transport.records import RecordWriter
 from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, SLOT, Operation
 from safevec._transport.table import FROM_RESET, WRITTEN, Table
+from safevec._worker.actions import action_reader
 from safevec._worker.drivers import Beginning, Driver, GymnasiumDriver, StandIn
 from safevec._worker.environments import Environments
+from safevec._worker.kinds import kind_of
 from safevec._worker.loop import Serve
 from safevec._worker.parent import Leaving, Parent
 from safevec._worker.returns import Conformer
 from safevec._worker.revival import Revived, invented_last_step, keys_so_far, real_last_step
-from safevec._worker.rows import Outcome, OwnRows, action_reader
+from safevec._worker.rows import Outcome, OwnRows
 
 STABLE_STEPS = 10_000
 _STEP, _AUTORESET = int(Phase.STEP), int(Phase.AUTORESET)
@@ -30,6 +32,7 @@ class Stepper:
     def __init__(self, environments: Environments, parent: Parent, build: Build, plan: StepPlan, table: Table) -> None:
         self._environments, self._parent, self._table, self._status = environments, parent, table, environments.status
         self._envs, self._identities = environments.indices, build.identities
+        self._kind = kind_of(environments.envs[0])
         self._same_step = plan.autoreset is Autoreset.SAME_STEP
         self._next_step = plan.autoreset is Autoreset.NEXT_STEP
         self.operations: dict[Operation, Serve] = {
@@ -46,22 +49,35 @@ class Stepper:
         )
         self._own = OwnRows(table, self._envs, writer, conformer)
         self._rows, self._clear = self._own.by_env, self._own.clear
-        self._driver: Driver = GymnasiumDriver(environments.envs, self._envs.start, self._own, self._status)
+        self._driver = self._choose_driver(plan)
         self._read_actions = action_reader(table, self._envs)
         self._ended, self._crashed = table.ended.data, table.crashed.data
         self._arrivals = table.arrivals[self._envs.start : self._envs.stop].data
         self._lent = np.frombuffer(table.file.map(table.loans_end), np.uint8) if table.loans else np.empty(0)
         # For environments whose next step is a reset, or the end of a predecessor's episode.
         self._stand_ins: dict[int, StandIn] = {}
+        self._crash_reward = plan.crash_reward if build.after_crash else 0.0
         self.revived: dict[int, Revived] = {}
         for position in () if build.first_life else range(len(self._envs)):
-            self._revive(position, build.after_crash, plan.crash_reward if build.after_crash else 0.0)
+            self._revive(position, build.after_crash)
         self._unstable = {position for position, identity in enumerate(build.identities) if identity.restarts}
         self._steps_until_stable = STABLE_STEPS * len(self._envs)
         self._failed: dict[int, int] = {}  # by position, the latest request that did
         self._retiring = False
         # Until its reset, the learner may still read or render a finished episode.
-        self._retires_at_reset = not self._same_step and len(self._envs) == 1
+        self._retires_at_reset = not self._same_step and len(self._envs) == 1 and self._kind is not Kind.BATCH
+
+    def _choose_driver(self, plan: StepPlan) -> Driver:
+        common = self._environments.envs, self._envs.start, self._own, self._status
+        if self._kind is Kind.SINGLE:
+            return GymnasiumDriver(*common, plan.vector_rewards)
+        if self._kind is Kind.AGENTS:
+            from safevec._worker.agent_drivers import AgentsAsRows, AgentsByName
+
+            return (AgentsAsRows if plan.table.grouped else AgentsByName)(*common)
+        from safevec._worker.batch_driver import BatchDriver
+
+        return BatchDriver(*common, plan, self._parent, self._count_episodes)
 
     def _in_turn(self, serve: Serve, word: int, positions: Sequence[int]) -> None:
         with self._parent.turn(Limit.STEPPING):
@@ -121,9 +137,7 @@ class Stepper:
         if position in self.revived:
             shows_crash = CRASH_MARKER in last_step[0].info
         else:
-            if position in self._unstable:
-                self._call_stable(position)
-            self._retiring |= self._environments.finish_episode(position)
+            self._count_episodes(position, 1)
         if self._same_step:
             self._save_last_step(position, word, last_step)  # before the reset, which may crash or reuse the arrays
             if not self._retiring:
@@ -135,6 +149,11 @@ class Stepper:
                 self._stand_ins[position] = partial(self._step_by_reset, position)
         if shows_crash:
             self._crashed[self._envs[position]] = word
+
+    def _count_episodes(self, position: int, count: int) -> None:
+        if position in self._unstable:
+            self._call_stable(position)
+        self._retiring |= self._environments.finish_episodes(position, count)
 
     def _save_last_step(self, position: int, word: int, last_step: list[Outcome]) -> None:
         self._ended[self._envs[position]] = 0
@@ -156,9 +175,10 @@ class Stepper:
 
     def _begin_episode(self, position: int, slot: int, beginning: Beginning, last_step: Sequence[Outcome] = ()) -> None:
         """``last_step`` is that of the episode before, if it ended in this same step."""
-        for place, (observation, info) in enumerate(beginning):
-            reward, flags = (last_step[place].reward, last_step[place].flags()) if last_step else (0.0, WRITTEN)
-            self._rows[position][place].write(slot, observation, reward, flags | FROM_RESET, info)
+        for place, first in enumerate(beginning):
+            if first is not None:
+                reward, flags = (last_step[place].reward, last_step[place].flags()) if last_step else (0.0, WRITTEN)
+                self._rows[position][place].write(slot, first[0], reward, flags | FROM_RESET, first[1])
         self._stand_ins.pop(position, None)
         self.revived.pop(position, None)
 
@@ -191,8 +211,13 @@ class Stepper:
         for row in self._rows[position]:
             if row.is_from_step(good_slot) and not row.is_done(good_slot) and row.info(good_slot):
                 row.write_final_info(keys_so_far(row, good_slot))  # for a crash before the next step
+        some, was_revived = any(first is None for first in beginning), position in self.revived
+        if some:
+            self._keep(word, [position])
         self._begin_episode(position, word & SLOT, beginning)
         self._crashed[env] = 0
+        if some and was_revived:  # the other rows of this batch still have to be told of the crash
+            self._stand_in_for(position, self._invent(position, word & SLOT), ever_reset=True)
 
     def _keep(self, word: int, positions: Sequence[int]) -> None:
         source, target = (self._own.places(slot & SLOT, positions) for slot in (~word, word))
@@ -218,8 +243,9 @@ class Stepper:
             self._environments.save_statistics(position)
             rows = self._rows[position]
             saved = self._ended[self._envs[position]] == word and self._same_step
-            if not saved and self._failed.get(position) != word and rows[0].is_from_step(slot):
-                outcomes = [row.read(slot) for row in rows]
+            stepped = any(row.is_from_step(slot) or row.is_done(slot) for row in rows)
+            if stepped and not saved and self._failed.get(position) != word:
+                outcomes = [row.read_last_step(slot) for row in rows]
                 last_step = [each._replace(truncated=each.truncated or not each.terminated) for each in outcomes]
                 self._save_last_step(position, word, last_step)
 
@@ -227,7 +253,7 @@ class Stepper:
         self._parent.send(Milestone.RETIRING)
         raise Leaving
 
-    def _revive(self, position: int, crashed: bool, reward: float) -> None:
+    def _revive(self, position: int, crashed: bool) -> None:
         env, counters = self._envs[position], self._parent.requests.steps
         asked, answered = counters.asked.item(env), counters.answered.item(env)
         good_slot, rows = answered & SLOT, self._rows[position]
@@ -236,7 +262,14 @@ class Stepper:
         if self._ended[env] == asked != answered:
             last_step = [real_last_step(row, crashed) for row in rows]
         elif ever_reset and not (self._next_step and all(row.is_done(good_slot) for row in rows)):
-            last_step = [invented_last_step(row, good_slot, reward) for row in rows]
+            last_step = self._invent(position, good_slot)
+        self._stand_in_for(position, last_step, ever_reset)
+
+    def _invent(self, position: int, good_slot: int) -> list[Outcome]:
+        rows = self._rows[position]
+        return [invented_last_step(row, good_slot, self._crash_reward, alone=len(rows) == 1) for row in rows]
+
+    def _stand_in_for(self, position: int, last_step: list[Outcome], ever_reset: bool) -> None:
         reset, seed = partial(self._driver.reset, position), self._identities[position].seed
-        revived = self.revived[position] = Revived(reset, rows, seed, last_step, ever_reset)
+        revived = self.revived[position] = Revived(reset, self._rows[position], seed, last_step, ever_reset)
         self._stand_ins[position] = revived.step if last_step else partial(self._step_by_reset, position)

@@ -106,7 +106,7 @@ class TaskRunner:
             if not self._stable:
                 self._stable = True
                 self._parent.send(Stable(self._index))
-            if self._environments.finish_episode(0):
+            if self._environments.finish_episodes(0):
                 self._parent.send(Milestone.RETIRING)
                 raise Leaving
             if time.monotonic() > deadline:

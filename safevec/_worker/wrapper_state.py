@@ -9,9 +9,16 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics, RecordVideo
+from gymnasium.wrappers import RecordEpisodeStatistics, RecordVideo
 
-_KEPT = {NormalizeObservation: ["obs_rms"], NormalizeReward: ["return_rms"], RecordVideo: ["episode_id", "step_id"]}
+from safevec._worker.layers import wrappers_of
+
+_KEPT = {  # by name, since a worker need not import these
+    "gymnasium.NormalizeObservation": ["obs_rms"],
+    "gymnasium.NormalizeReward": ["return_rms"],
+    "gymnasium.RecordVideo": ["episode_id", "step_id"],
+    "stable_baselines3.VecNormalize": ["obs_rms", "ret_rms"],
+}
 
 
 class State(NamedTuple):
@@ -19,14 +26,13 @@ class State(NamedTuple):
     monitor_files: list[str]
 
 
-def wrappers_of(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
+def _kept(wrapper: Any) -> list[str]:
+    classes = (f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(wrapper).__mro__)
+    return [name for cls in classes for name in _KEPT.get(cls, ()) if name in vars(wrapper)]
 
 
-def changes(env: gymnasium.Env) -> bool:
-    return any(isinstance(wrapper, tuple(_KEPT)) for wrapper in wrappers_of(env))
+def changes(env: Any) -> bool:
+    return any(map(_kept, wrappers_of(env)))
 
 
 def count_on(env: gymnasium.Env, episodes: int) -> RecordEpisodeStatistics | None:
@@ -56,9 +62,7 @@ def follow_videos(on_change: Callable[[], None]) -> None:
 def save(env: gymnasium.Env) -> State | None:
     state = State({}, [])
     for depth, wrapper in enumerate(wrappers_of(env)):
-        for kind, names in _KEPT.items():
-            if isinstance(wrapper, kind):
-                state.attributes.update({(depth, name): getattr(wrapper, name) for name in names})
+        state.attributes.update({(depth, name): getattr(wrapper, name) for name in _kept(wrapper)})
         file = getattr(vars(wrapper).get("results_writer"), "file_handler", None)
         if file is not None and "t_start" in vars(wrapper):
             state.attributes[depth, "t_start"] = vars(wrapper)["t_start"]  # the file's times count from it

@@ -14,8 +14,10 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
-from safevec import EpisodePool, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
+from safevec import EpisodePool, SafeEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
 from tests.envs import Counter, Echo, Fault, Gated, Sampler, WithSimulator
+from tests.kinds.envs import Party, counters
+from tests.kinds.plain import compare_by_name, compare_rows
 from tests.support import ROOT, alive, assert_same, recipe, run_python, started_script, wait_until, write_script
 from tests.sweep import sweep
 from tests.vector import test_model, test_signals
@@ -247,3 +249,18 @@ def test_after_a_signal_at_any_point_the_next_call_answers_its_own_arguments(clu
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_every_row_is_what_the_model_says(cluster, mode, tmp_path):
     test_model.play(mode, 2, 5, tmp_path, backend="ray", max_concurrency=1 if mode == "NextStep" else None)
+
+
+@on_ray
+def test_agents_batches_and_one_environment(cluster):
+    assert compare_rows(SafeSubprocVecEnv([Party] * 3, n_workers=2, backend="ray"), Party, 3, 12)[1] == 9
+    assert compare_by_name(functools.partial(Party, mixed=True), 2, 12, same_step=True, backend="ray")[1] == 6
+    factories, runs = [functools.partial(counters, Fault("kill", "step", 6), mode="Disabled")] * 2, []
+    for backend in ("local", "ray"):
+        with SafeVectorEnv(factories, autoreset_mode="SameStep", seed=0, backend=backend) as envs:
+            runs.append([envs.reset(), *(envs.step([0] * 6) for _ in range(9)), envs.step([0] * 3, [3, 4, 5])])
+            assert envs.restarts == [0, 0, 0, 1, 1, 1]
+    assert_same(*runs)
+    with SafeEnv(functools.partial(Counter, Fault("kill", "step", 1, (0,))), backend="ray") as env:
+        env.reset()
+        assert env.step(0)[4]["safevec.crash"] and env.reset()[0][1] == 1

@@ -24,10 +24,18 @@ CAUSES = {
     "lost": "ConnectionResetError: the simulator went away",
 }
 LENGTH = 3
-pytestmark = [
-    pytest.mark.parametrize("kind", CAUSES),
-    pytest.mark.parametrize("packed", [False, True], ids=["alone", "packed"]),
-]
+
+
+def quick_or_long(*values, quick):
+    return pytest.param(*values, marks=() if quick else pytest.mark.long, id="-".join(map(str, values)))
+
+
+# A death, an exception and a hang each take their own way. The other kinds differ only in their cause.
+QUICK = [("segfault", True), ("lost", False), ("hang", True)]
+pytestmark = pytest.mark.parametrize(
+    ("kind", "packed"),
+    [quick_or_long(kind, packed, quick=(kind, packed) in QUICK) for kind in CAUSES for packed in (False, True)],
+)
 
 
 class Scene:

@@ -11,9 +11,9 @@ CORES = sorted(os.sched_getaffinity(0))
 pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
 
 
-def test_workers_get_homes_only_where_they_divide_evenly():
-    assert home_cores(len(CORES)) == CORES and home_cores(2 * len(CORES)) == CORES * 2
-    assert home_cores(len(CORES) + 1) is None and home_cores(5 * len(CORES)) is None
+def test_workers_get_homes_only_where_each_has_a_core():
+    assert home_cores(len(CORES)) == CORES
+    assert home_cores(len(CORES) + 1) is None and home_cores(2 * len(CORES)) is None
 
 
 def test_a_process_is_tied_to_its_core_only_meanwhile():

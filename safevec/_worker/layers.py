@@ -1,0 +1,41 @@
+"""An environment's wrappers, whichever library's they are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+
+_INNER = ("env", "aec_env", "venv")  # where Gymnasium, PettingZoo and SB3 keep what they wrap
+_DEFAULTS = {"render_mode": None}  # that a Gymnasium environment has, and learners read
+
+
+def innermost(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def wrappers_of(env: Any) -> Iterator[Any]:
+    """From the outside in."""
+    core = innermost(env)
+    while env is not core and (names := [name for name in _INNER if name in vars(env)]):
+        yield env
+        env = vars(env)[names[0]]
+
+
+def _holder(env: Any, name: str) -> Any:
+    """The outermost layer that has this attribute itself, and does not just pass it on."""
+    layers = (*wrappers_of(env), innermost(env))
+    return next((layer for layer in layers if name in vars(layer) or hasattr(type(layer), name)), env)
+
+
+def find(env: Any, name: str) -> Any:
+    if isinstance(env, gymnasium.Env):
+        return env.get_wrapper_attr(name)
+    holder = _holder(env, name)
+    return getattr(holder, name, _DEFAULTS[name]) if name in _DEFAULTS else getattr(holder, name)
+
+
+def set_where_found(env: Any, name: str, value: Any) -> None:
+    if isinstance(env, gymnasium.Env):
+        env.set_wrapper_attr(name, value)
+    else:
+        setattr(_holder(env, name), name, value)
