@@ -107,9 +107,9 @@ def pong():
 
 
 def mpe():
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
 
-    return simple_spread_v3.parallel_env()
+    return simple_spread_v4.parallel_env()
 
 
 def cartpole_pool(count):

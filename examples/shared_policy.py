@@ -1,6 +1,6 @@
 """One PPO policy steers every agent of MPE's simple_spread, while its workers are killed now and then.
 
-It needs `pip install mpe2`.
+It needs `pip install 'mpe2>=1.2'`.
 """
 
 import os
@@ -8,7 +8,7 @@ import signal
 
 import numpy as np
 import torch
-from mpe2 import simple_spread_v3
+from mpe2 import simple_spread_v4
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
@@ -17,7 +17,7 @@ from safevec import SafeSubprocVecEnv
 
 
 def make_env():
-    return simple_spread_v3.parallel_env(N=2)
+    return simple_spread_v4.parallel_env(N=2)
 
 
 class Kills(BaseCallback):

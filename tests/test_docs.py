@@ -16,6 +16,8 @@ RUN_HERE = [page for page in PAGES if code_blocks(page) and page.name != "ray.md
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order_as_one_script(page, tmp_path):
+    if page.name == "multi-agent.md":
+        pytest.importorskip("mpe2", "1.2")
     done = run_script(tmp_path, "\n".join(code for _, code in code_blocks(page)))
     assert "Traceback" not in done.stderr
 

@@ -12,7 +12,7 @@ FATAL = r"^(Fatal Python error|Windows fatal exception): .*"
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+) in (\S+)$', re.MULTILINE)
 _SIMULATORS = re.compile(r"mujoco|libE?GL|mesa|glfw|SDL|pybullet|vizdoom|ale_py|Box2D", re.IGNORECASE)
 _MOVE_OUT = (
-    "Run every environment in a worker, the evaluation environment too: SafeSubprocVecEnv([make_env]). "
+    "Run every environment in a worker, the evaluation environment too: safevec.SafeEnv(make_env). "
     "A crash then costs one episode, and its libraries stay out of the learner's process."
 )
 _USE_SAFEVEC = "With SafeSubprocVecEnv or SafeVectorEnv in its place, such a crash costs one episode and is explained."

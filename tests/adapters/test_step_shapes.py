@@ -4,19 +4,12 @@ import functools
 
 import numpy as np
 import pytest
-from gymnasium.vector import SyncVectorEnv
 
 from safevec import SafeEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv
 from tests.envs import Echo, Gated, Scripted
+from tests.kinds.envs import Vectors, treasure, vector
 from tests.support import kill_and_wait
 from tests.sweep import sweep
-
-
-def treasure(linear=False):
-    import mo_gymnasium
-
-    env = mo_gymnasium.make("deep-sea-treasure-v0")
-    return mo_gymnasium.wrappers.LinearReward(env, np.array([1.0, 2.0])) if linear else env
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -42,16 +35,6 @@ def test_a_reward_space_alone_makes_no_vectors():
     with SafeVectorEnv([functools.partial(treasure, linear=True)]) as envs:
         envs.reset()
         assert envs.step([0])[1].tolist() == [-2]
-
-
-def vector(action):
-    return np.zeros(2, np.float32), np.arange(2.0) if action else 5.0, False, False, {}
-
-
-class Vectors(SyncVectorEnv):
-    def step(self, actions):
-        observations, rewards, *rest = super().step(0 * actions)
-        return observations, np.stack([rewards, actions], 1), *rest
 
 
 def test_vector_rewards_in_the_other_classes_and_in_a_batch():

@@ -7,7 +7,8 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from pettingzoo import ParallelEnv
 
-from tests.envs import Counter
+from safevec import EnvContext
+from tests.envs import Counter, Sampler
 
 
 class Party(ParallelEnv):
@@ -19,8 +20,10 @@ class Party(ParallelEnv):
     metadata = {"name": "party"}  # noqa: RUF012
     possible_agents = ("stays", "early", "late")
 
-    def __init__(self, *faults, length=4, mixed=False):
+    def __init__(self, *faults, length=4, mixed=False, placed=True):
         self.counter, self.mixed, self.level = Counter(*faults, length=length), mixed, 0
+        if not placed:  # as its twin outside any worker is
+            self.counter.here = EnvContext()
 
     def observation_space(self, agent):
         return spaces.Box(-np.inf, np.inf, (6 if self.mixed and agent == "late" else 5,), np.float64)
@@ -56,9 +59,25 @@ class Party(ParallelEnv):
         return self.level
 
 
-def counters(*faults, rows=3, mode="NextStep"):
-    """Row r has episodes of r + 2 steps. Only the last row has faults."""
-    makers = [functools.partial(Counter, *faults * (row == rows - 1), length=row + 2) for row in range(rows)]
+class Informative(Sampler):
+    """Its info has numbers, which come and go."""
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = super().step(action)
+        result = observation, reward, terminated, truncated and not terminated  # SB3 cannot say both
+        luck = self.np_random.random(3)
+        info = {"count": 3, "flag": True, "inner": {"luck": luck}} if luck[0] < 0.6 else {"luck": luck[1]}
+        return *result, info | ({"small": np.float32(2)} if luck[2] < 0.5 else {})
+
+
+class Copying(Counter):
+    """Gymnasium's own vectors need a final observation that the reset leaves alone."""
+
+    def observe(self):
+        return super().observe().copy()
+
+
+def vector_of(makers, mode):
     if mode != "sb3":
         return SyncVectorEnv(makers, autoreset_mode=mode)
     from stable_baselines3.common.vec_env import DummyVecEnv
@@ -66,10 +85,49 @@ def counters(*faults, rows=3, mode="NextStep"):
     return DummyVecEnv(makers)
 
 
-def mpe():
-    from mpe2 import simple_spread_v3
+def batch_of(env, rows, mode):
+    return vector_of([env] * rows, mode)
 
-    return simple_spread_v3.parallel_env(max_cycles=6)
+
+def counters(*faults, rows=3, mode="NextStep"):
+    """Row r has episodes of r + 2 steps. Only the last row has faults."""
+    makers = [functools.partial(Copying, *faults * (row == rows - 1), length=row + 2) for row in range(rows)]
+    return vector_of(makers, mode)
+
+
+def pool_of(seed):
+    import envpool
+
+    return envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=seed, num_threads=1)
+
+
+def vector(action):
+    return np.zeros(2, np.float32), np.arange(2.0) if action else 5.0, False, False, {}
+
+
+class Vectors(SyncVectorEnv):
+    def step(self, actions):
+        observations, rewards, *rest = super().step(0 * actions)
+        return observations, np.stack([rewards, actions], 1), *rest
+
+
+def treasure(linear=False):
+    import mo_gymnasium
+
+    env = mo_gymnasium.make("deep-sea-treasure-v0")
+    return mo_gymnasium.wrappers.LinearReward(env, np.array([1.0, 2.0])) if linear else env
+
+
+def turn_based():
+    from mpe2 import simple_v3
+
+    return simple_v3.env()
+
+
+def mpe():
+    from mpe2.simple_spread.simple_spread import parallel_env  # whichever version this Python has
+
+    return parallel_env(max_cycles=6)
 
 
 def zombies():

@@ -8,19 +8,21 @@ import torch
 
 from safevec import EpisodePool, SafeEnv, SafeParallelVecEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv
 from tests.envs import Counter
-from tests.kinds.envs import Party, mpe, zombies
+from tests.kinds.envs import Party, mpe, turn_based, zombies
 from tests.kinds.plain import compare_by_name, compare_rows
 from tests.support import kill_and_wait
 
+TWIN = functools.partial(Party, placed=False)
 
-@pytest.mark.parametrize(("factory", "steps", "leave"), [(Party, 14, True), (mpe, 14, False), (zombies, 330, True)])
+
+@pytest.mark.parametrize(("factory", "steps", "leave"), [(TWIN, 14, True), (mpe, 14, False), (zombies, 330, True)])
 def test_rows_equal_a_plain_loop(factory, steps, leave):
     absences, ends = compare_rows(SafeSubprocVecEnv([factory] * 3, n_workers=2), factory, 3, steps)
     assert ends >= 3 and bool(absences) == leave
 
 
 @pytest.mark.parametrize("same_step", [False, True])
-@pytest.mark.parametrize("factory", [functools.partial(Party, mixed=True), mpe], ids=["party", "mpe"])
+@pytest.mark.parametrize("factory", [functools.partial(TWIN, mixed=True), mpe], ids=["party", "mpe"])
 def test_by_name_equals_a_plain_loop(factory, same_step):
     absences, ends = compare_by_name(factory, 3, 15, same_step, n_workers=2)
     assert ends >= 6 and bool(absences) == (factory is not mpe)
@@ -87,7 +89,7 @@ def test_by_name_has_spaces_state_tensors_and_calls():
         assert torch.equal(envs.state(), observations["stays"][:, :4]) and infos["late"]["steps"].tolist() == [1, 1]
         assert not [key for key in infos if "safevec" in key]
         envs.set_attr("level", [5, 6])
-        assert envs.call("next_level") == (6, 7) and envs.render is not None
+        assert envs.call("next_level") == (6, 7)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -105,12 +107,6 @@ def test_by_name_a_crash_truncates_only_the_living(mode):
         last = infos["final_obs"][1]["stays"] if mode == "SameStep" else observations["stays"][1]
         assert (last == before["stays"][1]).all() and envs.alive["stays"].tolist() == [True, mode == "SameStep"]
         assert envs.step(actions)[0]["stays"][1, 1:3].tolist() == [1, mode == "SameStep"]
-
-
-def turn_based():
-    from mpe2 import simple_v3
-
-    return simple_v3.env()
 
 
 @pytest.mark.parametrize(

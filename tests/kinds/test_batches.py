@@ -6,35 +6,19 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
-from stable_baselines3.common.vec_env import DummyVecEnv
 
 from safevec import SafeSubprocVecEnv, SafeVectorEnv, env_context
 from tests.envs import Sampler, Scripted
-from tests.kinds.envs import counters
+from tests.kinds.envs import Informative, batch_of, counters, pool_of
 from tests.support import assert_same, kill_and_wait, recipe
 
 SPACE = spaces.Dict({"frame": spaces.Box(0, 255, (3, 2), np.uint8), "text": spaces.Text(4)})
-
-
-class Informative(Sampler):
-    """Its info has numbers, which come and go."""
-
-    def step(self, action):
-        *result, _ = super().step(action)
-        luck = self.np_random.random(3)
-        info = {"count": 3, "flag": True, "inner": {"luck": luck}} if luck[0] < 0.6 else {"luck": luck[1]}
-        return *result, info | ({"small": np.float32(2)} if luck[2] < 0.5 else {})
 
 
 ENVS = {
     "numbers": functools.partial(Informative, spaces.Box(0, 1, (2,))),
     "objects": functools.partial(Sampler, SPACE, spaces.Dict({"move": spaces.Box(-1, 1, (2,))})),
 }
-
-
-def batch_of(env, rows, mode):
-    return DummyVecEnv([env] * rows) if mode == "sb3" else SyncVectorEnv([env] * rows, autoreset_mode=mode)
 
 
 @pytest.mark.parametrize(
@@ -85,12 +69,6 @@ def test_a_mode_that_cannot_be_kept_exactly_is_refused(factory, outer):
         SafeVectorEnv([factory], autoreset_mode=outer)
 
 
-def pool_of(seed):
-    import envpool
-
-    return envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=seed, num_threads=1)
-
-
 @pytest.mark.simulators
 @pytest.mark.filterwarnings("ignore:EnvPool seeds", "error:the batches")
 def test_envpool_gives_its_own_numbers_in_both_classes():
@@ -108,7 +86,7 @@ def test_envpool_gives_its_own_numbers_in_both_classes():
         seen = [venv.reset()[5]]
         while len(seen) < 40:
             observations, _, dones, infos = venv.step(actions)
-            seen += [infos[5]["terminal_observation"]] * int(dones[5]) + [observations[5]]
+            seen += [infos[5].get("terminal_observation")] * int(dones[5]) + [observations[5]]
         np.testing.assert_array_equal(seen[:40], np.array(history)[:40, 5])
 
 

@@ -26,7 +26,9 @@ def junctions(monkeypatch):
 
     def make():
         import sumo_rl
+        from pettingzoo.utils import AgentSelector
 
+        sumo_rl.environment.env.agent_selector = AgentSelector  # its release uses PettingZoo's former name
         files = {"net_file": str(folder / "2x2.net.xml"), "route_file": str(folder / "2x2.rou.xml")}
         return sumo_rl.parallel_env(**files, num_seconds=60, sumo_seed=1, sumo_warnings=False)
 

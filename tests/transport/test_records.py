@@ -44,7 +44,9 @@ infos = st.dictionaries(st.sampled_from(["a", "b", "c", "final_obs"]), small, ma
 @pytest.fixture(scope="module")
 def table():
     with closing(SharedFile.create("test")) as file:
-        yield Table(file, TablePlan((1,) * ROWS, Layout(spaces.Box(0, 1, (2,))), Layout(spaces.Discrete(2)), False, False))
+        yield Table(
+            file, TablePlan((1,) * ROWS, Layout(spaces.Box(0, 1, (2,))), Layout(spaces.Discrete(2)), False, False)
+        )
 
 
 @pytest.fixture(scope="module")
