@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from safevec._adapters.single import SafeEnv
     from safevec._errors import SafeVecError
     from safevec._reports.report import CrashLoopError, CrashReport
+    from safevec._reports.stats import EnvStats
     from safevec._worker.context import EnvContext, env_context
     from safevec._worker.episode import Episode
 
@@ -26,6 +27,7 @@ __all__ = [
     "CrashLoopError",
     "CrashReport",
     "EnvContext",
+    "EnvStats",
     "Episode",
     "EpisodePool",
     "SafeEnv",
@@ -42,6 +44,7 @@ _HOMES = {
     "CrashLoopError": "_reports.report",
     "CrashReport": "_reports.report",
     "EnvContext": "_worker.context",
+    "EnvStats": "_reports.stats",
     "Episode": "_worker.episode",
     "EpisodePool": "_adapters.pool",
     "SafeEnv": "_adapters.single",

@@ -40,6 +40,10 @@ class Options:
     crash_log: str | os.PathLike | None = None
     backend: Literal["local", "ray"] = "local"
     resources: Mapping[str, float] | None = None
+    on_crash: Literal["truncate", "resume"] = "truncate"
+    recordings: str | os.PathLike | None = None
+    on_nan: Literal["warn", "crash", "ignore"] = "warn"
+    name: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], own_options: Collection[str] = ()) -> "Options":
@@ -68,6 +72,7 @@ class Options:
             inherit=(),
             replay_methods=frozenset(self.replay_methods),
             crash_log=self.crash_log and os.path.abspath(os.path.expanduser(self.crash_log)),
+            recordings=self.recordings and os.path.abspath(os.path.expanduser(self.recordings)),
             resources=None if self.resources is None else dict(self.resources),
         )
 
@@ -132,6 +137,7 @@ def _is_variables(value: Any) -> bool:
 
 _VARIABLES = "a dict from names to strings or numbers"
 _SECONDS = Rule("a positive number of seconds", lambda value: _is_number(value) and value > 0, (None,))
+_PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike) and value != "", (None,))
 PAUSE = Rule("a number of seconds", lambda value: _is_number(value) and value >= 0, (None,))
 _RULES = {
     "n_workers": whole_number(1, "auto", None),
@@ -171,7 +177,11 @@ _RULES = {
         "a number of bytes, such as 2 * 1024**3", lambda value: _is_number(value) and value >= 2**20, (None,)
     ),
     "spares": whole_number(0, "auto"),
-    "crash_log": Rule("a path", lambda value: isinstance(value, str | os.PathLike) and value != "", (None,)),
+    "crash_log": _PATH,
+    "recordings": _PATH,
+    "on_crash": Rule("", lambda value: False, ("truncate", "resume")),
+    "on_nan": Rule("", lambda value: False, ("warn", "crash", "ignore")),
+    "name": Rule("a word, such as 'eval',", lambda value: isinstance(value, str) and value.strip() != "", (None,)),
     "backend": Rule("", lambda value: False, ("local", "ray")),
     "resources": Rule(
         "a dict of amounts, such as {'CPU': 1, 'GPU': 0.25}",

@@ -6,8 +6,8 @@ import safevec
 from tests.support import ROOT, run_python
 
 ORDER = [
-    *("_errors", "_public", "_system", "_options", "_transport", "_worker", "_inheritance", "_backends", "_reports"),
-    *("_supervisor", "_vector", "_tasks", "_adapters", "_cli"),
+    *("stored", "_errors", "_public", "_system", "_options", "_transport", "_worker", "_inheritance", "_backends"),
+    *("_reports", "_supervisor", "_vector", "_tasks", "_adapters", "_cli"),
 ]
 FOLDERS = [layer for layer in ORDER if (ROOT / "safevec" / layer).is_dir()]
 FORBIDDEN = {

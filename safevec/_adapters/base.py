@@ -9,6 +9,7 @@ from gymnasium.error import ResetNeeded
 from safevec._errors import MisuseError
 from safevec._options import Options
 from safevec._reports.report import CrashReport
+from safevec._reports.stats import EnvStats
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.interrupts import signals_held
 from safevec._vector.rows import Rows
@@ -72,6 +73,10 @@ class WorkerOwner:
         """The process of each environment. None while it has none."""
         workers = zip(self._supervisor.pids(), self._supervisor.groups, strict=True)
         return list(self._rows.spread([pid for pid, envs in workers for _ in envs]))
+
+    def stats(self) -> list[EnvStats]:
+        """Each environment's steps, episodes, mean times and memory."""
+        return list(self._rows.spread(self._supervisor.stats()))
 
     def close(self) -> None:
         raise NotImplementedError

@@ -14,7 +14,8 @@ from safevec._adapters.gymnasium_infos import take_rewards
 from safevec._adapters.vector_base import StepResult, VectorBase
 from safevec._errors import BadValueError
 from safevec._public import public
-from safevec._transport.messages import CRASH_MARKER, REWARDS, Description
+from safevec._transport.messages import CRASH_MARKER, Description
+from safevec._transport.table import REWARDS
 from safevec._vector.batch import Batch
 from safevec._vector.rows import Rows
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from safevec._transport.messages import CRASH_MARKER, REWARDS
+from safevec._transport.messages import CRASH_MARKER
 from safevec._transport.records import Column, Columns
+from safevec._transport.table import REWARDS
 from safevec._vector.batch import Batch, Group
 
 Infos = dict[str, Any]

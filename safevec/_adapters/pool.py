@@ -10,7 +10,7 @@ import gymnasium
 
 from safevec._adapters.base import WorkerOwner
 from safevec._adapters.policy_pickler import encode_job, encode_task
-from safevec._errors import BadTypeError
+from safevec._errors import BadTypeError, BadValueError
 from safevec._options import Options, whole_number
 from safevec._public import public
 from safevec._supervisor.blueprint import checked_factories
@@ -47,6 +47,11 @@ class EpisodePool(WorkerOwner):
         parsed = Options.parse({**options, "n_workers": "auto" if n_workers is None else n_workers})
         if ignored := sorted(options.keys() & _FOR_VECTORS):
             warnings.warn(f"EpisodePool ignores {', '.join(ignored)}: only the vector classes use that.", stacklevel=2)
+        if parsed.recordings is not None:
+            raise BadValueError(
+                "EpisodePool takes no recordings: a task follows from its seed and the policy. Run it again with the "
+                "seed that its report or its error gives."
+            )
         factories = checked_factories([env_fn]) * (count_workers(parsed) or 1)
         self._next_seed = secrets.randbits(30) if parsed.seed is None else parsed.seed
         unpacked = replace(parsed, n_workers=None)

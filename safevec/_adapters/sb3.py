@@ -5,7 +5,7 @@ import math
 import multiprocessing
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -24,6 +24,7 @@ from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Descrip
 from safevec._vector.actions import require_count
 from safevec._vector.batch import Batch
 from safevec._vector.calls import Calls
+from safevec._vector.checkpoints import Checkpoints
 from safevec._vector.rows import Rows
 from safevec._vector.start import start_stepping
 from safevec._worker.access import class_name
@@ -59,6 +60,7 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             self._supervisor, self._given_options, rows, spaces, Autoreset.SAME_STEP, _stack_leaf
         )
         self._calls, self._action_layout = Calls(self._supervisor), Layout(spaces[1])
+        self._checkpoints = Checkpoints(self._supervisor, self._steps, Autoreset.SAME_STEP)
         self._nested_actions = self._action_layout.nested
         VecEnv.__init__(self, rows.count, *spaces)
 
@@ -129,6 +131,20 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             last = {"TimeLimit.truncated": not terminated[row], "terminal_observation": batch.final_observation(row)}
             info = read(batch.final_infos_at + row, last)
             infos[row] = _CrashInfo(info) if CRASH_MARKER in info else info
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it takes to go on in mid-episode, in another process."""
+        self._require_idle("save a state")
+        return self._checkpoints.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> VecEnvObs:
+        """Go on from ``state_dict()``, and give the current observations. Load only states that you trust."""
+        self._require_idle("load a state")
+        ticket = self._checkpoints.load(state).ticket
+        observations, _ = self._steps.results()
+        self._reset_seeds()
+        self._steps.collect_step(ticket)
+        return observations
 
     def close(self) -> None:
         self.waiting = False

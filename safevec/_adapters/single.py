@@ -1,7 +1,7 @@
 """One ``gymnasium.Env`` whose environment lives in a worker."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,8 +15,10 @@ from safevec._public import public
 from safevec._supervisor.blueprint import checked_factories
 from safevec._supervisor.supervisor import Supervisor
 from safevec._transport.layout import Layout
-from safevec._transport.messages import REWARDS, Access, Autoreset, Kind
+from safevec._transport.messages import Access, Autoreset, Kind
+from safevec._transport.table import REWARDS
 from safevec._vector.calls import Calls
+from safevec._vector.checkpoints import Checkpoints
 from safevec._vector.rows import Rows
 from safevec._vector.start import start_stepping
 
@@ -53,6 +55,7 @@ class SafeEnv(WorkerOwner, gymnasium.Env):  # type: ignore[misc]
             vector_rewards=True,
         )
         self._calls = Calls(self._supervisor)
+        self._checkpoints = Checkpoints(self._supervisor, self._steps, Autoreset.DISABLED)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._supervisor.require_open("reset")
@@ -85,6 +88,19 @@ class SafeEnv(WorkerOwner, gymnasium.Env):  # type: ignore[misc]
         result = self._only(observations), reward, batch.terminated.item(), truncated, info
         steps.collect_step(ticket)
         return result
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it takes to go on in mid-episode, in another process."""
+        self._supervisor.require_open("save a state")
+        return self._checkpoints.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Any:
+        """Go on from ``state_dict()``, and give the current observation. Load only states that you trust."""
+        self._supervisor.require_open("load a state")
+        ticket = self._checkpoints.load(state).ticket
+        observation = self._only(self._steps.results()[0])
+        self._steps.collect_step(ticket)
+        return observation
 
     def _only(self, observations: Any) -> Any:
         return self._observations.row(self._observations.split(observations, "observation"), 0)

@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -26,6 +26,7 @@ from safevec._transport.layout import Layout, leaf_space
 from safevec._transport.messages import Access, Autoreset, Description, Limit
 from safevec._vector.batch import Batch
 from safevec._vector.calls import Calls
+from safevec._vector.checkpoints import Checkpoints
 from safevec._vector.requester import Requester
 from safevec._vector.rows import Rows
 from safevec._vector.start import start_stepping
@@ -77,6 +78,7 @@ class VectorBase(WorkerOwner):
             vector_rewards=True,
         )
         self._calls, self._action_layout = Calls(self._supervisor), Layout(action_space)
+        self._checkpoints = Checkpoints(self._supervisor, self._steps, self._autoreset)
         self._row_action_space, self._plain_actions = action_space, self._action_layout.plain
 
     def _describe(self, descriptions: list[Description]) -> tuple[Rows, gymnasium.Space, gymnasium.Space]:
@@ -207,6 +209,19 @@ class VectorBase(WorkerOwner):
 
     def render(self) -> tuple[Any, ...] | None:
         return self.call("render")
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it takes to go on in mid-episode, in another process."""
+        self._require_idle("state_dict")
+        return self._checkpoints.save(self._streaming)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Any:
+        """Go on from ``state_dict()``, and give the current observations. Load only states that you trust."""
+        self._require_idle("load_state_dict")
+        ticket, with_learner = self._checkpoints.load(state)
+        observations, self._streaming = self._first_observations(self._steps.results()[0]), with_learner is not None
+        self._steps.collect_chosen(ticket, np.array(self._rows.envs) if with_learner is None else with_learner)
+        return observations
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         self.close_extras(timeout, terminate)

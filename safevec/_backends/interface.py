@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from safevec._system.shared_file import Bytes
 from safevec._transport.messages import Phase
@@ -100,6 +100,9 @@ class Backend(Protocol):
 
     def wait(self, seconds: float) -> Events:
         """Until a message, a death, a signal, or the answers that an alarm was set for. Signals must be held."""
+
+    def memory(self, links: Sequence[Any]) -> list[int]:
+        """The resident bytes of each one's processes, or 0 for None."""
 
     def disown(self) -> None:
         """In a fork of the trainer, which must not keep the workers from noticing the trainer's death."""

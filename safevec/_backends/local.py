@@ -1,7 +1,10 @@
 """The local back end: workers are processes on this machine."""
 
+import functools
+import operator
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from safevec._backends.interface import Death, Events, Placement, Progress
@@ -93,6 +96,9 @@ class LocalLink:
     def ports(self) -> list[int]:
         return self._process.status.ports[: self._envs].tolist()
 
+    def memory(self) -> int:
+        return self._process.resident_bytes()
+
     def request_stack(self) -> None:
         self._process.request_stack()
 
@@ -128,7 +134,7 @@ class LocalBackend:
         self._table: Table | None = None
         self._surroundings, self._placement = surroundings, placement
         self._links: dict[int, LocalLink] = {}
-        self._next_roll_call = 0.0
+        self._next_roll_call, self._recently_handled = 0.0, deque([handled_here()], maxlen=8)
 
     def launch(self, variables: dict[str, str]) -> LocalLink:
         environ = {**self._surroundings.environ, **variables}
@@ -165,11 +171,16 @@ class LocalBackend:
         links = {self._links[fd]: False for fd in ready if fd in self._links}
         if time.monotonic() >= self._next_roll_call:  # some fork may hold a dead worker's socket open
             self._next_roll_call = time.monotonic() + _ROLL_CALL_INTERVAL
-            handled = handled_here()
+            # A handler may remove itself before a worker has had the time to look at the very same signal.
+            self._recently_handled.append(handled_here())
+            handled = functools.reduce(operator.or_, self._recently_handled)
             for link in self._links.values():
                 link.note_handled_signals(handled)
             links.update({link: True for link in self._links.values() if link.has_exited()})
         return [event for link, exited in links.items() for event in link.events(exited)]
+
+    def memory(self, links: Sequence[LocalLink | None]) -> list[int]:
+        return [0 if link is None else link.memory() for link in links]
 
     def forget(self, link: LocalLink) -> None:
         if self._links.get(link.fd) is link:

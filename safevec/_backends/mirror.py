@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._transport.requests import OPERATION, SLOT, Operation, Requests
-from safevec._transport.table import PICKLED_ACTION, WRITTEN, Results, Table
+from safevec._transport.requests import SLOT, Requests
+from safevec._transport.table import WRITTEN, Results, Table
 
 
 class Inputs(NamedTuple):
@@ -28,6 +28,8 @@ class Outputs(NamedTuple):
     final_rows: np.ndarray
     finals: Results
     marks: tuple[np.ndarray, np.ndarray]  # ``Table.ended`` and ``Table.crashed``
+    start_words: np.ndarray
+    starts: dict[int, bytearray]  # by box
 
 
 class Message(NamedTuple):
@@ -50,11 +52,7 @@ class Mirror:
         if (table := self.table) is None or not len(envs):
             return None
         words, types, rows = self.requests.steps.asked[envs], table.action_types[:, envs], table.rows_of(envs)
-        pickled = types == PICKLED_ACTION
-        pickled[0] |= words & OPERATION == Operation.RESET
-        leaves, positions = pickled.nonzero()
-        boxes = map(table.request_box, leaves.tolist(), envs[positions].tolist())
-        messages = {box: table.mailboxes.read(box) for box in boxes}
+        messages = table.request_messages(envs, words)
         return Inputs(envs, words, types, [raw if raw is None else raw[rows] for raw in table.actions], messages)
 
     def apply_inputs(self, inputs: Inputs | None) -> None:
@@ -80,7 +78,14 @@ class Mirror:
         else:
             rows = rows[table.flags[places] != WRITTEN]
         marks = table.ended[envs], table.crashed[envs]
-        return Outputs(envs, words, places, table.copy_out(places), rows, table.copy_finals_out(rows), marks)
+        start_words = table.start_words[envs]
+        positions, which = (start_words > 0 if everything else start_words == words[:, None]).nonzero()
+        boxes = (
+            table.start_boxes(env)[each] for env, each in zip(envs[positions].tolist(), which.tolist(), strict=True)
+        )
+        results, finals = table.copy_out(places), table.copy_finals_out(rows)
+        starts = {box: table.mailboxes.read(box) for box in boxes}
+        return Outputs(envs, words, places, results, rows, finals, marks, start_words, starts)
 
     def apply_outputs(self, outputs: Outputs | None) -> None:
         if (table := self.table) is None or outputs is None:
@@ -88,6 +93,9 @@ class Mirror:
         table.copy_in(outputs.places, outputs.results)
         table.copy_finals_in(outputs.final_rows, outputs.finals)
         table.ended[outputs.envs], table.crashed[outputs.envs] = outputs.marks
+        for box, start in outputs.starts.items():
+            table.mailboxes.write(box, [start])
+        table.start_words[outputs.envs] = outputs.start_words
         self.requests.steps.answered[outputs.envs] = outputs.words
 
     def call(self, worker: int) -> Message:

@@ -211,7 +211,7 @@ class RayBackend:
             return
         envs, mirror, calls = np.array(self._placement.groups[worker]), self._mirror, self.requests.calls
         state = mirror.outputs(envs, everything=True), mirror.inputs(envs), mirror.call(worker)
-        host.commands.append(Assign(link.key, worker, *state, calls.answered.item(worker)))
+        host.commands.append(Assign(link.key, worker, *state, calls.answered.item(worker), self.requests.tallies[envs]))
         host.envs[envs] = host.workers[worker] = True
         self._steps_sent[envs], self._calls_sent[worker] = self.requests.steps.asked[envs], calls.asked[worker]
 
@@ -291,6 +291,14 @@ class RayBackend:
         events, self._messages = self._messages, []
         return events + [(link, link.death) for link in self._links if link.death is not None]
 
+    def memory(self, links: Sequence[RayLink | None]) -> list[int]:
+        calls = {node: node.agent.memory.remote(list(node.links)) for node in self._nodes.values()}
+        found: dict[RayLink | None, int] = {}
+        for node, call in calls.items():
+            with suppress(self.ray.exceptions.RayError):
+                found.update(zip(node.links.values(), self.ray.get(call, timeout=_CALL_PATIENCE), strict=True))
+        return [found.get(link, 0) for link in links]
+
     def _give_up_if_overdue(self, link: RayLink) -> None:
         # Just ahead of the watchdog, which would take this for a hang and try again.
         if time.monotonic() - link.launched_at > 0.8 * (self._options.start_timeout or math.inf):
@@ -305,6 +313,7 @@ class RayBackend:
         except self.ray.exceptions.RayError as error:
             return self._lose(node, error)
         node.exchange = None
+        self.requests.tallies[news.tallies[0]] = news.tallies[1]
         if news.outputs is not None:
             self._mirror.apply_outputs(news.outputs)
             if self._mirror.table is not None:

@@ -40,6 +40,7 @@ class Assign(NamedTuple):
     inputs: Inputs | None
     call: Message
     call_answered: int
+    tallies: np.ndarray
 
 
 class Control(NamedTuple):
@@ -71,6 +72,7 @@ class News(NamedTuple):
     replies: list[Message]
     events: list[tuple[int, Bytes | Died]]
     states: States  # empty after most ordinary steps
+    tallies: tuple[np.ndarray, np.ndarray]  # a mask of environments, and their rows
 
 
 def locate() -> tuple[str, str | None]:
@@ -143,6 +145,7 @@ class NodeAgent:
             if not left:
                 break
         envs, workers = self._steps.collect(), self._calls.collect()
+        tallies = self._steps.mask.copy(), self._requests.tallies[self._steps.mask]
         outputs, replies = self._mirror.outputs(envs), list(map(self._mirror.reply, workers.tolist()))
         # After the answers, so that whatever a worker said before one goes with it.
         heard += [each for each in self._backend.wait(0) if each not in heard or not isinstance(each[1], Death)]
@@ -150,7 +153,7 @@ class NodeAgent:
             (self._keys[link], self._bury(link, what) if isinstance(what, Death) else what) for link, what in heard
         ]
         states = self._states() if events or time.monotonic() >= self._states_due else {}
-        return pickle.dumps(News(outputs, replies, [*failed, *events], states), 5)
+        return pickle.dumps(News(outputs, replies, [*failed, *events], states, tallies), 5)
 
     def wake(self, number: int) -> None:
         """Make an open exchange return, since the trainer has more to send."""
@@ -160,6 +163,9 @@ class NodeAgent:
 
     def take_stack(self, link: int) -> str:
         return self._links[link].take_stack() if link in self._links else ""
+
+    def memory(self, links: list[int]) -> list[int]:
+        return self._backend.memory(list(map(self._links.get, links)))
 
     def close(self) -> None:
         self._backend.close()
@@ -210,6 +216,7 @@ class NodeAgent:
         self._mirror.apply_call(command.call)
         calls.counters.answered[worker] = calls.counters.collected[worker] = command.call_answered
         steps.counters.collected[envs] = steps.counters.answered[envs]
+        self._requests.tallies[envs] = command.tallies
         steps.mask[envs] = calls.mask[worker] = True
 
     def _bury(self, link: Any, death: Death) -> Died:

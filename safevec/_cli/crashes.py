@@ -15,11 +15,11 @@ def run(arguments: argparse.Namespace) -> int:
     entries, unreadable = crash_log.read(arguments.log)
     for number in unreadable:
         print(f"safevec: line {number} is cut short or damaged, and is left out", file=sys.stderr)
-    groups: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
     for entry in entries:
         # Ports, addresses and ids differ between crashes that have one cause.
         cause = re.sub(r"0x[0-9a-f]+|\d{3,}", "N", entry["cause"]) if ": " in entry["cause"] else entry["cause"]
-        groups[cause, entry["operation"]].append(entry)
+        groups[cause, entry["operation"], str(entry.get("name"))].append(entry)
     print(f"{len(entries)} crash{'' if len(entries) == 1 else 'es'}")
     for group in sorted(groups.values(), key=len, reverse=True):
         print(harmless(_summary(group)))
@@ -36,9 +36,13 @@ def _summary(group: list[dict[str, Any]]) -> str:
     envs = sorted({env for entry in group for env in (entry["envs"] if entry["env"] is None else [entry["env"]])})
     lines = [
         f"\n{len(group)} x {latest['cause']}, during {latest['operation']}",
-        f"  environments: {', '.join(map(str, envs))}",
+        f"  environments{f' of {name}' if (name := latest.get('name')) else ''}: {', '.join(map(str, envs))}",
         f"  first {_time_of(group[0])}, last {_time_of(latest)}",
     ]
+    if resumed := sum(entry.get("resumed") is True for entry in group):
+        lines.append(f"  resumed: {resumed}")
+    if latest.get("recording"):
+        lines.append(f"  latest recording: {latest['recording']}")
     tail = "\n".join(latest["stderr"].splitlines()[-5:])
     for title, text in (("latest stack", users_frames(latest["stack"])), ("latest output", tail)):
         if text.strip():

@@ -57,6 +57,6 @@ def _examine_env(target: Target, timeout: float) -> list[Finding]:
         return [*findings, Finding("the other checks", "skipped", "they need an environment that steps")]
     rendering = f"If it is the graphics driver: {hints.NO_DISPLAY} {_SURVIVE}"
     findings += run_probe(partial(env_probes.render, target), timeout, rendering)
-    for probe in (env_probes.two_copies, env_probes.same_seed, env_probes.memory):
+    for probe in (env_probes.two_copies, env_probes.same_seed, env_probes.resume, env_probes.memory):
         findings += run_probe(partial(probe, target), timeout, _SURVIVE)
     return findings

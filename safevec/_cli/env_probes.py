@@ -1,6 +1,7 @@
 """Probes of the user's environment. Each runs in a process of its own."""
 
 import gc
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -152,6 +153,28 @@ def same_seed(target: Target) -> Findings:
     else:
         fix = "Call super().reset(seed=seed), and draw only from self.np_random."
         yield Finding("the same seed twice", "warning", f"the two runs differ at step {differs}", fix)
+
+
+def resume(target: Target) -> Findings:
+    yield Begin("resume")
+    from safevec import SafeEnv
+
+    logging.getLogger("safevec").disabled = True
+    with SafeEnv(target, on_crash="resume", on_nan="ignore", spares=0) as env:
+        env.reset(seed=1)
+        list(_play(env, 30))
+        env.reset()  # this episode starts from whatever the first has left
+        list(_play(env, 10))
+        worker = psutil.Process(env.pids[0])
+        worker.kill()
+        tree.wait_for([worker], 5.0)
+        list(_play(env, 1))
+        report = env.crashes[-1]
+    if report.resumed:
+        yield Finding("resume", "ok", "on_crash='resume' undid a kill in mid-episode")
+    else:
+        fix = "Draw only from self.np_random, and have reset set all state anew. Otherwise a crash is a truncation."
+        yield Finding("resume", "warning", f"it cannot be resumed: {report.why_not_resumed}", fix)
 
 
 def memory(target: Target) -> Findings:

@@ -42,6 +42,16 @@ def _parser() -> argparse.ArgumentParser:
 
     crashes = commands.add_parser("crashes", help="summarise a crash log by cause")
     crashes.add_argument("log", metavar="LOG")
+
+    reproduce = commands.add_parser(
+        "reproduce",
+        help="make a recorded fault happen again",
+        description="Builds the environment of a file from recordings=, and plays it up to the fault. Exits with 1 if "
+        "that comes again, and with 0 if not. The file holds pickled code: open only files that you trust.",
+    )
+    reproduce.add_argument("file", metavar="FILE")
+    reproduce.add_argument("--in-process", action="store_true", help="run it in this process, for gdb and pdb")
+    reproduce.add_argument("--video", metavar="FILE", help="save the last five seconds, such as crash.mp4")
     return parser
 
 

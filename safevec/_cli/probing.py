@@ -32,8 +32,10 @@ class Mistyped(str):
 Probe = Callable[[], Iterator[Begin | Finding]]
 
 
-def run_probe(probe: Probe, timeout: float, fix: str) -> list[Finding]:
-    """``fix`` is the advice for a crash whose cause is not a known one."""
+def run_probe(
+    probe: Probe, timeout: float, fix: str, timeout_of: Callable[[Begin], float] | None = None
+) -> list[Finding]:
+    """``fix`` is the advice for a crash whose cause is not a known one. ``timeout_of`` gives each check its own."""
     with closing(SharedFile.create("requests")) as unused, closing(Readiness()) as readiness:
         process = WorkerProcess(f"{__name__}:serve", Surroundings.capture(), [unused])
         try:
@@ -42,11 +44,14 @@ def run_probe(probe: Probe, timeout: float, fix: str) -> list[Finding]:
             connection.send(encode(probe))
             items: list[Any] = []
             deadline, running = time.monotonic() + timeout, True
-            while running and None not in items and time.monotonic() < deadline:
+            while running and not (items and items[-1] is None) and time.monotonic() < deadline:
                 readiness.poll(0.2)
                 running = not process.has_exited()
                 connection.flush()
-                items += [decode(message)[0] for message in connection.receive()]
+                for message in connection.receive():
+                    items += decode(message)
+                    if timeout_of is not None and isinstance(items[-1], Begin):
+                        deadline = time.monotonic() + (timeout := timeout_of(items[-1]))
                 running &= not connection.ended
             return _findings(process, items, f"hung for {timeout:g} s" if running else None, fix)
         finally:

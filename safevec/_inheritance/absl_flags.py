@@ -9,6 +9,7 @@ from safevec._inheritance.registry import parcel
 from safevec._inheritance.settings import Setting
 from safevec._system.imports import when_imported
 from safevec._worker.registry import Parcel
+from safevec.stored import _stored
 
 
 def absl_settings() -> Iterator[Setting]:
@@ -29,6 +30,7 @@ def absl_settings() -> Iterator[Setting]:
     yield partial(when_imported, "absl.flags", partial(_set_flags, values))
 
 
+@_stored
 def _set_flags(values: dict[str, tuple[Parcel, int]], flags: Any) -> None:
     """The script's flags are never defined in a worker, and a module's only later. A definition yields to these."""
 

@@ -10,6 +10,7 @@ from safevec._inheritance.registry import parcel
 from safevec._inheritance.settings import Setting
 from safevec._system.imports import when_imported
 from safevec._worker.registry import Parcel
+from safevec.stored import _stored
 
 _FIX = "Bind it inside the factory."
 
@@ -32,10 +33,12 @@ def _reduce_reference(config: Any, reference: Any) -> Any:
     return _reference, (scope, reference.evaluate, target.module, target.name, target.wrapped.__module__, wrapped)
 
 
+@_stored
 def _itself(value: Any) -> Any:
     return value
 
 
+@_stored
 def _reference(scope: str, evaluate: bool, module: str, name: str, home: str, wrapped: Parcel) -> Any:
     config, selector = sys.modules["gin.config"], f"{module}.{name}" if module else name
     importlib.import_module(home)
@@ -44,6 +47,7 @@ def _reference(scope: str, evaluate: bool, module: str, name: str, home: str, wr
     return config.ConfigurableReference(f"{scope}/{selector}" if scope else selector, evaluate)
 
 
+@_stored
 def _bind(bindings: dict[tuple[str, str], Parcel], config: Any) -> None:
     config._CONFIG.update({key: _Bindings(own) for key, own in bindings.items()})
 

@@ -18,6 +18,7 @@ from safevec._errors import BadValueError
 from safevec._inheritance.settings import Setting
 from safevec._transport.codec import decode, encode
 from safevec._worker.values import attributes, is_settings_object
+from safevec.stored import _stored
 
 _ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, enum.Enum, os.PathLike)
 _ATOMS += (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction)  # type: ignore[assignment]
@@ -25,6 +26,7 @@ _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "yacs", "easydict", "pydanti
 _DEEPEST = 8
 
 
+@_stored
 class _Parts(NamedTuple):
     """Of something that is not plain as a whole, such as a class."""
 
@@ -86,6 +88,7 @@ def _pickles(value: Any) -> bool:
         return False
 
 
+@_stored
 def _fill_module(name: str, parts: bytes) -> None:
     _fill(importlib.import_module(name), decode(parts)[0].parts)
 

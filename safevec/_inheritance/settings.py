@@ -12,6 +12,7 @@ import numpy as np
 from safevec._system.imports import when_imported
 from safevec._transport.codec import decode, encode
 from safevec._worker.logs import describe
+from safevec.stored import _stored
 
 Setting = Callable[[], object]
 
@@ -39,15 +40,18 @@ def _loggers(logging: Any) -> list[Any]:
     ]
 
 
+@_stored
 def _set_numpy_errors(modes: Any, function: bytes) -> None:
     np.seterr(**modes)
     np.seterrcall(decode(function)[0])
 
 
+@_stored
 def _set_start_method(method: str) -> None:
     multiprocessing.set_start_method(method, force=True)
 
 
+@_stored
 def _set_levels(levels: dict[str, tuple[int, bool, bool]], disabled_up_to: int, logging: Any) -> None:
     def apply(own: Any) -> Any:
         for name in [name for name in levels if f"{own.name}.".startswith(f"{name}.")]:  # its ancestors too

@@ -10,13 +10,15 @@ from safevec._errors import BadValueError
 from safevec._reports.report import CrashReport
 
 FORMAT_VERSION = 1
+_LEFT_OUT_IF_EMPTY = ("stdout", "name", "episode_step", "why_not_resumed", "recording")
 
 
 def append(path: str, report: CrashReport) -> None:
     entry: dict[str, Any] = {"version": FORMAT_VERSION, **dataclasses.asdict(report)}
     entry["time"] = report.time.isoformat()
-    if not report.stdout:
-        del entry["stdout"]
+    for name in _LEFT_OUT_IF_EMPTY:
+        if entry[name] in (None, ""):
+            del entry[name]
     line = json.dumps(entry).encode() + b"\n"
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "a+b") as file:

@@ -27,6 +27,7 @@ _BY_PACKAGE = {
     "msgpackrpc": {"TimeoutError", "TransportError"},
     "py4j": {"Py4JNetworkError"},
     "requests": {"ConnectionError", "Timeout", "ChunkedEncodingError"},
+    "safevec": {"NaNError"},
     "urllib3": {"TimeoutError", "ProtocolError"},
     "vizdoom": {"MessageQueueException", "SharedMemoryException"},
     "websocket": {"WebSocketConnectionClosedException", "WebSocketTimeoutException"},

@@ -1,6 +1,7 @@
 """Tells a crash from a bug of the user's."""
 
 import itertools
+import shlex
 import signal
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -61,16 +62,22 @@ class Bug:
     failure: Failure
     envs: range  # all of the worker's
     node: str | None
+    prefix: str = ""  # with the environments' name
+    recording: str | None = None
 
     def error(self) -> BaseException:
         failure, error = self.failure, _exception(self.failure)
         running = failure.phase not in (Phase.START, Phase.IDLE)
         where = name_envs(self.envs[failure.position : failure.position + 1] if running else self.envs)
+        where += f" of {self.prefix.removesuffix(': ')}" if self.prefix else ""
         error.__cause__ = WorkerTraceback(f"in {where}:\n{failure.traceback.rstrip()}")
         if hasattr(error, "add_note") and not isinstance(error, SafeVecError):
             error.add_note(f"(raised in {where}; its traceback is above)")
             if hint := hint_from_text(failure.text):
                 error.add_note(f"hint: {hint}")
+        if self.recording is not None:  # as ``add_note`` would, which Python 3.10 lacks
+            note = f"to make it happen again: safevec reproduce {shlex.quote(self.recording)}"
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
         if isinstance(error, ModuleNotFoundError) and self.node is not None:
             missing, error = error, SafeVecError(f"on node {self.node}: {error}. {SHIP_MODULES}")
             error.__cause__ = missing

@@ -1,6 +1,7 @@
 """What is known about one crash."""
 
 import re
+import shlex
 import textwrap
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,7 +25,7 @@ class CrashReport(Stored):
     env: int | None
     """The one that was running, if that is known."""
     operation: str
-    """start, build, reset, step, autoreset, render, idle, close, task, or the name of a call."""
+    """start, build, reset, step, autoreset, render, idle, close, task, replay, or the name of a call."""
     cause: str
     """A signal's name, ``exit code N``, ``time-out after N s``, or an exception."""
     stack: str
@@ -46,20 +47,36 @@ class CrashReport(Stored):
     """From noticing the crash to the new worker being ready."""
     stdout: str = ""
     """The last that Python code printed."""
+    name: str | None = None
+    """The option of that name."""
+    episode_step: int | None = None
+    """How many steps the running environment had finished in its episode, if that is known."""
+    resumed: bool = False
+    """Whether all of ``envs`` went on where they were, so that the learner saw nothing."""
+    why_not_resumed: str | None = None
+    """Only with ``on_crash="resume"``."""
+    recording: str | None = None
+    """With ``recordings=``, the file for ``safevec reproduce``."""
 
     def __str__(self) -> str:
         who = name_envs(self.envs if self.env is None else (self.env,))
         if self.task is not None:
             who = f"task {self.task} ({who})"
+        who = who if self.name is None else f"{self.name}: {who}"
+        steps = "" if self.episode_step is None else f", {self.episode_step} steps into the episode"
         node = f", node {self.node}" if self.node else ""
         lines = [
             f"{who} crashed during {self.operation}: {self.cause}",
-            f"  at {self.time:%Y-%m-%d %H:%M:%S}, pid {self.pid}{node}",
+            f"  at {self.time:%Y-%m-%d %H:%M:%S}, pid {self.pid}{node}{steps}",
         ]
         if self.env is not None and len(self.envs) > 1:
             lines.append(f"  the process held {name_envs(self.envs)}")
         if self.new_seeds:
             lines.append(f"  restart: {self._changes()}")
+        if self.resumed or self.why_not_resumed:
+            lines.append("  resumed: nothing is lost" if self.resumed else f"  not resumed: {self.why_not_resumed}")
+        if self.recording:
+            lines.append(f"  to make it happen again: safevec reproduce {shlex.quote(self.recording)}")
         if self.not_replayed:
             lines.append(f"  not replayed (see replay_methods): {', '.join(self.not_replayed)}")
         for title, text in (

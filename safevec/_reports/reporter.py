@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safevec._reports import crash_log
-from safevec._reports.report import CrashReport
+from safevec._reports.report import CrashReport, harmless
 from safevec._transport.messages import Logged
 
 logger = logging.getLogger("safevec")
@@ -28,7 +28,8 @@ class Reporter:
     ``worker`` is only a key here: each has one open report at most.
     """
 
-    def __init__(self, path: str | os.PathLike | None) -> None:
+    def __init__(self, path: str | os.PathLike | None, name: str | None = None) -> None:
+        self.name, self.prefix = name, "" if name is None else f"{harmless(name)}: "
         self.crashes: list[CrashReport] = []
         self.open_reports: dict[int, _Open] = {}
         self._path = None if path is None else os.fspath(path)
@@ -39,11 +40,14 @@ class Reporter:
     def open(self, worker: int, report: CrashReport) -> None:
         self.close(worker)
         self.open_reports[worker] = _Open(len(self.crashes), time.monotonic())
-        self.crashes.append(report)
+        self.crashes.append(replace(report, name=self.name))
 
     def amend(self, worker: int, **changes: Any) -> None:
         if entry := self.open_reports.get(worker):
-            self.crashes[entry.number] = replace(self.crashes[entry.number], **changes)
+            self.amend_earlier(entry.number, **changes)
+
+    def amend_earlier(self, number: int, **changes: Any) -> None:
+        self.crashes[number] = replace(self.crashes[number], **changes)
 
     def note_ports(self, worker: int, ports: tuple[int | None, ...]) -> None:
         if (entry := self.open_reports.get(worker)) and self.crashes[entry.number].new_seeds:
@@ -87,7 +91,7 @@ class Reporter:
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._topics:
             self._topics.add(topic)
-            self._warnings.append(text)
+            self._warnings.append(self.prefix + text)
 
     def give_warnings(self) -> None:
         """Apart from ``warn_once``, since a filter may turn one into an exception."""

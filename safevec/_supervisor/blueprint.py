@@ -1,5 +1,7 @@
 """All that is needed to start a worker, fixed at construction so that every life is built alike."""
 
+import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -68,6 +70,23 @@ class Blueprint:
         inheritance, self.lost_settings = capture(options.rerun_main, options.inherit, same_machine=local)
         self._setup = Setup(self.placement.first_envs, inheritance, [], self.spins, None, None)
         self._began = time.time()
+        self._arrays = dict(self.factories.take_arrays())
+
+    def take_arrays(self) -> list[tuple[int, memoryview]]:
+        """The factories' large ones. Recordings need them again."""
+        arrays, self._arrays = self._arrays, self._arrays if self._options.recordings else {}
+        return list(arrays.items())
+
+    def stored(self, worker: int, env: int) -> dict[str, Any]:
+        """How this environment is built, as plain data."""
+        (pickled, spans), (rerun, *rest, _) = self.factories.by_worker[worker], self._setup.inheritance
+        arrays, around = [bytes(self._arrays[span.start]) for span in spans], self.surroundings
+        return {
+            "factories": (pickled, arrays, env - self.placement.groups[worker].start),
+            "inheritance": (tuple(rerun) if isinstance(rerun, tuple) else rerun, *rest),
+            "python": sys.implementation.cache_tag,
+            "surroundings": (around.directory, around.sys_path, around.argv, self.variables[worker]),
+        }
 
     def setup(self, worker: int, later: bool) -> bytes:
         """A spare, whose index is -1, imports what the factories are known to need, without running them."""
@@ -93,6 +112,8 @@ class Blueprint:
             replay_methods=frozenset(options.replay_methods),
             limits=frozenset(self.limits),
             home_core=None if self._homes is None else self._homes[worker],
+            on_nan=options.on_nan,
+            replay_seconds=options.start_timeout or math.inf,
         )
         return encode(build)
 

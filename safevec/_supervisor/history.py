@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from safevec._backends.interface import Death
 from safevec._options import Options, whole_number
@@ -14,7 +14,9 @@ from safevec._reports.hints import hint_for
 from safevec._reports.report import CrashReport, name_envs
 from safevec._reports.reporter import Reporter
 from safevec._supervisor import policy
-from safevec._transport.messages import Began, Changed, Identity, Phase, Rendered, Stable, WrapperState
+from safevec._transport.journal import Journal, NotRepeatableError
+from safevec._transport.messages import Began, Changed, Identity, Loaded, Phase, Rendered, Stable, WrapperState
+from safevec._transport.recording import Recording
 
 _LONGEST_CAUSE = 2000
 _LONGEST_STACK = 32_000
@@ -38,6 +40,15 @@ class EnvHistory:
     replays: dict[Any, bytes] = field(default_factory=dict)
     not_replayed: dict[str, bool] = field(default_factory=dict)  # by name, whether it was called with arguments
     episodes: int = 0
+    earlier_replays: tuple[int, list[bytes]] = (0, [])  # the first call of an episode to change them, and as they were
+    # Resuming.
+    recording: Recording | None = None  # for the latest life to play
+    why_not: str | None = None
+    attempts: list[int] = field(default_factory=list)  # the step of each crash that it has not yet got past
+    steps_blamed: list[int] = field(default_factory=list)  # those of them in which it was running
+    differences: int = 0
+    loaded: Loaded | None = None
+    loaded_at: int = 0
 
     @property
     def renders(self) -> bool:
@@ -56,7 +67,22 @@ class EnvHistory:
             self.render_crashes,
             self.renders,
             self.episodes,
+            self.recording,
+            self.loaded,
         )
+
+
+class Saved(NamedTuple):
+    """One environment in a checkpoint."""
+
+    recording: tuple[Any, ...] | None
+    why_not: str | None
+    results: bytes
+    wrapper_state: bytes | None
+    replays: list[tuple[Any, bytes]]
+    seeds: tuple[int, int | None]
+    lives: int
+    episodes: int
 
 
 class History:
@@ -71,10 +97,43 @@ class History:
             self.envs.append(EnvHistory(index, entropy if seed is None else seed, seed, port))
         self._first_spare_port = options.base_port + count * options.ports_per_env
         self._latest_port = 0
+        self.journal: Journal | None = None  # once they are being stepped
         self._beginnings: dict[int, list[int]] = {}
 
     def of(self, envs: range) -> list[EnvHistory]:
         return self.envs[envs.start : envs.stop]
+
+    def suspects(self, envs: range, fault: Fault) -> list[EnvHistory]:
+        """The environment that was running, or all if none was."""
+        return self.of(envs) if fault.position is None else [self.envs[envs[fault.position]]]
+
+    def recording(self, env: int) -> Recording:
+        if self.journal is None:
+            raise NotRepeatableError("it had not been reset")
+        (changed_at, earlier), own = self.envs[env].earlier_replays, self.envs[env]
+        unchanged = not 0 < self.journal.began_at(env) < changed_at
+        return self.journal.recording(env, list(own.replays.values()) if unchanged else earlier)
+
+    def save(self, index: int, results: bytes) -> Saved:
+        env, recording, why_not = self.envs[index], None, None
+        try:
+            recording = self.recording(index).plain()
+        except NotRepeatableError as error:
+            why_not = str(error)
+        replays, seeds = list(env.replays.items()), (env.base_seed, env.seed)
+        return Saved(recording, why_not, results, env.wrapper_state, replays, seeds, env.lives, env.episodes)
+
+    def load(self, checkpoint: Sequence[Saved], word: int) -> None:
+        """The next lives are built from this."""
+        assert self.journal is not None
+        for env, saved in zip(self.envs, checkpoint, strict=True):
+            env.loaded, env.loaded_at, env.why_not = Loaded(saved.results, saved.wrapper_state), word, None
+            (env.base_seed, env.seed), env.replays, env.not_replayed = saved.seeds, dict(saved.replays), {}
+            env.lives, env.episodes, env.crashed = max(env.lives, saved.lives), saved.episodes, True
+            if saved.recording is None:
+                self.journal.forget(env.index, saved.why_not or "")
+            else:
+                self.journal.adopt(env.index, Recording(*saved.recording), word)
 
     def note_seed(self, env: int, seed: int) -> None:
         self.envs[env].base_seed = self.envs[env].seed = seed
@@ -82,18 +141,22 @@ class History:
     def note(self, message: Stable | Rendered | Began | WrapperState | Changed) -> None:
         match message:
             case Stable(env):
-                self.envs[env].crashes_in_a_row = 0
+                self.envs[env].crashes_in_a_row, self.envs[env].attempts, self.envs[env].steps_blamed = 0, [], []
             case Rendered(env):
                 self.envs[env].render_crashes = 0
             case Began(env, digests):
                 self._compare_beginnings(env, digests)
             case WrapperState(env, encoded):
                 self.envs[env].wrapper_state = encoded
-            case Changed(envs, name, key, call, had_arguments):
+            case Changed(envs, name, key, call, had_arguments, word):
                 for history in map(self.envs.__getitem__, envs):
                     if call is None:
                         history.not_replayed[name] = had_arguments or history.not_replayed.get(name, False)
                     else:
+                        if self.journal is not None and history.earlier_replays[0] < self.journal.began_at(
+                            history.index
+                        ):
+                            history.earlier_replays = word, list(history.replays.values())
                         history.replays.pop(key, None)  # so that they are replayed in the order of their last use
                         history.replays[key] = call
 
@@ -108,12 +171,12 @@ class History:
                 )
         self._beginnings[env] = digests
 
-    def count_crash(self, envs: range, fault: Fault) -> int:
-        """Charge the environment that was running, or all if none was. Gives the highest count."""
-        suspects = self.of(envs) if fault.position is None else [self.envs[envs[fault.position]]]
+    def count_crash(self, envs: range, fault: Fault, repeat: bool) -> int:
+        """Charge the suspects, unless it is a ``repeat`` that came of resuming. Gives the highest count."""
+        suspects = self.suspects(envs, fault)
         for env in suspects:
-            env.crashes_in_a_row += 1
-            if fault.phase is Phase.RESET:
+            env.crashes_in_a_row += not repeat
+            if fault.phase is Phase.RESET and env.recording is None:
                 env.crashed_reset = fault.request
             elif fault.phase is Phase.RENDER:
                 self._count_render_crash(env)
@@ -128,11 +191,11 @@ class History:
                 "Training goes on; the crash reports say why it crashed.",
             )
 
-    def renew(self, envs: range, death: Death, crashed: bool) -> None:
-        """New seeds and ports for the next life."""
+    def renew(self, envs: range, death: Death, crashed: bool, recycled: bool) -> None:
+        """New ports for the next life, and new seeds where an episode does not go on."""
         for env, episodes in zip(self.of(envs), death.episodes, strict=False):
             env.episodes = max(env.episodes, episodes)
-        for name in () if crashed else sorted({name for env in self.of(envs) for name in env.not_replayed}):
+        for name in sorted({name for env in self.of(envs) for name in env.not_replayed}) if recycled else ():
             self._reporter.warn_once(
                 f"recycled {name}",
                 f"{name_envs(envs)} was recycled, and whatever the method {name!r} had set there is lost. "
@@ -140,9 +203,10 @@ class History:
             )
         for env, port in zip(self.of(envs), ports_of(envs, death.ports), strict=True):
             env.lives += 1
-            env.restarts, env.crashed = env.restarts + crashed, crashed
+            env.restarts, env.crashed = env.restarts + crashed, not recycled
             env.port = port or env.port
-            env.seed = self.restart_seed(env.base_seed, env.index, env.lives)
+            if env.recording is None:
+                env.seed = self.restart_seed(env.base_seed, env.index, env.lives)
             env.port_search_start = self._latest_port = policy.next_port_search(
                 max(self._latest_port, port or 0), self._base_port, self._first_spare_port, self._ports_per_env
             )
@@ -173,6 +237,7 @@ class History:
             ),
             node=node,
             stdout=death.stdout,
+            episode_step=None if running is None or self.journal is None else self.journal.steps(envs[running]),
         )
 
 

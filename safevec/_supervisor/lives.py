@@ -6,6 +6,7 @@ whatever began it, arrives at ``_bury``. Nothing here waits, so workers recover 
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,10 @@ from safevec._reports.faults import Bug, Fault
 from safevec._reports.report import CrashLoopError, name_envs
 from safevec._reports.reporter import Reporter
 from safevec._supervisor import policy
+from safevec._supervisor.archive import Archive
 from safevec._supervisor.blueprint import Blueprint
 from safevec._supervisor.history import History, ports_of
+from safevec._supervisor.resuming import Resumer
 from safevec._supervisor.spares import Spares
 from safevec._supervisor.states import Effect, Event, State
 from safevec._supervisor.turns import GO_ON, Turns
@@ -36,6 +39,8 @@ from safevec._transport.messages import (
     Logged,
     Milestone,
     Notice,
+    NotResumed,
+    Prompt,
     Turn,
 )
 from safevec._transport.requests import OPERATION, Operation
@@ -70,7 +75,11 @@ class Lives:
         self.call_bugs: dict[int, Bug] = {}
         self.close_bugs: list[Bug] = []
         self.fatal: BaseException | None = None  # the first error that no restart can mend
-        self.watchdog = Watchdog(options)
+        self.prompts: deque[tuple[Link, str]] = deque()  # of debuggers, which wait for the user
+        self.archive = Archive(options, blueprint, history, backend.requests, reporter)
+        self._resumer = Resumer(options, history, reporter)
+        self._replaying_anew: set[Worker] = set()  # they retire because a replay has spoilt an environment
+        self.watchdog = Watchdog(options, reporter.prefix)
         self.clock = Clock(longest_gap=2 * self.watchdog.interval)
         self._blueprint, self._backend, self._reporter, self._history = blueprint, backend, reporter, history
         self._given, self._most_restarts, self._on_end = weakref.ref(options), options.max_consecutive_restarts, on_end
@@ -156,6 +165,7 @@ class Lives:
         match message:
             case Milestone.SERVED:
                 worker.note_served()
+                self._resumer.served(worker.index)
                 self._finish_report(worker)
             case Milestone():
                 self.tell(worker, _EVENTS[message])
@@ -167,6 +177,11 @@ class Lives:
                 self._closed(worker, link, failures)
             case Turn(limit, wanted):
                 (self._turns.ask if wanted else self._turns.end)(worker, limit)
+            case NotResumed():
+                self._replaying_anew.add(worker)
+                self._resumer.not_resumed(message)
+            case Prompt(text):
+                self.prompts.append((link, text))
             case Logged():
                 self._reporter.log(message)
             case Differences(found):
@@ -186,6 +201,7 @@ class Lives:
             )
         self._blueprint.lost_settings.add(built.differences)
         self._reporter.recovered(worker.index)
+        self._resumer.built(worker.index, worker.envs)
         self.tell(worker, Event.BUILT)
 
     def warn_of_settings(self) -> None:
@@ -194,17 +210,21 @@ class Lives:
 
     def _judge(self, worker: Worker, link: Link, failure: Failure) -> None:
         """The worker waits to hear whether its exception is a crash."""
-        starting, bug = not failure.request, Bug(failure, worker.envs, link.node)
+        starting = not failure.request
         if not worker.envs or (starting and worker.ever_built) or self._is_crash(failure):
             self.tell(worker, Event.RAISED, fault=Fault.of_exception(failure))
         elif starting:
-            self.fatal = self.fatal or bug.error()
+            self.fatal = self.fatal or self._bug(worker, link, failure).error()
         else:
             if failure.request & OPERATION == Operation.CALL:
-                self.call_bugs[worker.index] = bug
+                self.call_bugs[worker.index] = self._bug(worker, link, failure)
             else:
-                self.step_bugs[worker.envs[failure.position]] = bug
+                self.step_bugs[worker.envs[failure.position]] = self._bug(worker, link, failure)
             link.send(GO_ON)
+
+    def _bug(self, worker: Worker, link: Link, failure: Failure) -> Bug:
+        path = self.archive.write(worker.index, worker.envs, Fault.of_exception(failure))
+        return Bug(failure, worker.envs, link.node, self._reporter.prefix, path)
 
     def _is_crash(self, failure: Failure) -> bool:
         try:
@@ -217,7 +237,7 @@ class Lives:
         fault = None
         for failure in failures if worker.fault is None else ():
             if self._closing and not self._is_crash(failure):
-                self.close_bugs.append(Bug(failure, worker.envs, link.node))
+                self.close_bugs.append(self._bug(worker, link, failure))
             else:
                 fault = Fault.of_exception(failure)
         self.tell(worker, Event.CLOSED, fault=fault)
@@ -237,9 +257,11 @@ class Lives:
             else:
                 if fault := worker.fault or worker.close_fault:
                     self._reporter.note_ports(worker.index, ports_of(worker.envs, death.ports))
+                    self._resumer.before_report(worker.index)
                     self._reporter.open(
                         worker.index, self._history.report(worker.envs, fault, death, link.node if link else None)
                     )
+                    self._reporter.amend(worker.index, recording=self.archive.write(worker.index, worker.envs, fault))
                 if not self._closing:
                     self._replace(worker, worker.fault, death)
         except Exception as error:
@@ -251,12 +273,17 @@ class Lives:
 
     def _replace(self, worker: Worker, fault: Fault | None, death: Death) -> None:
         details = self._on_end(worker.index, fault)
+        self._resumer.forget_loads(worker.envs)
         self._drop_abandoned_call(worker, fault)
         new_seeds = details.pop("new_seeds", None)
+        repeat = details.pop("repeat", False) or (fault is not None and self._resumer.is_repeat(worker.envs, fault))
         self._reporter.amend(worker.index, **details)
-        pause = 0.0 if fault is None else self._pause_after(worker, fault)
-        self._history.renew(worker.envs, death, crashed=fault is not None)
-        if fault is not None:
+        recycled = fault is None and worker not in self._replaying_anew and not self._resumer.is_loading(worker.envs)
+        self._replaying_anew.discard(worker)
+        self._resumer.plan(worker.index, worker.envs, fault, death, recycled)
+        pause = 0.0 if fault is None else self._pause_after(worker, fault, repeat)
+        self._history.renew(worker.envs, death, fault is not None, recycled)
+        if not recycled:
             self._reporter.amend(
                 worker.index, new_seeds=new_seeds or tuple(e.seed for e in self._history.of(worker.envs))
             )
@@ -275,10 +302,15 @@ class Lives:
             text = f"{name_envs(worker.envs)} crashed in this call after it was interrupted. Make it again."
             failure = Failure(fault.phase, fault.position or 0, fault.request, ("crash",), text, (), "", None)
             self.call_bugs[worker.index], calls.answered[worker.index] = Bug(failure, worker.envs, None), fault.request
+            if self._history.journal is not None:
+                self._history.journal.forget_call(fault.request)
 
-    def _pause_after(self, worker: Worker, fault: Fault) -> float:
-        limit, in_a_row = self._most_restarts, self._history.count_crash(worker.envs, fault)
-        crash = policy.Crash(fault.cause, fault.phase, in_a_row, worker.ever_built, worker.served)
+    def _pause_after(self, worker: Worker, fault: Fault, repeat: bool) -> float:
+        limit, in_a_row = self._most_restarts, self._history.count_crash(worker.envs, fault, repeat)
+        tries = max(len(env.attempts) for env in self._history.of(worker.envs))
+        crash = policy.Crash(
+            fault.cause, fault.phase, max(in_a_row, min(tries, limit)), worker.ever_built, worker.served
+        )
         pause = policy.restart_time(crash, limit, now=0.0)
         if pause is None:
             report = self._reporter.crashes[-1]

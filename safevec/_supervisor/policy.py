@@ -8,6 +8,7 @@ from safevec._reports.faults import Cause
 from safevec._system.ports import LAST_PORT
 from safevec._transport.messages import Phase
 
+CRASHES_AT_ONE_STEP = 3  # after which it is not resumed
 _LONGEST_PAUSE = 30.0
 _PORTS_IN_ROTATION = 10_000  # keeps the default range clear of the system's ephemeral ports
 
@@ -35,7 +36,7 @@ def _looks_like_an_outage(crash: Crash) -> bool:
     """Waiting helps a licence server or a port to come back. It does not mend a bug."""
     if crash.phase in (Phase.START, Phase.BUILD):
         return crash.cause is not Cause.TIMEOUT and (crash.ever_built or crash.cause is Cause.EXCEPTION)
-    connecting = crash.phase in (Phase.RESET, Phase.AUTORESET) and not crash.served
+    connecting = crash.phase in (Phase.RESET, Phase.AUTORESET, Phase.REPLAY) and not crash.served
     return connecting and crash.cause is Cause.EXCEPTION
 
 

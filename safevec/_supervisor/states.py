@@ -84,7 +84,7 @@ _ROWS: list[tuple[tuple[State, ...], tuple[Event, ...], State | None, tuple[Effe
     ((State.BUILDING, State.READY), (Event.CLOSE_WHILE_BUSY,), State.FINISHING, (Effect.ASK_TO_CLOSE,)),
     ((State.BUILDING,), (Event.CLOSE,), State.FINISHING, (Effect.ASK_TO_CLOSE,)),
     ((State.READY,), (Event.CLOSE,), State.CLOSING, (Effect.ASK_TO_CLOSE,)),
-    ((State.READY,), (Event.RETIRED,), State.CLOSING, ()),
+    ((State.BUILDING, State.READY), (Event.RETIRED,), State.CLOSING, ()),
     ((State.FINISHING,), (Event.CLOSE_BEGAN,), State.CLOSING, ()),
     ((*_ASKED_TO_CLOSE, *_ENDING), _CLOSES, None, (Effect.HURRY,)),
     # By degrees.

@@ -8,12 +8,13 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from safevec._backends.interface import Backend
+from safevec._backends.interface import Backend, Link
 from safevec._backends.local import LocalBackend
 from safevec._errors import MisuseError, SafeVecError
 from safevec._options import Options
 from safevec._reports.report import name_envs
 from safevec._reports.reporter import Reporter
+from safevec._reports.stats import EnvStats, stats_of
 from safevec._supervisor.blueprint import Blueprint, Factory
 from safevec._supervisor.history import History
 from safevec._supervisor.lives import Lives, OnEnd
@@ -21,7 +22,8 @@ from safevec._supervisor.packing import pack
 from safevec._supervisor.states import Event, State
 from safevec._system.interrupts import ending_on_interrupt, signals_held
 from safevec._system.ordering import WEAK_ORDER, fence
-from safevec._transport.messages import Description, Limit
+from safevec._transport.codec import encode
+from safevec._transport.messages import Description, Limit, Typed
 from safevec._transport.requests import ATTENTION, Counters
 from safevec._transport.spin import Spinner
 
@@ -62,13 +64,15 @@ class Supervisor:
     ) -> None:
         groups = pack(len(factories), options)
         blueprint = Blueprint(factories, groups, options, {Limit.STARTING: options.start_concurrency, **limits})
-        self.reporter = Reporter(options.plain().crash_log)
+        self.reporter = Reporter(options.plain().crash_log, options.name)
         self.history = History(len(factories), options, self.reporter)
         self.backend = _connect(blueprint, options)
-        self.backend.share_arrays(blueprint.factories.take_arrays())
+        self.backend.share_arrays(blueprint.take_arrays())
         self.requests, self.groups = self.backend.requests, groups
         self._lives = Lives(blueprint, self.backend, options, self.reporter, self.history, on_end)
         self.step_bugs, self.call_bugs = self._lives.step_bugs, self._lives.call_bugs
+        self.archive, self.env_names = self._lives.archive, list[str]()
+        self.waited = 0.0  # seconds, for answers
         self.closed, self._closed_because, self._ended = False, "it is closed", False
         self._owner, self._next_check = os.getpid(), 0.0
         self._before_release: list[Callable[[], None]] = []
@@ -97,7 +101,9 @@ class Supervisor:
         with signals_held():
             lives.warn_of_settings()
             self.reporter.give_warnings()
-        return [lives.descriptions.pop(index) for index in range(len(self.history.envs))]
+        descriptions = [lives.descriptions.pop(index) for index in range(len(self.history.envs))]
+        self.env_names = [each.name for each in descriptions]
+        return descriptions
 
     def begin_serving(self, plan: Any) -> None:
         with signals_held():
@@ -121,6 +127,7 @@ class Supervisor:
         False if the deadline came first or, with ``briefly``, if anything else happened first.
         """
         done = partial(counters.at_most_unanswered, at_most) if at_most else counters.all_answered
+        began = monotonic()
         if not self._spin(done):
             while not done():
                 left = deadline - monotonic()
@@ -129,8 +136,10 @@ class Supervisor:
                     return False
         if WEAK_ORDER:  # results are read after their answer
             fence()
+        now = monotonic()
+        self.waited += now - began
         # Whatever a worker said before it answered is heard before its answer is used.
-        if self.requests.words[ATTENTION] or monotonic() >= self._next_check:
+        if self.requests.words[ATTENTION] or now >= self._next_check:
             self.attend(0)
         return True
 
@@ -142,6 +151,8 @@ class Supervisor:
     def attend(self, seconds: float, counters: Counters | None = None, at_most: int = 0) -> None:
         """Sleep until something happens, at most ``seconds``, and deal with it."""
         lives = self._lives
+        while lives.prompts and not self.closed:
+            self._ask_user(*lives.prompts[0])
         with signals_held():
             self.requests.words[ATTENTION] = 0
             seconds = max(0.0, min(seconds, self._next_check - monotonic()))
@@ -164,7 +175,26 @@ class Supervisor:
         self.close(quietly=True)
         raise fatal
 
+    def _ask_user(self, link: Link, prompt: str) -> None:
+        """For a worker's debugger. If this is interrupted, the next wait asks again."""
+        *shown, prompt = prompt.split("\n")
+        try:
+            print(*shown, sep="\n", end="\n" * bool(shown), flush=True)
+            line = input(prompt)
+        except (EOFError, OSError, RuntimeError, ValueError):  # a batch job has nobody to ask
+            line = "continue"
+        with signals_held():
+            self._lives.prompts.popleft()
+            if any(worker.link is link for worker in self._lives.workers):
+                link.send(encode(Typed(line)))
+
     # Single workers
+
+    def stats(self) -> list[EnvStats]:
+        self.require_open("read stats")
+        with signals_held():
+            memory = self.backend.memory([worker.link for worker in self._lives.workers])
+        return stats_of(self.requests.tallies, self.groups, memory)
 
     def pids(self) -> list[int | None]:
         return [worker.link.progress().pid or None if worker.link else None for worker in self._lives.workers]

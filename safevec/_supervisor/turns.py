@@ -11,7 +11,7 @@ GO_ON = encode(Order.GO_ON)
 
 class Turns:
     def __init__(self, limits: Mapping[Limit, int]) -> None:
-        self._limits = limits
+        self._limits = limits = {**limits, Limit.DEBUGGING: 1}
         self._holding: dict[Limit, set[Worker]] = {limit: set() for limit in limits}
         self._waiting: dict[Limit, dict[Worker, None]] = {limit: {} for limit in limits}  # in order of arrival
 
@@ -29,7 +29,8 @@ class Turns:
             self.end(worker, limit)
 
     def is_waiting(self, worker: Worker) -> bool:
-        return any(worker in waiting for waiting in self._waiting.values())
+        """For its turn, or for the user at a debugger."""
+        return worker in self._holding[Limit.DEBUGGING] or any(worker in each for each in self._waiting.values())
 
     def _give(self, limit: Limit) -> None:
         waiting, holding = self._waiting[limit], self._holding[limit]

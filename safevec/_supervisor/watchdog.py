@@ -36,7 +36,8 @@ class _Sighting:
 
 
 class Watchdog:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, prefix: str) -> None:
+        self._prefix = prefix
         self._step_limit = options.step_timeout or math.inf
         self._start_limit = options.start_timeout or math.inf
         self.interval = min(0.25, self._step_limit / 8, self._start_limit / 8)
@@ -52,6 +53,8 @@ class Watchdog:
         self._sightings[worker.index] = seen
         starting = worker.state is not State.READY or progress.phase is Phase.BUILD
         limit = self._start_limit if starting else self._step_limit
+        if progress.phase is Phase.REPLAY:
+            limit = min(limit, self._step_limit)
         if now - seen.since >= limit:
             return Fault.at(Cause.TIMEOUT, f"time-out after {limit:g} s", progress)
         if now - seen.since >= WARN_AFTER:
@@ -59,13 +62,14 @@ class Watchdog:
             if seen.looks_since_warning_time == 1:
                 link.request_stack()  # and read it at the next look, since a stopped worker would never answer
             elif seen.looks_since_warning_time == 2:
-                _warn(worker.envs, seen, now, limit)
+                _warn(self._prefix, worker.envs, seen, now, limit)
         return None
 
 
-def _warn(envs: range, seen: _Sighting, now: float, limit: float) -> None:
+def _warn(prefix: str, envs: range, seen: _Sighting, now: float, limit: float) -> None:
     logger.warning(
-        "safevec: %s has been in one %s for %.0f s, and %s:\n%s",
+        "safevec: %s%s has been in one %s for %.0f s, and %s:\n%s",
+        prefix,
         name_envs(envs[seen.progress.position : seen.progress.position + 1] or envs),
         seen.progress.phase.name.lower(),
         now - seen.since,

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from safevec.stored import _stored
+
 _callbacks: dict[str, list[Callable[[Any], object]]] = {}
 _files: dict[str, str | None] = {}
 
 
+@_stored
 def when_imported(name: str, callback: Callable[[Any], object]) -> None:
     """``callback(module)`` runs now, or at the end of the import, before whoever imported it goes on."""
     if name in sys.modules:

@@ -127,6 +127,11 @@ class WorkerProcess:
     def has_exited(self) -> bool:
         return self._child.poll() is not None
 
+    def resident_bytes(self) -> int:
+        from safevec._system import tree
+
+        return 0 if self.has_exited() else tree.resident_bytes(self._child.pid)
+
     def request_stack(self) -> None:
         """The worker's Python stacks then appear in its status page."""
         if status.STACK_SIGNAL is not None:

@@ -64,8 +64,10 @@ def end(find: Callable[[], list[psutil.Process]]) -> None:
 
 def resident_bytes(root: int) -> int:
     """The memory of a process and of all its descendants."""
-    total = 0
-    for process in [psutil.Process(root), *psutil.Process(root).children(recursive=True)]:
+    total, family = 0, []
+    with suppress(psutil.Error):
+        family = [psutil.Process(root), *psutil.Process(root).children(recursive=True)]
+    for process in family:
         with suppress(psutil.Error):
             total += process.memory_info().rss
     return total

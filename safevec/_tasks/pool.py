@@ -12,6 +12,7 @@ from typing import Any
 from safevec._options import Options
 from safevec._reports.faults import Fault
 from safevec._supervisor.blueprint import Factory
+from safevec._supervisor.policy import CRASHES_AT_ONE_STEP
 from safevec._supervisor.states import SECONDS, State
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.bell import EVERYONE, bit_of
@@ -41,7 +42,7 @@ class TaskPool:
         self.supervisor = Supervisor(factories, options, on_end=self._worker_ended)
         self._requests, self._counters = self.supervisor.requests, self.supervisor.requests.calls
         self._workers = range(len(factories))
-        self._run = _Run()
+        self._run, self._resumes = _Run(), options.on_crash == "resume"
         self._seconds_per_task = _HANDFUL_SECONDS
 
     def run(self, job: list[Bytes], tasks: list[Task], on_progress: Callable[[int], Any] = int) -> list[Any]:
@@ -127,7 +128,7 @@ class TaskPool:
         return [task for task in tasks if task.number not in run.results]
 
     def _worker_ended(self, worker: int, fault: Fault | None) -> dict[str, Any]:
-        """Take back what it left unanswered. A task that crashed runs again, with a derived seed."""
+        """Take back what it left unanswered. A task that crashed runs again: resumed, or with a derived seed."""
         counters, run = self._counters, self._run
         if counters.asked[worker] == counters.answered[worker]:
             return {}
@@ -142,6 +143,13 @@ class TaskPool:
         run.queue.extendleft(reversed(others))
         first_seed = run.first_seeds.setdefault(crashed.number, crashed.seed)
         seed = self.supervisor.history.restart_seed(first_seed, crashed.number, crashed.restarts + 1)
-        again = crashed._replace(seed=first_seed if seed is None else seed, restarts=crashed.restarts + 1)
+        earlier = crashed.restarts % CRASHES_AT_ONE_STEP if self._resumes else 0  # with this seed
+        resumed = self._resumes and earlier + 1 < CRASHES_AT_ONE_STEP
+        seed = crashed.seed if resumed else first_seed if seed is None else seed
+        again = crashed._replace(seed=seed, restarts=crashed.restarts + 1)
         run.retries[worker] = again  # it stays with this worker, whose count of crashes in a row is then its own
-        return {"task": crashed.number, "old_seeds": (crashed.seed,), "new_seeds": (again.seed,)}
+        return {
+            **{"task": crashed.number, "old_seeds": (crashed.seed,), "new_seeds": (again.seed,), "repeat": earlier > 0},
+            "resumed": resumed,
+            "why_not_resumed": "it crashed three times with this seed" if self._resumes and not resumed else None,
+        }

@@ -13,6 +13,8 @@ from typing import IO, Any
 import cloudpickle
 import gymnasium
 
+from safevec.stored import _stored
+
 # Modules that need no torch themselves, in packages whose ``__init__`` imports it.
 _STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
 _CACHED_FUNCTION = type(functools.lru_cache(len))
@@ -80,6 +82,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (token, self._refresh, set_state, state), None, None, _fill_class
 
 
+@_stored
 def _fill_class(cls: type, delivery: tuple[str, bool, Callable[[type, Any], Any], Any]) -> None:
     token, refresh, set_state, state = delivery
     # An environment is alive here, and new methods would part it from the globals that it has set.
@@ -97,10 +100,12 @@ def _with_own_globals(function: types.FunctionType, reduced: Any) -> Any:
     return _in_module, (make, code, "gin.config", *rest), (attributes, {**slots, "__globals__": {}}), *end
 
 
+@_stored
 def _in_module(make: Callable[..., Any], code: types.CodeType, module: str, *rest: Any) -> Any:
     return make(code, vars(importlib.import_module(module)), *rest)
 
 
+@_stored
 def _from_module(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
@@ -120,14 +125,17 @@ def _importable(function: Any) -> bool:
     return function.__module__ != "__main__" and found is function
 
 
+@_stored
 def _code(make: Callable[..., types.CodeType], arguments: tuple[Any, ...], filename: str) -> types.CodeType:
     return make(*arguments).replace(co_filename=filename)
 
 
+@_stored
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+@_stored
 def _from_standalone_module(module: str, name: str) -> Any:
     package, *rest = module.split(".")
     found = None if package in sys.modules or module in sys.modules else importlib.util.find_spec(package)

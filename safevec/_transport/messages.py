@@ -4,13 +4,13 @@ from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 from safevec._errors import BadTypeError
+from safevec._transport.codec import decode
+from safevec._transport.recording import Recording
 from safevec._transport.table import TablePlan
 
 CRASH_MARKER = "safevec.crash"
 ABSENT = "safevec.absent"
-# These two never reach the user. A reward that is not one number crosses in the info, whose record describes itself.
-REWARDS = "safevec.rewards"
-ALIVE = "safevec.alive"  # beside the observations of agents that go by name
+ALIVE = "safevec.alive"  # beside the observations of agents that go by name. It never reaches the user.
 
 
 class Phase(IntEnum):
@@ -26,6 +26,7 @@ class Phase(IntEnum):
     RENDER = 7
     TASK = 8
     CLOSE = 9
+    REPLAY = 10
 
 
 class Autoreset(Enum):
@@ -70,6 +71,7 @@ class Limit(Enum):
 
     STARTING = auto()
     STEPPING = auto()
+    DEBUGGING = auto()
 
 
 # Over the socket, to a worker: Setup, Build and a plan, in that order.
@@ -107,6 +109,13 @@ class Setup(NamedTuple):
     run_began: float | None  # in a later life
 
 
+class Loaded(NamedTuple):
+    """What a checkpoint has of one environment, beside its recording."""
+
+    results: bytes  # encoded: each row's observation, reward, flags and info
+    wrapper_state: bytes | None
+
+
 class Identity(NamedTuple):
     """What one environment has from its earlier lives."""
 
@@ -121,6 +130,8 @@ class Identity(NamedTuple):
     render_crashes: int
     renders: bool
     episodes: int  # as its ``RecordEpisodeStatistics`` has counted them
+    recording: Recording | None  # to be played, so that its episode goes on
+    loaded: Loaded | None
 
 
 class Factories(NamedTuple):
@@ -143,6 +154,8 @@ class Build(NamedTuple):
     replay_methods: frozenset[str]
     limits: frozenset[Limit]
     home_core: int | None
+    on_nan: str
+    replay_seconds: float
 
 
 class StepPlan(NamedTuple):
@@ -150,6 +163,9 @@ class StepPlan(NamedTuple):
     autoreset: Autoreset
     crash_reward: float
     vector_rewards: bool  # whether the adapter can take them
+
+    def for_one(self, env: int) -> "StepPlan":
+        return self._replace(table=self.table._replace(rows=self.table.rows[env : env + 1], lends=False))
 
 
 class TaskPlan(NamedTuple):
@@ -159,6 +175,12 @@ class TaskPlan(NamedTuple):
 class Order(Enum):
     GO_ON = auto()  # after a ``Failure`` that is no crash, or when it is the worker's turn
     CLOSE = auto()
+
+
+class Typed(NamedTuple):
+    """The user's answer to a ``Prompt``."""
+
+    line: str
 
 
 # Over the socket, from a worker
@@ -182,6 +204,7 @@ class Description(NamedTuple):
     rows: int = 1
     autoreset: Autoreset | None = None  # a batch's own
     resets_some: bool = False  # whether a batch can reset some of its rows and leave the others
+    name: str = ""  # its id, or else its class's
 
 
 class Difference(NamedTuple):
@@ -222,6 +245,20 @@ class Failure(NamedTuple):
     causes: tuple[tuple[tuple[str, ...], str], ...]  # the type names and the text of each that it was raised from
     traceback: str
     encoded: bytes | None
+
+
+class NotResumed(NamedTuple):
+    """The worker then retires, since the environment is spoilt."""
+
+    env: int
+    why: str
+    differed: bool
+
+
+class Prompt(NamedTuple):
+    """A debugger's output. It waits for a line."""
+
+    text: str
 
 
 class Closed(NamedTuple):
@@ -272,6 +309,7 @@ class Changed(NamedTuple):
     key: Any = None  # a later call with the same key takes this one's place
     call: bytes | None = None
     had_arguments: bool = True
+    word: int = 0
 
 
 # In a worker's mailboxes
@@ -282,6 +320,15 @@ class Call(NamedTuple):
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def plain(self) -> tuple[Any, ...]:
+        """It is encoded so, since recordings keep it."""
+        return self.access.value, *self[1:]
+
+    @classmethod
+    def read(cls, encoded: bytes) -> "Call":
+        access, *rest = decode(encoded)[0]
+        return cls(Access(access), *rest)
 
 
 class CallOf(NamedTuple):

@@ -25,6 +25,7 @@ import numpy as np
 from safevec._system.bell import Bell
 from safevec._system.ordering import fence
 from safevec._system.shared_file import Bytes, SharedFile
+from safevec._transport import tallies
 from safevec._transport.mailboxes import Mailboxes
 from safevec._transport.memory import map_arrays, release
 from safevec._transport.records import Records
@@ -34,7 +35,8 @@ SLOT = 1  # which of the environment's two slots takes the result
 OPERATION = 6
 FIRST_READY = 8  # the trainer takes answers in their order of arrival
 LOAN_SHIFT, LOAN = 4, 7 << 4  # which lent array also takes the observation, from 1; 0 for none
-_NUMBER = 1 << 8
+RENEW = 128  # a checkpoint was loaded: only a successor that was built from it may answer
+NUMBER = 1 << 8
 
 
 class Operation(IntEnum):
@@ -105,6 +107,7 @@ class Requests:
             {
                 "bell": ((Bell.size(workers),), np.uint8),  # first, where the keeper looks for it
                 "words": ((3,), np.int64),
+                "tallies": ((envs, tallies.COLUMNS), np.float64),
                 **{(name, part): ((count,), np.int64) for name, count in cells.items() for part in range(2)},
                 **{(name, 2): ((1,), np.int64) for name in cells},
                 **dict.fromkeys(("digests", "sizes"), ((boxes,), np.int64)),
@@ -115,8 +118,8 @@ class Requests:
         self.steps, self.calls = (Counters(*(arrays[name, part] for part in range(3))) for name in cells)
         self.mailboxes = Mailboxes(file, arrays["sizes"], arrays["heads"], end)
         self.replies = Records(arrays["digests"], self.mailboxes, np.repeat(first_envs, 2))  # to method calls
-        self.job_box = 2 * workers
-        self.new_word = itertools.count(_NUMBER, _NUMBER).__next__
+        self.job_box, self.tallies = 2 * workers, arrays["tallies"]
+        self.new_word = itertools.count(NUMBER, NUMBER).__next__
 
     @staticmethod
     def call_box(worker: int) -> int:

@@ -9,16 +9,21 @@ A third run of rows, with the *final* records, holds the last step of an episode
 import math
 import mmap
 import sys
+import zlib
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from safevec._system.shared_file import SharedFile
+from safevec._transport.codec import UnreadableError
 from safevec._transport.layout import Layout
 from safevec._transport.mailboxes import Mailboxes
 from safevec._transport.memory import map_arrays, release, round_up
 from safevec._transport.records import HEAD_BYTES, Records
+from safevec._transport.requests import OPERATION, Operation
 
+REWARDS = "safevec.rewards"  # a reward that is not one number crosses in the info, whose record describes itself
 LOANS = 4
 PICKLED_ACTION = 0  # in place of a dtype's character
 _ACTION_ITEM = 8  # bytes kept for each number of an action, which arrives in whatever dtype it was sent
@@ -44,6 +49,7 @@ class TablePlan(NamedTuple):
     actions: Layout
     grouped: bool  # whether an environment takes the actions of its rows together, even if it has only one
     lends: bool  # whether large observations are handed out as loans
+    digests: bool = False  # whether each result has one, for a replay to be checked against
 
 
 class Results(NamedTuple):
@@ -63,7 +69,8 @@ class Table:
         # by environment. A reset's arguments lie where the first leaf's action would.
         self.leaves_at, self.final_infos_at, self.final_observations_at = places, 2 * places, 2 * places + self.rows
         self.requests_at, action_leaves = 3 * places, max(1, len(plan.actions.leaves))
-        boxes = self.requests_at + action_leaves * envs
+        self._starts_at = self.requests_at + action_leaves * envs  # of episodes, two for each environment
+        boxes = self._starts_at + 2 * envs
         shapes = {number: leaf.shape for number, leaf in enumerate(plan.observations.leaves) if leaf.shape is not None}
         dtypes = [np.dtype(leaf.dtype.str) for leaf in plan.observations.leaves]
         wanted: dict[Any, Any] = {
@@ -79,6 +86,8 @@ class Table:
             "action_types": ((action_leaves, envs), np.uint8),
             "rewards": ((places + self.rows,), np.float64),
             "flags": ((places + self.rows,), np.uint32),
+            "result_digests": ((places,), np.uint32),
+            "start_words": ((envs, 2), np.int64),
             **dict.fromkeys(("ended", "crashed", "arrivals"), ((envs,), np.int64)),
             **dict.fromkeys(("digests", "sizes"), ((boxes,), np.int64)),
             "heads": ((boxes, HEAD_BYTES), np.uint8),
@@ -91,6 +100,8 @@ class Table:
         self.ended = arrays["ended"]  # the request whose step ended an episode, once its final records are whole
         self.crashed = arrays["crashed"]  # the request whose answer shows a crash, until a reset
         self.arrivals = arrays["arrivals"]  # when a first-ready request was answered
+        self.digests = arrays["result_digests"]
+        self.start_words = arrays["start_words"]  # the request that began the episode in each box, once that is whole
         # For each large leaf, where in the file each loan of a whole batch lies.
         self.loans: dict[int, list[slice]] = {}
         for number in shapes:
@@ -103,8 +114,9 @@ class Table:
         self.mailboxes = Mailboxes(file, arrays["sizes"], arrays["heads"], end)
         self.records = Records(arrays["digests"], self.mailboxes, np.tile(self.owners, 6))
         fixed = [column for column in self.observations if column is not None]
-        self._columns = [*fixed, self.rewards, self.flags]
-        self._final_columns = self._columns if plan.observations.plain else self._columns[-2:]
+        self._columns = [*fixed, self.rewards, self.flags, *([self.digests] if plan.digests else [])]
+        self._final_columns = [*(fixed if plan.observations.plain else []), self.rewards, self.flags]
+        self._raw = [column.reshape(len(column), column[0].size).view(np.uint8) for column in fixed]
         self._one_row_each = self.rows == envs
 
     def rows_of(self, envs: np.ndarray) -> np.ndarray:
@@ -125,6 +137,58 @@ class Table:
 
     def request_box(self, leaf: int, env: int) -> int:
         return self.requests_at + leaf * len(self.plan.rows) + env
+
+    def request_messages(self, envs: np.ndarray, operations: np.ndarray) -> dict[int, bytearray]:
+        """The pickled actions and the resets' arguments, by box."""
+        pickled = (self.action_types[:, envs] == PICKLED_ACTION) & (operations & OPERATION == Operation.STEP)
+        pickled[0] |= operations & OPERATION == Operation.RESET
+        leaves, positions = pickled.nonzero()
+        return {
+            box: self.mailboxes.read(box) for box in map(self.request_box, leaves.tolist(), envs[positions].tolist())
+        }
+
+    @staticmethod
+    def packed_action(raw: bytes, rows: int, code: int) -> tuple[str, bytes]:
+        """From the bytes that one leaf's rows have here, to a dtype and the bytes of an array."""
+        dtype, room = np.dtype(chr(code)), len(raw) // rows
+        used = room // _ACTION_ITEM * dtype.itemsize
+        return dtype.str, b"".join([raw[row * room : row * room + used] for row in range(rows)])
+
+    def start_boxes(self, env: int) -> range:
+        return range(self._starts_at + 2 * env, self._starts_at + 2 * env + 2)
+
+    def read_start(self, env: int, word: int) -> bytes:
+        return bytes(self.mailboxes.read(self.start_boxes(env)[self.start_words[env].tolist().index(word)]))
+
+    def observation(self, place: int) -> Any:
+        layout = self.plan.observations
+        pickled = {} if layout.fixed else self.records.read(self.leaves_at + place, {})
+        columns = enumerate(self.observations)
+        return layout.join([pickled[leaf] if column is None else column[place].copy() for leaf, column in columns])
+
+    def info(self, box: int) -> dict[str, Any]:
+        with suppress(UnreadableError):  # it names a class that only another process knows
+            return self.records.read(box, {})
+        return {}
+
+    def observation_digests(self, places: list[int]) -> bytes:
+        return np.array(list(map(self._observation_digest, places)), np.uint32).tobytes()
+
+    def result_digests(self, places: list[int]) -> bytes:
+        return np.array(list(map(self.result_digest, places)), np.uint32).tobytes()
+
+    def _observation_digest(self, place: int) -> int:
+        digest = 0 if self.plan.observations.fixed else zlib.crc32(self.mailboxes.read(self.leaves_at + place))
+        for raw in self._raw:
+            digest = zlib.crc32(raw[place], digest)
+        return digest
+
+    def result_digest(self, place: int) -> int:
+        """Of the observation, and of a reward that is not one number."""
+        digest = self._observation_digest(place)
+        if self.records.digests[place] and not self.rewards[place] and REWARDS in (info := self.info(place)):
+            return zlib.crc32(info[REWARDS].tobytes(), digest)
+        return digest
 
     def copy_finals_out(self, rows: np.ndarray) -> Results:
         columns = [column[rows + 2 * self.rows] for column in self._final_columns]

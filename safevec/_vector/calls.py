@@ -15,6 +15,7 @@ from safevec._transport.requests import Operation, Requests
 from safevec._vector.requester import Requester, overtaken
 
 _CALL = int(Operation.CALL)
+_MAY_CHANGE = (Access.METHOD, Access.METHOD_OR_GET, Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
 
 
 class _Mail(NamedTuple):
@@ -25,6 +26,7 @@ class _Mail(NamedTuple):
     bits: int
     reply_boxes: list[int]
     keys: list[str]  # of the values, in the order that the caller expects
+    changes: bool  # whether it may change an environment
 
 
 class Calls(Requester):
@@ -34,19 +36,21 @@ class Calls(Requester):
         self._prepare = functools.partial(_prepare, worker_of)
         # MaskablePPO makes the same call before every step.
         self._prepare_plain = functools.lru_cache(256)(functools.partial(_prepare_plain, worker_of))
-        self._posted = _NO_MAIL
+        assert supervisor.history.journal is not None
+        self._posted, self._journal = _NO_MAIL, supervisor.history.journal
 
     def begin(self, access: Access, name: str, envs: tuple[int, ...], args: tuple[Any, ...], kwargs: Any) -> int:
         if args or kwargs:
             return self._begin(
-                self._ask, self._prepare([(envs, encode_each([Call(access, name, args, kwargs)], name)[0])])
+                self._ask,
+                self._prepare(access, name, [(envs, encode_each([Call(access, name, args, kwargs).plain()], name)[0])]),
             )
         return self._begin(self._ask, self._prepare_plain(access, name, envs))
 
     def begin_sets(self, access: Access, name: str, values: Sequence[Any]) -> int:
         """Set an attribute to a different value in each environment."""
-        calls = encode_each((Call(access, name, (value,), {}) for value in values), name)
-        return self._begin(self._ask, self._prepare([((env,), call) for env, call in enumerate(calls)]))
+        calls = encode_each((Call(access, name, (value,), {}).plain() for value in values), name)
+        return self._begin(self._ask, self._prepare(access, name, [((env,), call) for env, call in enumerate(calls)]))
 
     def _ask(self, ticket: int, mail: _Mail) -> None:
         if mail is not self._posted:
@@ -54,9 +58,10 @@ class Calls(Requester):
             for worker, message in mail.messages.items():
                 self._supervisor.requests.put_call(worker, (message,))
             self._posted = mail if self.current == ticket else _NO_MAIL
+        entry = self._journal.entry_of_call(mail.messages if mail.changes else {})
         if self.current != ticket:
             raise overtaken()
-        self._counters.asked[mail.workers] = ticket | _CALL
+        self._counters.asked[mail.workers], self._journal.page[ticket] = ticket | _CALL, entry
         self._supervisor.backend.ring(ticket | _CALL, mail.bits)
 
     def finish(self, ticket: int, timeout: float | None = None) -> bool:
@@ -85,10 +90,10 @@ class Calls(Requester):
 
 
 def _prepare_plain(worker_of: list[int], access: Access, name: str, envs: tuple[int, ...]) -> _Mail:
-    return _prepare(worker_of, [(envs, encode_each([Call(access, name, (), {})], name)[0])])
+    return _prepare(worker_of, access, name, [(envs, encode_each([Call(access, name, (), {}).plain()], name)[0])])
 
 
-def _prepare(worker_of: list[int], calls: list[tuple[tuple[int, ...], bytes]]) -> _Mail:
+def _prepare(worker_of: list[int], access: Access, name: str, calls: list[tuple[tuple[int, ...], bytes]]) -> _Mail:
     entries: dict[int, list[CallOf]] = {}
     keys: list[str] = []
     for envs, call in calls:
@@ -100,7 +105,8 @@ def _prepare(worker_of: list[int], calls: list[tuple[tuple[int, ...], bytes]]) -
             entries.setdefault(worker, []).append(CallOf._make([*zip(*pairs, strict=True), call]))
     messages = {worker: pickle.dumps(own, 5) for worker, own in entries.items()}
     bits = sum(set(map(bit_of, entries)))
-    return _Mail(messages, np.fromiter(entries, int), bits, list(map(Requests.reply_box, entries)), keys)
+    changes = access in _MAY_CHANGE and name != "render"
+    return _Mail(messages, np.fromiter(entries, int), bits, list(map(Requests.reply_box, entries)), keys, changes)
 
 
-_NO_MAIL = _prepare([], [])
+_NO_MAIL = _prepare([], Access.GET, "", [])

@@ -10,6 +10,8 @@ from safevec._options import Options
 from safevec._supervisor.supervisor import Supervisor
 from safevec._system.host import portable
 from safevec._system.interrupts import signals_held
+from safevec._transport.codec import encode
+from safevec._transport.journal import Journal
 from safevec._transport.layout import Layout
 from safevec._transport.messages import Autoreset, StepPlan
 from safevec._transport.table import TablePlan
@@ -41,11 +43,16 @@ def start_stepping(
     """``spaces`` are those of one row's observation and action."""
     copy = options.copy and not (device is not None and device.copies)
     lends = copy and options.backend == "local" and not portable()
-    plan = TablePlan(rows.counts, Layout(spaces[0]), Layout(spaces[1]), rows.grouped, lends)
+    plan = TablePlan(
+        rows.counts, Layout(spaces[0]), Layout(spaces[1]), rows.grouped, lends, options.on_crash == "resume"
+    )
+    if options.recordings is not None:
+        supervisor.archive.stepping = encode(tuple(spaces)), rows.counts, rows.grouped, autoreset.value, vector_rewards
     first_seeds = None if options.seed is None else [options.seed + offset for offset in rows.seed_offsets]
     with signals_held():
         table = supervisor.backend.open_table(plan)
-        steps = Steps(supervisor, table, stack, copy, first_seeds)
+        journal = supervisor.history.journal = Journal(table, supervisor.requests, supervisor.groups)
+        steps = Steps(supervisor, table, journal, stack, copy, first_seeds)
         if device is not None:
             supervisor.before_release(device.unpin)
             device.pin([column for column in table.observations if column is not None])

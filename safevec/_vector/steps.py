@@ -20,8 +20,9 @@ from safevec._system.bell import EVERYONE, bit_of
 from safevec._system.interrupts import signals_held
 from safevec._system.ordering import WEAK_ORDER, fence
 from safevec._transport.codec import encode_each
+from safevec._transport.journal import Journal
 from safevec._transport.memory import release
-from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, OPERATION, SLOT, Operation
+from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, OPERATION, RENEW, SLOT, Operation
 from safevec._transport.table import Table
 from safevec._vector.actions import ActionWriter
 from safevec._vector.batch import Batch, StackLeaf
@@ -34,11 +35,17 @@ ResetArguments = dict[int, dict[str, Any]]  # by environment
 
 class Steps(Requester):
     def __init__(
-        self, supervisor: Supervisor, table: Table, stack: StackLeaf, copy: bool, first_seeds: list[int] | None
+        self,
+        supervisor: Supervisor,
+        table: Table,
+        journal: Journal,
+        stack: StackLeaf,
+        copy: bool,
+        first_seeds: list[int] | None,
     ) -> None:
         super().__init__(supervisor, supervisor.requests.steps, supervisor.step_bugs)
         self.all_reset = False
-        self._table, self._stack, self._first_seeds = table, stack, first_seeds
+        self._table, self._journal, self._stack, self._first_seeds = table, journal, stack, first_seeds
         self._actions, self._loans, self._ring = ActionWriter(table), Loans(table), supervisor.ring
         self._lends, self._row_count, self._write_actions = bool(table.loans), table.rows, self._actions.write
         self.begin_step: Callable[[Any], int] = partial(self._begin, self._ask_step)
@@ -50,7 +57,7 @@ class Steps(Requester):
 
     def _close(self) -> None:
         self._loans.close()
-        release(*self._whole, *self._actions.leaves)
+        release(self._journal, *self._whole, *self._actions.leaves)
 
     def never_reset(self) -> np.ndarray:
         """Which environments cannot be stepped yet."""
@@ -111,18 +118,30 @@ class Steps(Requester):
             if own["seed"] is not None:
                 self._supervisor.history.note_seed(env, own["seed"])
 
-    def _ask_all(self, ticket: int, operations: np.ndarray | None = None) -> None:
-        """Without ``operations``, each environment takes a step."""
+    def _ask_all(self, ticket: int, operations: Any = _STEP) -> None:
         counters = self._counters
         word = self._new_word() | ~counters.asked_words[0] & SLOT | (self._lends and self._loans.free() << LOAN_SHIFT)
+        entry = self._journal.entry_of_all(word, operations)
         if self.current != ticket:
             raise overtaken()
-        self._word = word
-        if operations is None:
-            counters.asked.fill(word)
-        else:
-            counters.asked[:] = word | operations
+        self._word, counters.asked[:], self._journal.page[word] = word, word | operations, entry
         self._ring(word | OPERATION, EVERYONE)
+
+    def settled_table(self) -> Table:
+        """With nothing in flight."""
+        self._supervisor.wait(self._counters)
+        return self._table
+
+    def begin_renewal(self, prepare: Callable[[int], None]) -> int:
+        """Have each worker replaced, by one that is built from what ``prepare(word)`` leaves in the history."""
+        self.current, self._postponed = 0, None
+        self._become_free()
+        with signals_held():
+            ticket = self.current = self._new_word()
+            self._bugs.clear()
+            prepare(ticket)
+            self._ask_all(ticket, _KEEP | RENEW | FIRST_READY)
+        return ticket
 
     def results(self) -> tuple[Any, Batch]:
         """The observations, and the rest, of the finished request."""
@@ -201,8 +220,8 @@ class Steps(Requester):
                 raise BadValueError(f"environment {env} is in env_ids twice. Send each one action.")
 
     def _ask_some(self, envs: np.ndarray, last_words: np.ndarray, operation: Any) -> None:
-        word = self._new_word() | operation
-        self._counters.asked.put(envs, last_words & SLOT ^ (word | SLOT))
+        word, entry = self._new_word(), self._journal.entry_of_some(envs, last_words, operation)
+        self._counters.asked[envs], self._journal.page[word] = last_words & SLOT ^ (word | SLOT | operation), entry
         self._ring(self._new_word(), int(np.bitwise_or.reduce(self._bits.take(envs))))
 
     def first_ready(self, count: int, timeout: float | None) -> np.ndarray:

@@ -10,10 +10,11 @@ from safevec._errors import BadTypeError, BadValueError
 from safevec._system.status import POSITION
 from safevec._transport.casting import as_scalar
 from safevec._transport.layout import Layout, leaf_space
-from safevec._transport.messages import ABSENT, ALIVE, REWARDS
-from safevec._worker.drivers import Beginning, StandIn
-from safevec._worker.returns import as_flag, checked_info, checked_reset, five_values
-from safevec._worker.rows import Outcome, OwnRows
+from safevec._transport.messages import ABSENT, ALIVE
+from safevec._transport.table import REWARDS
+from safevec._worker.drivers import StandIn
+from safevec._worker.returns import as_flag, checked_info, checked_reset, five_values, in_place_of
+from safevec._worker.rows import Beginning, Outcome, OwnRows
 
 _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")
 
@@ -134,4 +135,4 @@ class AgentsByName(_AgentDriver):
         info = dict(zip(agents.names, infos, strict=True))
         if stepped:
             info[REWARDS] = np.array(numbers, np.float64)
-        return [Outcome(observation, 0.0, not any(agents.alive), False, info)]
+        return [Outcome(observation, in_place_of(numbers[0]), not any(agents.alive), False, info)]

@@ -4,7 +4,7 @@ They end their own episodes, row by row.
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,15 @@ import numpy as np
 from safevec._errors import BadValueError
 from safevec._system.status import POSITION
 from safevec._transport.casting import as_numbers
-from safevec._transport.messages import REWARDS, Autoreset, Began, StepPlan
-from safevec._transport.table import FROM_RESET, flag_columns
+from safevec._transport.messages import Autoreset, Began, StepPlan
+from safevec._transport.table import FROM_RESET, REWARDS, flag_columns
 from safevec._worker.batch_infos import BatchInfoWriter, info_of_row
-from safevec._worker.drivers import Beginning, StandIn
+from safevec._worker.drivers import StandIn
 from safevec._worker.kinds import is_envpool, is_sb3s, own_autoreset
+from safevec._worker.nans import Nans
 from safevec._worker.parent import Parent
 from safevec._worker.returns import Conformer, checked_info, checked_reset, five_values
-from safevec._worker.rows import Info, Outcome, OwnRows
+from safevec._worker.rows import Beginning, Info, Outcome, OwnRows
 
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 _SB3_KEYS = ("terminal_observation", "TimeLimit.truncated")
@@ -36,12 +37,16 @@ class BatchDriver:
         status: Any,
         plan: StepPlan,
         parent: Parent,
+        nans: Nans,
         count_episodes: Callable[[int, int], None],
+        under_way: Container[int],
     ) -> None:
         self._batches = [
-            (_SB3Batch if is_sb3s(env) else _GymnasiumBatch)(env, first + position, rows, position, plan, parent)
+            (_SB3Batch if is_sb3s(env) else _GymnasiumBatch)(env, first + position, rows, position, plan, parent, nans)
             for position, env in enumerate(envs)
         ]
+        for position, batch in enumerate(self._batches):
+            batch.began = position in under_way
         self._status, self._count_episodes = status, count_episodes
 
     def step(
@@ -72,7 +77,9 @@ class _Block:
 
 
 class _Batch:
-    def __init__(self, env: Any, index: int, rows: OwnRows, position: int, plan: StepPlan, parent: Parent) -> None:
+    def __init__(
+        self, env: Any, index: int, rows: OwnRows, position: int, plan: StepPlan, parent: Parent, nans: Nans
+    ) -> None:
         table, span = rows.table, rows.spans[position]
         self._env, self._index, self._rows, self._table, self._plan = env, index, rows.by_env[position], table, plan
         self._count, self._layout, self._parent = len(self._rows), table.plan.observations, parent
@@ -80,7 +87,8 @@ class _Batch:
         self._infos = BatchInfoWriter(table.records, rows.writer, self._count, f"environment {index}: info")
         places = [slice(first + span.start, first + span.stop) for first in (0, table.rows)]
         self._blocks = [_Block(each, table.rewards[each], *flag_columns(table.flags[each])) for each in places]
-        self._autoreset, self._began = own_autoreset(env), False
+        self._autoreset, self._nans, self.began = own_autoreset(env), nans, False
+        self._names = [leaf.name("observation") for leaf in self._layout.leaves]
 
     def step(self, actions: Any, slot: int) -> int:
         """Gives the number of episodes that have ended."""
@@ -91,8 +99,8 @@ class _Batch:
 
     def reset(self, seed: int | None = None, options: Info | None = None) -> Beginning:
         beginning = self._reset(seed, options)
-        if not self._began:
-            self._began, firsts = True, filter(None, beginning[:_ROWS_COMPARED])
+        if not self.began:
+            self.began, firsts = True, filter(None, beginning[:_ROWS_COMPARED])
             digests = [
                 zlib.crc32(b"".join(map(_content, self._layout.split(each[0], "observation")))) for each in firsts
             ]
@@ -112,7 +120,7 @@ class _Batch:
         block.terminated[:], block.truncated[:] = self._each(terminated, "flags"), self._each(truncated, "flags")
         rewards = as_numbers(rewards, f"environment {self._index}: the reward")
         if self._plan.vector_rewards and rewards.size > self._count and len(rewards) == self._count:
-            block.rewards[:] = 0.0
+            block.rewards[:] = np.where(np.isnan(rewards).reshape(self._count, -1).any(1), np.nan, 0.0)
             return rewards.astype(np.float64)
         block.rewards[:] = self._each(rewards, "rewards")
         return None
@@ -131,6 +139,7 @@ class _Batch:
 
     def _write_final(self, slot: int, row: int, observation: Any, info: Info, vectors: Any) -> None:
         block = self._blocks[slot]
+        self._nans.check(self._index, zip(self._names, self._layout.split(observation, "observation"), strict=True))
         info = info if vectors is None else {**info, REWARDS: vectors[row]}
         flags = block.terminated.item(row), block.truncated.item(row)
         self._rows[row].write_final(Outcome(observation, block.rewards.item(row), *flags, info))
@@ -183,7 +192,7 @@ class _GymnasiumBatch(_Batch):
     def _reset(self, seed: int | None, options: Info | None) -> Beginning:
         options = dict(options or {})
         wanted = options.get("reset_mask", np.ones(self._count, bool))
-        if not self._began:  # a new batch has no rows to leave as they are
+        if not self.began:  # a new batch has no rows to leave as they are
             options.pop("reset_mask", None)
         only_those = "reset_mask" in options and is_envpool(self._env)
         observations, infos = checked_reset(self._env.reset(seed=seed, options=options or None), self._index)

@@ -8,7 +8,6 @@ import numpy as np
 
 from safevec._system.shared_file import Bytes
 from safevec._system.status import PHASE, POSITION
-from safevec._transport.codec import decode
 from safevec._transport.messages import Access, Build, Call, CallOf, Changed, Phase, Rendered
 from safevec._transport.records import RecordWriter
 from safevec._worker.access import perform
@@ -43,7 +42,7 @@ class Caller:
             self._status[PHASE] = _CALL
             message = self._mailboxes.read(self._call_box)
             if message != self._message:  # MaskablePPO sends the same bytes before every step
-                self._entries = [(entry, decode(entry.call)[0]) for entry in pickle.loads(message)]
+                self._entries = [(entry, Call.read(entry.call)) for entry in pickle.loads(message)]
                 self._message = message
             values = {}
             for entry, call in self._entries:
@@ -52,7 +51,7 @@ class Caller:
             self._writer.write(self._reply_box, values, "the reply")
             for entry, call in self._entries:
                 if call.args or call.kwargs or call.name in self._replay_methods or values[entry.keys[0]] is None:
-                    self._note_change(entry, call)
+                    self._note_change(entry, call, word)
         except BaseException as error:
             self._parent.report(error)
 
@@ -70,7 +69,7 @@ class Caller:
             self._status[PHASE] = Phase.RESET
             revived.begin()
         self._status[PHASE] = _RENDER if rendering else _CALL
-        value = perform(self._environments.envs[position], decode(entry.call)[0] if changes else call)
+        value = perform(self._environments.envs[position], Call.read(entry.call) if changes else call)
         if changes:
             self._environments.save_statistics(position)
             if revived is not None:
@@ -91,12 +90,13 @@ class Caller:
                     encode(values[key], f"environment {env}: the value of {call.name!r}")
             raise
 
-    def _note_change(self, entry: CallOf, call: Call) -> None:
+    def _note_change(self, entry: CallOf, call: Call, word: int) -> None:
         """Tell the trainer what a successor must be told again, or will lack."""
         if call.access in _SETS or call.name in self._replay_methods:
-            self._parent.send(Changed(entry.envs, call.name, (call.access, call.name), entry.call))
+            self._parent.send(Changed(entry.envs, call.name, (call.access.value, call.name), entry.call, word=word))
         elif call.name == "set_wrapper_attr" and call.args:
-            self._parent.send(Changed(entry.envs, call.name, (Access.SET_WHERE_FOUND, call.args[0]), entry.call))
+            key = Access.SET_WHERE_FOUND.value, call.args[0]
+            self._parent.send(Changed(entry.envs, call.name, key, entry.call, word=word))
         elif call.args or call.kwargs or self._is_command(entry.envs[0], call):
             change = Changed(entry.envs, call.name, had_arguments=bool(call.args or call.kwargs))
             if change not in self._not_replayed:

@@ -1,15 +1,17 @@
 """A driver turns one kind of environment into rows. Nothing else in a worker knows the kind."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
 
 from safevec._system.status import POSITION
+from safevec._transport.messages import Kind, StepPlan
+from safevec._worker.kinds import kind_of
+from safevec._worker.nans import Nans
 from safevec._worker.returns import NUMBERS, checked_reset, checked_step, explain_old_step
-from safevec._worker.rows import Info, Outcome, OwnRows, Row
+from safevec._worker.rows import Beginning, Outcome, OwnRows, Row
 
-Beginning = Sequence[tuple[Any, Info] | None]  # each row's first observation and its info, or None if it goes on
 StandIn = Callable[[int], list[Outcome] | None]  # takes the place of an environment's step, given the slot
 _ALL = slice(None)
 
@@ -26,6 +28,30 @@ class Driver(Protocol):
         """
 
     def reset(self, position: int, **arguments: Any) -> Beginning: ...
+
+
+def make_driver(
+    envs: Sequence[Any],
+    first: int,
+    rows: OwnRows,
+    status: Any,
+    plan: StepPlan,
+    parent: Any,
+    nans: Nans,
+    count_episodes: Callable[[int, int], None] = lambda position, count: None,
+    under_way: Container[int] = (),
+) -> Driver:
+    """``under_way`` are the positions that a replay has already reset."""
+    kind = kind_of(envs[0])
+    if kind is Kind.SINGLE:
+        return GymnasiumDriver(envs, first, rows, status, plan.vector_rewards)
+    if kind is Kind.AGENTS:
+        from safevec._worker.agent_drivers import AgentsAsRows, AgentsByName
+
+        return (AgentsAsRows if plan.table.grouped else AgentsByName)(envs, first, rows, status)
+    from safevec._worker.batch_driver import BatchDriver
+
+    return BatchDriver(envs, first, rows, status, plan, parent, nans, count_episodes, under_way)
 
 
 class GymnasiumDriver:

@@ -12,10 +12,10 @@ from safevec._errors import BadValueError
 from safevec._system.modules import own_modules
 from safevec._system.process import Endpoints
 from safevec._system.status import PHASE, POSITION
-from safevec._transport.codec import decode
 from safevec._transport.messages import (
     Build,
     Built,
+    Call,
     Differences,
     Factories,
     Identity,
@@ -23,6 +23,7 @@ from safevec._transport.messages import (
     Phase,
     WrapperState,
 )
+from safevec._transport.recording import Start
 from safevec._worker import wrapper_state
 from safevec._worker.access import perform
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
@@ -43,7 +44,8 @@ class Environments:
         self.status_page, self.status = endpoints.status, endpoints.status.words
         self.envs: list[Any] = []
         self.indices = range(0)
-        self._contexts: list[EnvContext] = []
+        self.contexts: list[EnvContext] = []
+        self.build_seeds: list[tuple[int | None, int | None]] = []  # the context's, and the global generators'
         self._has_state: list[bool] = []  # that changes from one episode to the next
         self._counters: list[Any] = []
         self._recycler = Recycler(None, None, endpoints.tree_root)
@@ -52,8 +54,8 @@ class Environments:
     def build(self, build: Build) -> Built:
         self.status[PHASE] = Phase.BUILD
         self.indices = range(build.identities[0].env, build.identities[-1].env + 1)
-        self._contexts = [self._context(identity, build) for identity in build.identities]
-        provide_contexts(lambda: self._contexts[self.status[POSITION]])
+        self.contexts = [self._context(identity, build) for identity in build.identities]
+        provide_contexts(lambda: self.contexts[self.status[POSITION]])
         with sparing_files(self._parent.setup):
             factories = self._load(build.factories)
             apply_settings(self._parent.setup)
@@ -63,7 +65,10 @@ class Environments:
         built: set[int] = set()
         for position, (factory, identity) in enumerate(zip(factories, build.identities, strict=True)):
             self.status[POSITION] = position
-            self._build_one(factory, identity, None if build.first_life else identity.seed)
+            self.build_seeds.append(self._seeds_for(position, identity, build))
+            self.note_seed(position, self.build_seeds[-1][0])
+            self._build_one(factory, identity, None if build.first_life else self.build_seeds[-1][1])
+            self.note_seed(position, identity.seed)
             if Limit.STARTING in build.limits:
                 take_turns_at_first(self.envs[-1], functools.partial(self._parent.turn, Limit.STARTING))
             if id(innermost(self.envs[-1])) in built:
@@ -80,13 +85,21 @@ class Environments:
         descriptions = [describe(env, index) for index, env in described]
         return Built(descriptions, _source_files(), stock, comparison.after_build())
 
+    def _seeds_for(self, position: int, identity: Identity, build: Build) -> tuple[int | None, int | None]:
+        """An environment whose episode is to go on is built as it was before."""
+        if identity.recording is not None and identity.recording.start is not None:
+            return Start.read(identity.recording.start).build_seeds
+        if build.first_life or identity.recording is not None:
+            return identity.seed, None if position else self._parent.setup.seed if build.first_life else identity.seed
+        return identity.seed, identity.seed
+
     def _load(self, factories: Factories) -> list[Any]:
         """Large arrays stay in a file that all workers share, until one writes to them."""
         memory = memoryview(self._arrays.map_private() if factories.arrays else b"")
         return pickle.loads(factories.pickled, buffers=[memory[span] for span in factories.arrays])
 
-    def note_seed(self, position: int, seed: int) -> None:
-        self._contexts[position] = dataclasses.replace(self._contexts[position], seed=seed)
+    def note_seed(self, position: int, seed: int | None) -> None:
+        self.contexts[position] = dataclasses.replace(self.contexts[position], seed=seed)
 
     def finish_episodes(self, position: int, count: int = 1) -> bool:
         """True if the worker is now due for recycling."""
@@ -101,7 +114,7 @@ class Environments:
 
     def _save_wrapper_state(self, position: int) -> None:
         if position < len(self.envs) and (state := wrapper_state.save(self.envs[position])) is not None:
-            encoded = b"".join(self._parent.encoder.encode(state, "a wrapper's state"))
+            encoded = b"".join(self._parent.encoder.encode(tuple(state), "a wrapper's state"))
             self._parent.send(WrapperState(self.indices[position], encoded))
 
     def _context(self, identity: Identity, build: Build) -> EnvContext:
@@ -114,15 +127,17 @@ class Environments:
     def _build_one(self, factory: Any, identity: Identity, global_seed: int | None) -> None:
         if global_seed is not None:
             seed_globals_and_later_torch(global_seed)
-        state = None if identity.wrapper_state is None else decode(identity.wrapper_state)[0]
+        state = wrapper_state.State.read(identity.wrapper_state)
         with wrapper_state.resuming_monitor_files(state):
             env = as_environment(factory(), f"the factory of environment {identity.env}")
         self.envs.append(env)
         self._has_state.append(wrapper_state.changes(env))
         self._counters.append(wrapper_state.count_on(env, identity.episodes))
-        for encoded in identity.replays:
-            perform(env, decode(encoded)[0])
+        for encoded in identity.replays if identity.recording is None else identity.recording.settings:
+            perform(env, Call.read(encoded))
         wrapper_state.restore(env, state)  # last, since it is newer than any that was set
+        if identity.loaded is not None:
+            wrapper_state.restore(env, wrapper_state.State.read(identity.loaded.wrapper_state), of_another_run=True)
         self._save_wrapper_state(len(self.envs) - 1)
 
 

@@ -10,7 +10,7 @@ import gymnasium
 
 from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.messages import Autoreset, Description, Kind
-from safevec._worker.layers import find
+from safevec._worker.layers import find, innermost
 
 
 def _derives_from(env: Any, name: str) -> bool:
@@ -81,6 +81,11 @@ def _resets_some(batch: Any) -> bool:
 
 
 def describe(env: Any, index: int) -> Description:
+    core = innermost(env)
+    return _describe(env, index)._replace(name=str(getattr(getattr(core, "spec", None), "id", type(core).__name__)))
+
+
+def _describe(env: Any, index: int) -> Description:
     kind, names = kind_of(env), ("observation_space", "action_space")
     common = dict(getattr(env, "metadata", {})), find(env, "render_mode"), kind
     if kind is Kind.AGENTS:

@@ -21,10 +21,13 @@ def wrappers_of(env: Any) -> Iterator[Any]:
         env = vars(env)[names[0]]
 
 
+def layers_of(env: Any) -> list[Any]:
+    return [*wrappers_of(env), innermost(env)]
+
+
 def _holder(env: Any, name: str) -> Any:
     """The outermost layer that has this attribute itself, and does not just pass it on."""
-    layers = (*wrappers_of(env), innermost(env))
-    return next((layer for layer in layers if name in vars(layer) or hasattr(type(layer), name)), env)
+    return next((layer for layer in layers_of(env) if name in vars(layer) or hasattr(type(layer), name)), env)
 
 
 def find(env: Any, name: str) -> Any:

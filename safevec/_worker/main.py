@@ -1,6 +1,9 @@
 """A worker's life: set up, build, answer requests until told to close, and close."""
 
+import os
+import sys
 from contextlib import suppress
+from typing import Any
 
 from safevec._system.as_child import name_child
 from safevec._system.process import Endpoints
@@ -27,15 +30,17 @@ def live(endpoints: Endpoints) -> None:
 
 def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> Loop:
     try:
+        _debug_through(parent)
         set_up(parent.setup, parent)
         build: Build = parent.receive(Build)
         name_child(build.worker)
         parent.send(Milestone.BUILDING)
         with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
             built = environments.build(build)
+        plan = _resume(environments, parent, build)
         endpoints.status.words[PHASE] = Phase.IDLE
         parent.send(built, "an environment's spaces or metadata")
-        plan = parent.receive(StepPlan | TaskPlan)
+        plan = plan or parent.receive(StepPlan | TaskPlan)
         if isinstance(plan, TaskPlan):
             from safevec._worker.tasks import TaskRunner
 
@@ -46,6 +51,36 @@ def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> 
     except BaseException as error:
         parent.report(error)
         raise Leaving from None
+
+
+def _resume(environments: Environments, parent: Parent, build: Build) -> Any:
+    """Gives the plan, if that was needed."""
+    if not any(identity.recording for identity in build.identities):
+        return None
+    from safevec._worker.replay import replay_all
+
+    plan = parent.receive(StepPlan)
+    if failures := replay_all(environments, parent, build, plan):
+        for message in (*failures, Milestone.RETIRING):
+            parent.send(message)
+        raise Leaving
+    return plan
+
+
+def _debug_through(parent: Parent) -> None:
+    debuggers: list[Any] = []
+
+    def hook(*_: Any, **__: Any) -> None:
+        from safevec._worker.debugger import Debugger
+
+        if parent.can_wait():
+            debuggers[:] = debuggers or [Debugger(parent)]
+            debuggers[0].set_trace(sys._getframe(1))
+        else:
+            parent.warn_once("breakpoint", "a breakpoint() in an environment's own thread or process is passed over.")
+
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = hook
 
 
 def _close(endpoints: Endpoints, parent: Parent, environments: Environments) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium
 
 from safevec._worker.kinds import as_gymnasium
+from safevec.stored import _stored
 
 
+@_stored
 @dataclass(frozen=True)
 class MonitoredFactory:
     env_id: str | Callable[..., gymnasium.Env]

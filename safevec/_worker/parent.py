@@ -64,10 +64,14 @@ class Parent:
             self._topics.add(topic)
             self.send(Notice(topic, text))
 
+    def can_wait(self) -> bool:
+        """Only the worker's main thread reads the socket."""
+        return threading.get_ident() == self._thread and os.getpid() == self._pid
+
     @contextmanager
     def turn(self, limit: Limit, needed: bool = True) -> Iterator[None]:
         """Wait until few enough other workers are at the same."""
-        if not needed or limit in self._turns or threading.get_ident() != self._thread or os.getpid() != self._pid:
+        if not needed or limit in self._turns or not self.can_wait():
             yield
             return
         self.send(Turn(limit, wanted=True))

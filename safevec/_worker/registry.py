@@ -9,8 +9,10 @@ import gymnasium
 
 from safevec._errors import BadTypeError
 from safevec._transport.codec import decode
+from safevec.stored import _stored
 
 
+@_stored
 @dataclasses.dataclass
 class Parcel:
     """An object that is unpickled only if it is used, since that may import a heavy module."""

@@ -1,5 +1,7 @@
 """Checks what an environment's ``step`` and ``reset`` return."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.casting import as_numbers, as_scalar, cast, fit_shape
 from safevec._transport.layout import Layout, Leaf
-from safevec._transport.messages import REWARDS
+from safevec._transport.table import REWARDS
 from safevec._worker.parent import Parent
 
 NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
@@ -33,7 +35,7 @@ def checked_step(
         return observation, reward, terminated, truncated, info
     name, info = f"environment {index}: the reward", checked_info(info, index)
     if vector_rewards and (rewards := as_numbers(reward, name)).size > 1:
-        reward, info = 0.0, {**info, REWARDS: rewards.astype(np.float64)}
+        reward, info = in_place_of(rewards.flat), {**info, REWARDS: rewards.astype(np.float64)}
     return (
         observation,
         float(as_scalar(reward, name)),
@@ -41,6 +43,11 @@ def checked_step(
         as_flag(truncated, f"environment {index}: truncated"),
         info,
     )
+
+
+def in_place_of(rewards: Iterable[float]) -> float:
+    """The one number of a reward that crosses in the info. It only shows whether that holds a NaN."""
+    return math.nan if any(map(math.isnan, rewards)) else 0.0
 
 
 def as_flag(value: Any, name: str) -> bool:

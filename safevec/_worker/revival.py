@@ -6,9 +6,9 @@ really ended when the worker died.
 
 from collections.abc import Callable
 
-from safevec._transport.messages import ABSENT, CRASH_MARKER, REWARDS
-from safevec._worker.drivers import Beginning
-from safevec._worker.rows import Info, Outcome, Row
+from safevec._transport.messages import ABSENT, CRASH_MARKER
+from safevec._transport.table import REWARDS
+from safevec._worker.rows import Beginning, Info, Outcome, Row
 
 
 class Revived:

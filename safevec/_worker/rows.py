@@ -2,17 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._transport.codec import UnreadableError
 from safevec._transport.records import EMPTY, RecordWriter
 from safevec._transport.table import FROM_RESET, TERMINATED, TRUNCATED, WRITTEN, Table
 from safevec._worker.returns import Conformer
 
 Info = dict[str, Any]
+Beginning = Sequence[tuple[Any, Info] | None]  # each row's first observation and its info, or None if it goes on
 
 
 class Outcome(NamedTuple):
@@ -114,17 +113,14 @@ class Row:
         return bool(self._flags[self._places[slot]] & (TERMINATED | TRUNCATED))
 
     def info(self, slot: int) -> Info:
-        return self._read_info(self._places[slot])
+        return self._table.info(self._places[slot])
 
     def final_info(self) -> Info:
-        return self._read_info(self._table.final_infos_at + self._row)
+        return self._table.info(self._table.final_infos_at + self._row)
 
     def read(self, slot: int) -> Outcome:
         place = self._places[slot]
-        pickled = {} if self._layout.fixed else self._table.records.read(self._table.leaves_at + place, {})
-        columns = enumerate(self._table.observations)
-        parts = [pickled[leaf] if column is None else column[place].copy() for leaf, column in columns]
-        return self._outcome(place, self._layout.join(parts), self.info(slot))
+        return self._outcome(place, self._table.observation(place), self.info(slot))
 
     def read_last_step(self, slot: int) -> Outcome:
         """Even if a reset has followed in the same step."""
@@ -137,10 +133,13 @@ class Row:
         flags = self._flags[place]
         return Outcome(observation, self._rewards[place], bool(flags & TERMINATED), bool(flags & TRUNCATED), info)
 
-    def _read_info(self, box: int) -> Info:
-        with suppress(UnreadableError):  # it names a class that only an earlier life knew
-            return self._table.records.read(box, {})
-        return {}
+
+def begin_episode(rows: list[Row], slot: int, beginning: Beginning, last_step: Sequence[Outcome] = ()) -> None:
+    """``last_step`` is that of the episode before, if it ended in this same step."""
+    for place, first in enumerate(beginning):
+        if first is not None:
+            reward, flags = (last_step[place].reward, last_step[place].flags()) if last_step else (0.0, WRITTEN)
+            rows[place].write(slot, first[0], reward, flags | FROM_RESET, first[1])
 
 
 class _Assignable:

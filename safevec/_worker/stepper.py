@@ -3,25 +3,28 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from safevec._system.status import PHASE, POSITION
+from safevec._system.status import PHASE, POSITION, REQUEST
 from safevec._transport.codec import decode
 from safevec._transport.messages import CRASH_MARKER, Autoreset, Build, Kind, Limit, Milestone, Phase, Stable, StepPlan
 from safevec._transport.records import RecordWriter
-from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, SLOT, Operation
-from safevec._transport.table import FROM_RESET, WRITTEN, Table
+from safevec._transport.requests import FIRST_READY, LOAN, LOAN_SHIFT, RENEW, SLOT, Operation
+from safevec._transport.table import Table
 from safevec._worker.actions import action_reader
-from safevec._worker.drivers import Beginning, Driver, GymnasiumDriver, StandIn
+from safevec._worker.drivers import StandIn, make_driver
 from safevec._worker.environments import Environments
 from safevec._worker.kinds import kind_of
 from safevec._worker.loop import Serve
+from safevec._worker.nans import NaNError, Nans, TableWatch
 from safevec._worker.parent import Leaving, Parent
+from safevec._worker.recorder import recorders
 from safevec._worker.returns import Conformer
 from safevec._worker.revival import Revived, invented_last_step, keys_so_far, real_last_step
-from safevec._worker.rows import Outcome, OwnRows
+from safevec._worker.rows import Beginning, Outcome, OwnRows, begin_episode
+from safevec._worker.tally import Tally
 
 STABLE_STEPS = 10_000
 _STEP, _AUTORESET = int(Phase.STEP), int(Phase.AUTORESET)
@@ -40,7 +43,7 @@ class Stepper:
             for operation, serve in [
                 (Operation.STEP, self._step),
                 (Operation.RESET, self._reset),
-                (Operation.KEEP, self._keep),
+                (Operation.KEEP, self._keep_or_renew),
             ]
         }
         writer, conformer = (
@@ -49,7 +52,13 @@ class Stepper:
         )
         self._own = OwnRows(table, self._envs, writer, conformer)
         self._rows, self._clear = self._own.by_env, self._own.clear
-        self._driver = self._choose_driver(plan)
+        nans, resumed = Nans(build.on_nan, parent.warn_once), [bool(each.recording) for each in build.identities]
+        under_way = [at for at, each in enumerate(build.identities) if each.recording and each.recording.start]
+        common = environments.envs, self._envs.start, self._own, self._status
+        self._driver = make_driver(*common, plan, parent, nans, self._count_episodes, under_way)
+        self._nans = TableWatch(nans, table, slice(self._own.spans[0].start, self._own.spans[-1].stop))
+        self._recorders, self._tally = recorders(environments, table), Tally(parent.requests.tallies, self._envs)
+        self._clean, self._digests = self._nans.clean, table.digests.data if table.plan.digests else None
         self._read_actions = action_reader(table, self._envs)
         self._ended, self._crashed = table.ended.data, table.crashed.data
         self._arrivals = table.arrivals[self._envs.start : self._envs.stop].data
@@ -59,29 +68,37 @@ class Stepper:
         self._crash_reward = plan.crash_reward if build.after_crash else 0.0
         self.revived: dict[int, Revived] = {}
         for position in () if build.first_life else range(len(self._envs)):
-            self._revive(position, build.after_crash)
+            self._take_over(position, resumed[position], build.after_crash)
+        self._loaded = any(identity.loaded for identity in build.identities)
         self._unstable = {position for position, identity in enumerate(build.identities) if identity.restarts}
+        self._resumed = {position for position in self._unstable if resumed[position]}
         self._steps_until_stable = STABLE_STEPS * len(self._envs)
         self._failed: dict[int, int] = {}  # by position, the latest request that did
         self._retiring = False
         # Until its reset, the learner may still read or render a finished episode.
         self._retires_at_reset = not self._same_step and len(self._envs) == 1 and self._kind is not Kind.BATCH
 
-    def _choose_driver(self, plan: StepPlan) -> Driver:
-        common = self._environments.envs, self._envs.start, self._own, self._status
-        if self._kind is Kind.SINGLE:
-            return GymnasiumDriver(*common, plan.vector_rewards)
-        if self._kind is Kind.AGENTS:
-            from safevec._worker.agent_drivers import AgentsAsRows, AgentsByName
-
-            return (AgentsAsRows if plan.table.grouped else AgentsByName)(*common)
-        from safevec._worker.batch_driver import BatchDriver
-
-        return BatchDriver(*common, plan, self._parent, self._count_episodes)
-
     def _in_turn(self, serve: Serve, word: int, positions: Sequence[int]) -> None:
         with self._parent.turn(Limit.STEPPING):
             serve(word, positions)
+
+    def _check(self, word: int, positions: Sequence[int]) -> None:
+        """The last look at new results."""
+        if not self._clean[word & SLOT]():
+            self._look_for_nans(word, positions)
+        if self._digests is not None:
+            for place in self._own.places(word & SLOT, positions).tolist():
+                self._digests[place] = self._table.result_digest(place)
+        for position in self._resumed.intersection(positions) if self._resumed else ():
+            self._call_stable(position)  # it has got past the step that crashed
+
+    def _look_for_nans(self, word: int, positions: Sequence[int]) -> None:
+        try:
+            for position in positions:
+                self._status[POSITION] = position
+                self._nans.inspect(word & SLOT, self._envs[position], self._own.spans[position])
+        except NaNError as error:
+            self._parent.report(error)
 
     def _hand_over(self, word: int, positions: Sequence[int]) -> None:
         """What a request may want beside its results."""
@@ -97,6 +114,7 @@ class Stepper:
         position = self._status[POSITION]
         self._parent.report(error)
         env, self._failed[position] = self._envs[position], word
+        self._recorders[position].spoil(word)
         self._ended[env] = 0
         if self._crashed[env] == word:
             self._crashed[env] = 0
@@ -105,15 +123,19 @@ class Stepper:
     # Steps
 
     def _step(self, word: int, positions: Sequence[int]) -> None:
-        status, slot = self._status, word & SLOT
+        status, slot, tally = self._status, word & SLOT, self._tally
         status[PHASE] = _STEP
         try:
-            actions = zip(positions, self._read_actions(positions))  # noqa: B905
+            actions: Any = zip(positions, self._read_actions(positions))  # noqa: B905
         except BaseException as error:  # they cannot be unpickled
             for status[POSITION] in positions:
                 self._fail(error, word)
             return
         self._clear(slot, positions)
+        standing_in = self._stand_ins.keys() & positions if self._stand_ins else ()
+        tally.until_timed -= 1
+        if tally.until_timed <= 0:
+            actions = tally.timed(actions, self._stand_ins)
         while True:
             try:
                 if (last_step := self._driver.step(actions, slot, self._stand_ins)) is None:
@@ -122,6 +144,7 @@ class Stepper:
             except BaseException as error:
                 self._fail(error, word)
                 status[PHASE] = _STEP
+        self._check(word, positions)
         if self._unstable:
             self._steps_until_stable -= len(positions)
             for position in list(self._unstable) if self._steps_until_stable <= 0 else ():
@@ -129,11 +152,14 @@ class Stepper:
         if self._retiring and not self._retires_at_reset:
             self._cut_episodes(word, positions)
             self._retire()
+        tally.add_request(positions, standing_in)
         if word & _EXTRAS:
             self._hand_over(word, positions)
 
     def _end_episode(self, position: int, word: int, last_step: list[Outcome]) -> None:
         shows_crash = False
+        if not self._clean[word & SLOT]():
+            self._look_for_nans(word, [position])
         if position in self.revived:
             shows_crash = CRASH_MARKER in last_step[0].info
         else:
@@ -153,6 +179,7 @@ class Stepper:
     def _count_episodes(self, position: int, count: int) -> None:
         if position in self._unstable:
             self._call_stable(position)
+        self._tally.add_episodes(position, count, self._status[REQUEST])
         self._retiring |= self._environments.finish_episodes(position, count)
 
     def _save_last_step(self, position: int, word: int, last_step: list[Outcome]) -> None:
@@ -169,21 +196,28 @@ class Stepper:
     def _autoreset(self, position: int) -> Beginning:
         self._status[PHASE] = _AUTORESET
         revived = self.revived.get(position)
-        beginning = self._driver.reset(position) if revived is None else revived.begin()
+        beginning = self._reset_env(position) if revived is None else revived.begin()
         self._status[PHASE] = _STEP
         return beginning
 
+    def _reset_env(self, position: int, **arguments: Any) -> Beginning:
+        recorder = self._recorders[position]
+        recorder.before_reset(arguments)
+        began = time.perf_counter()
+        beginning = self._driver.reset(position, **arguments)
+        self._tally.add_reset(position, time.perf_counter() - began)
+        recorder.after_reset(whole=None not in beginning)
+        return beginning
+
     def _begin_episode(self, position: int, slot: int, beginning: Beginning, last_step: Sequence[Outcome] = ()) -> None:
-        """``last_step`` is that of the episode before, if it ended in this same step."""
-        for place, first in enumerate(beginning):
-            if first is not None:
-                reward, flags = (last_step[place].reward, last_step[place].flags()) if last_step else (0.0, WRITTEN)
-                self._rows[position][place].write(slot, first[0], reward, flags | FROM_RESET, first[1])
+        begin_episode(self._rows[position], slot, beginning, last_step)
+        self._recorders[position].commit(self._status[REQUEST])
         self._stand_ins.pop(position, None)
         self.revived.pop(position, None)
 
     def _call_stable(self, position: int) -> None:
         self._unstable.remove(position)
+        self._resumed.discard(position)
         self._parent.send(Stable(self._envs[position]))
 
     # Resets and copies
@@ -198,6 +232,7 @@ class Stepper:
                 self._reset_one(position, word)
             except BaseException as error:
                 self._fail(error, word)
+        self._check(word, positions)
         self._hand_over(word, positions)
 
     def _reset_one(self, position: int, word: int) -> None:
@@ -207,7 +242,7 @@ class Stepper:
             self._environments.note_seed(position, arguments["seed"])
         elif position in self.revived:
             arguments["seed"] = self.revived[position].seed
-        beginning = self._driver.reset(position, **arguments)
+        beginning = self._reset_env(position, **arguments)
         for row in self._rows[position]:
             if row.is_from_step(good_slot) and not row.is_done(good_slot) and row.info(good_slot):
                 row.write_final_info(keys_so_far(row, good_slot))  # for a crash before the next step
@@ -218,6 +253,12 @@ class Stepper:
         self._crashed[env] = 0
         if some and was_revived:  # the other rows of this batch still have to be told of the crash
             self._stand_in_for(position, self._invent(position, word & SLOT), ever_reset=True)
+
+    def _keep_or_renew(self, word: int, positions: Sequence[int]) -> None:
+        if word & RENEW and not self._loaded:
+            self._retire()
+        self._loaded = False
+        self._keep(word, positions)
 
     def _keep(self, word: int, positions: Sequence[int]) -> None:
         source, target = (self._own.places(slot & SLOT, positions) for slot in (~word, word))
@@ -253,6 +294,18 @@ class Stepper:
         self._parent.send(Milestone.RETIRING)
         raise Leaving
 
+    def _take_over(self, position: int, resumed: bool, crashed: bool) -> None:
+        env, rows, loaded = self._envs[position], self._rows[position], self._identities[position].loaded
+        good_slot = self._parent.requests.steps.answered.item(env) & SLOT
+        if loaded is not None:
+            for row, result in zip(rows, decode(loaded.results)[0], strict=True):
+                row.write(good_slot, *result)
+            self._crashed[env] = 0
+        if not resumed:
+            self._revive(position, crashed)
+        elif self._next_step and self._kind is not Kind.BATCH and rows[0].is_done(good_slot):
+            self._stand_ins[position] = partial(self._step_by_reset, position)
+
     def _revive(self, position: int, crashed: bool) -> None:
         env, counters = self._envs[position], self._parent.requests.steps
         asked, answered = counters.asked.item(env), counters.answered.item(env)
@@ -270,6 +323,6 @@ class Stepper:
         return [invented_last_step(row, good_slot, self._crash_reward, alone=len(rows) == 1) for row in rows]
 
     def _stand_in_for(self, position: int, last_step: list[Outcome], ever_reset: bool) -> None:
-        reset, seed = partial(self._driver.reset, position), self._identities[position].seed
+        reset, seed = partial(self._reset_env, position), self._identities[position].seed
         revived = self.revived[position] = Revived(reset, self._rows[position], seed, last_step, ever_reset)
         self._stand_ins[position] = revived.step if last_step else partial(self._step_by_reset, position)

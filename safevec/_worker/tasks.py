@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from safevec._system.status import CLOSING, PHASE, REQUEST, TICKS
+from safevec._transport import tallies
 from safevec._transport.codec import decode
 from safevec._transport.layout import Layout
 from safevec._transport.messages import Build, Job, Milestone, Phase, Stable, Task, TaskDone
@@ -19,16 +20,20 @@ from safevec._worker.actors import Actor, ModelPolicy
 from safevec._worker.devices import move_to_cpu
 from safevec._worker.environments import Environments
 from safevec._worker.episode import Episode
+from safevec._worker.nans import Nans
 from safevec._worker.parent import Leaving, Parent
 from safevec._worker.returns import Conformer, checked_reset, checked_step, explain_old_step
 from safevec._worker.seeding import seed_globals
+from safevec._worker.tally import Tally
 
 _TIME_SLICE = 0.02  # after this long, the rest of a handful goes back for whichever worker is free
-_TASK, _CLOSE = int(Phase.TASK), int(Phase.CLOSE)
+_TASK, _RESET, _CLOSE = int(Phase.TASK), int(Phase.RESET), int(Phase.CLOSE)
 _IMMUTABLE = (np.generic, int, float, str)
 # Stand-ins outside a worker, where a task may have sent its environment.
 _status: Any = [0] * (CLOSING + 1)
 _shared: Any = [0] * (CANCELLED + 1)
+_tally: Tally | None = None
+_inside = False  # a wrapper's call, which is counted already
 
 
 class _Cancelled(BaseException):
@@ -56,8 +61,22 @@ class _Ticking:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _tick(self._phase)
-        result = self._method(*args, **kwargs)
+        result = self._method(*args, **kwargs) if _tally is None or _inside else self._tallied(_tally, args, kwargs)
         _tick(_TASK)
+        return result
+
+    def _tallied(self, tally: Tally, args: Any, kwargs: Any) -> Any:
+        global _inside
+        began, _inside = time.perf_counter(), True
+        try:
+            result = self._method(*args, **kwargs)
+        finally:
+            _inside = False
+        if self._phase == _RESET:
+            tally.add_reset(0, time.perf_counter() - began)
+        else:
+            tally.add_steps(0, 1, time.perf_counter() - began)
+            tally.rows[0][tallies.STEPS] += 1
         return result
 
 
@@ -68,7 +87,9 @@ def _make_tick(env: Any) -> None:
 
 class TaskRunner:
     def __init__(self, environments: Environments, parent: Parent, build: Build) -> None:
-        global _status, _shared
+        global _status, _shared, _tally
+        _tally = self._tally = Tally(parent.requests.tallies, environments.indices)
+        self._nans = Nans(build.on_nan, parent.warn_once)
         _status, _shared = environments.status, parent.requests.words
         self._environments, self._parent, self._requests = environments, parent, parent.requests
         (self._env,), self._index = environments.envs, build.worker
@@ -103,6 +124,7 @@ class TaskRunner:
             done = TaskDone(task.number, self._run_one(task))
             chunks = self._parent.encoder.encode(done, f"the result of task {task.number}")
             self._requests.mailboxes.append(self._requests.reply_box(self._index), chunks)
+            self._tally.rows[0][tallies.EPISODES] += 1
             if not self._stable:
                 self._stable = True
                 self._parent.send(Stable(self._index))
@@ -149,7 +171,7 @@ class TaskRunner:
             observations.append(self._keep(observation))
             rewards.append(reward)
             truncated = truncated or (len(rewards) == horizon and not terminated)
-        return Episode(
+        episode = Episode(
             _stack(self._observations, observations),
             _stack(self._actions, actions),
             np.array(rewards, dtype=np.float64),
@@ -158,6 +180,10 @@ class TaskRunner:
             task.seed,
             task.restarts,
         )
+        names = [leaf.name("observation") for leaf in self._observations.leaves]
+        columns = self._observations.split(episode.observations, "observations")
+        self._nans.check(index, [*zip(names, columns, strict=True), ("reward", episode.rewards)])
+        return episode
 
     def _keep(self, observation: Any) -> list[Any]:
         if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain_form:

@@ -3,14 +3,16 @@
 import builtins
 import functools
 import io
+import itertools
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.wrappers import RecordEpisodeStatistics, RecordVideo
 
+from safevec._transport.codec import decode
 from safevec._worker.layers import wrappers_of
 
 _KEPT = {  # by name, since a worker need not import these
@@ -19,16 +21,54 @@ _KEPT = {  # by name, since a worker need not import these
     "gymnasium.RecordVideo": ["episode_id", "step_id"],
     "stable_baselines3.VecNormalize": ["obs_rms", "ret_rms"],
 }
+_AT_A_START = {  # these outlive a reset too, but only a replay needs them
+    "gymnasium.Env": ["_np_random_seed"],
+    "gymnasium.NormalizeReward": ["discounted_reward"],
+    "gymnasium.RecordEpisodeStatistics": ["episode_count"],
+}
+Attributes = dict[tuple[int, str], Any]  # by depth of the wrapper, and name
 
 
 class State(NamedTuple):
-    attributes: dict[tuple[int, str], Any]  # by depth of the wrapper, and name
+    """It is encoded as a plain tuple, since checkpoints keep it."""
+
+    attributes: Attributes
     monitor_files: list[str]
+
+    @classmethod
+    def read(cls, encoded: bytes | None) -> "State | None":
+        return None if encoded is None else cls(*decode(encoded)[0])
+
+
+def _listed(wrapper: Any, table: dict[str, list[str]]) -> list[str]:
+    classes = (f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(wrapper).__mro__)
+    return [name for cls in classes for name in table.get(cls, ())]
 
 
 def _kept(wrapper: Any) -> list[str]:
-    classes = (f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(wrapper).__mro__)
-    return [name for cls in classes for name in _KEPT.get(cls, ()) if name in vars(wrapper)]
+    return [name for name in _listed(wrapper, _KEPT) if name in vars(wrapper)]
+
+
+def outliving_resets(layers: list[Any]) -> list[tuple[tuple[int, str], dict[str, Any]]]:
+    """The key of each such attribute, and the dict that holds it."""
+    return [
+        ((depth, name), vars(layer))
+        for depth, layer in enumerate(layers, -len(layers))
+        for name in (*_listed(layer, _KEPT), *_listed(layer, _AT_A_START))
+        if name in vars(layer)
+    ]
+
+
+def set_attributes(layers: list[Any], attributes: Attributes) -> None:
+    for (depth, name), value in attributes.items():
+        if -len(layers) <= depth < len(layers) and hasattr(layers[depth], name):
+            setattr(layers[depth], name, value)
+
+
+def monitors(layers: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Each ``Monitor`` that has a file, and that file."""
+    files = ((layer, getattr(vars(layer).get("results_writer"), "file_handler", None)) for layer in layers)
+    return [(layer, file) for layer, file in files if file is not None and "t_start" in vars(layer)]
 
 
 def changes(env: Any) -> bool:
@@ -63,20 +103,45 @@ def save(env: gymnasium.Env) -> State | None:
     state = State({}, [])
     for depth, wrapper in enumerate(wrappers_of(env)):
         state.attributes.update({(depth, name): getattr(wrapper, name) for name in _kept(wrapper)})
-        file = getattr(vars(wrapper).get("results_writer"), "file_handler", None)
-        if file is not None and "t_start" in vars(wrapper):
+        for _, file in monitors([wrapper]):
             state.attributes[depth, "t_start"] = vars(wrapper)["t_start"]  # the file's times count from it
             state.monitor_files.append(os.path.realpath(file.name))
     return state if state.attributes else None
 
 
-def restore(env: gymnasium.Env, state: State | None) -> None:
-    if state is None:
-        return
-    wrappers = list(wrappers_of(env))
-    for (depth, name), value in state.attributes.items():
-        if depth < len(wrappers) and name in vars(wrappers[depth]):
-            setattr(wrappers[depth], name, value)
+def restore(env: gymnasium.Env, state: State | None, of_another_run: bool = False) -> None:
+    if state is not None:
+        kept = {key: value for key, value in state.attributes.items() if not (of_another_run and key[1] == "t_start")}
+        set_attributes(list(wrappers_of(env)), kept)
+
+
+class _Skipping:
+    """In place of a ``Monitor``'s ``write_row``."""
+
+    def __init__(self, write_row: Callable[[Any], None], written: int) -> None:
+        self._write_row, self._written, self.muted = write_row, written, True
+
+    def __call__(self, row: Any) -> None:
+        self._written -= 1
+        if self._written < 0 and not self.muted:
+            self._write_row(row)
+
+
+@contextmanager
+def counting_nothing_twice(env: Any, sizes_at_start: Sequence[int]) -> Iterator[None]:
+    """A replay writes no row to a ``Monitor``'s file. Nor does the step after it, if a predecessor got that far."""
+    skipping = []
+    for (monitor, file), size in itertools.zip_longest(monitors(wrappers_of(env)), sizes_at_start):
+        written = 0
+        with suppress(OSError), open(file.name, "rb") as rows:
+            if size is not None:
+                rows.seek(size)
+                written = rows.read().count(b"\n")
+        skipping.append(_Skipping(monitor.results_writer.write_row, written))
+        monitor.results_writer.write_row = skipping[-1]
+    yield
+    for each in skipping:
+        each.muted = False
 
 
 class _ResumedFile(io.TextIOWrapper):

@@ -1,0 +1,49 @@
+"""An episode as its starting state and what was done to it since. Files and checkpoints hold it as plain data."""
+
+import pickle
+from typing import Any, NamedTuple
+
+STEP, RESET, CALL = "step", "reset", "call"
+
+# For each leaf, a dtype and the bytes of an array, or None and an encoded value.
+Action = list[tuple[str | None, bytes]]
+# The bytes of the rows' rewards, flags and digests. There are digests only with ``on_crash="resume"``.
+Shown = tuple[bytes, bytes, bytes]
+# A kind, and an action, a reset's encoded arguments or an encoded call. The learner saw nothing of one in flight.
+Event = tuple[str, Any, Shown | None]
+
+
+class Start(NamedTuple):
+    """Taken just before a reset. Only a worker unpickles it."""
+
+    arguments: dict[str, Any] | bytes  # the reset's; encoded, if there are options
+    generators: dict[tuple[Any, ...], tuple[str, Any]]  # by the path to each, its kind and its state
+    attributes: dict[tuple[int, str], Any]  # by layer and name
+    global_generators: dict[str, Any] | None
+    monitor_sizes: list[int]
+    seed: int | None  # as ``env_context`` gave it
+    build_seeds: tuple[int | None, int | None]  # the context's and the global generators', when the factory ran
+
+    @classmethod
+    def read(cls, pickled: bytes) -> "Start":
+        return cls(*pickle.loads(pickled))
+
+
+class Recording(NamedTuple):
+    start: bytes | None  # None: it has never been reset
+    settings: list[bytes]  # the calls that a restart repeats, as of the start
+    first: bytes  # the digests of the reset's observations, if any were kept
+    events: list[Event]
+    last: bytes  # the digests of the latest observations
+    began_at: int = 0  # the reset's word, or 0 if that was in another run
+
+    @property
+    def steps(self) -> int:
+        return sum(kind != CALL for kind, _, _ in self.events)
+
+    def plain(self) -> tuple[Any, ...]:
+        """For another run."""
+        return self[:-1]
+
+
+NEVER_RESET = Recording(None, [], b"", [], b"")

@@ -1,0 +1,32 @@
+"""The names by which recordings and checkpoints refer to our own code. They belong to those formats, and are no API."""
+
+from importlib import import_module
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_HOMES = {
+    "_inheritance.absl_flags": ("set_flags",),
+    "_inheritance.gin_bindings": ("bind", "itself", "reference"),
+    "_inheritance.modules": ("Parts", "fill_module"),
+    "_inheritance.settings": ("set_levels", "set_numpy_errors", "set_start_method"),
+    "_system.imports": ("when_imported",),
+    "_transport.code_pickler": ("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module"),
+    "_worker.monitored": ("MonitoredFactory",),
+    "_worker.registry": ("Parcel",),
+}
+
+
+def _stored(thing: _T) -> _T:
+    """It pickles under a name in this module, wherever it lives."""
+    named: Any = thing
+    named.__module__, named.__qualname__ = __name__, named.__name__.lstrip("_")
+    globals()[named.__qualname__] = thing
+    return thing
+
+
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names:
+            import_module(f"safevec.{home}")
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,48 @@
+"""Runs that are to be compared."""
+
+import copy
+
+import numpy as np
+
+from safevec import SafeParallelVecEnv, SafeVectorEnv
+from tests.support import assert_same, kill_and_wait
+
+
+def sampler(envs):
+    if isinstance(envs, SafeParallelVecEnv):
+        spaces = {agent: copy.deepcopy(envs.action_space(agent)) for agent in envs.possible_agents}
+        [space.seed(0) for space in spaces.values()]
+        return lambda: {agent: space.sample() for agent, space in spaces.items()}
+    space = copy.deepcopy(envs.action_space)
+    space.seed(0)
+    return space.sample
+
+
+def play(envs, act, steps, before_step=lambda step: None):
+    results = []
+    for step in steps:
+        before_step(step)
+        results.append(envs.step(act()))
+        if envs.autoreset_mode.value == "Disabled":
+            ended = results[-1][2], results[-1][3]
+            done = ~np.any(list(envs.alive.values()), 0) if isinstance(ended[0], dict) else ended[0] | ended[1]
+            results += [envs.reset(options={"reset_mask": done})] if done.any() else []
+    return results
+
+
+def compare_with_kills(factories, steps, kills, cls=SafeVectorEnv, meddle=lambda envs, step: None, **options):
+    """Gives the reports."""
+    runs = []
+    for at in ((), kills):
+        with cls(factories, seed=3, on_crash="resume", spares=0, **options) as envs:
+
+            def before_step(step, at=at):
+                meddle(envs, step)
+                if step in at:
+                    kill_and_wait(envs.pids[-1 if step % 2 else 0])
+
+            runs.append([envs.reset(), *play(envs, sampler(envs), range(steps), before_step)])
+    assert [report.why_not_resumed for report in envs.crashes] == [None] * len(kills)
+    assert all(report.resumed for report in envs.crashes)
+    assert_same(*runs)
+    return envs.crashes
