@@ -48,7 +48,7 @@ class Journal:
         inputs = [each.reshape(-1).data for each in (table.action_types, *self._actions)]
         blocks = [slice(table.rows, 2 * table.rows), slice(0, table.rows)]  # by the slot of the request after
         self._whole = [[*inputs, *(column[block].data for column in self._results)] for block in blocks]
-        self._types = table.action_types.size
+        self._types, self._size = table.action_types.size, len(b"".join(self._whole[0])) + _OVERHEAD
         self._adopted: dict[int, Recording] = {}  # from a checkpoint
         self._adopted_at = np.zeros_like(self._all)
         self._why_not: dict[int, str] = {}
@@ -57,8 +57,12 @@ class Journal:
 
     def entry_of_all(self, word: int, operations: Any = _STEP) -> Entry:
         content = b"".join(self._whole[word & SLOT])
-        plain = operations is _STEP and content.find(PICKLED_ACTION, 0, self._types) < 0
-        return self._counted((operations, self._all, content, None if plain else self._messages(self._all, operations)))
+        if operations is not _STEP or PICKLED_ACTION in content[: self._types]:
+            return self._counted((operations, self._all, content, self._messages(self._all, operations)))
+        self._room -= self._size
+        if self._room < 0:
+            self._turn_page()
+        return operations, self._all, content, None
 
     def entry_of_some(self, envs: np.ndarray, last_words: np.ndarray, operations: Any) -> Entry:
         table = self._table

@@ -25,6 +25,12 @@ class Mailboxes:
         self.sizes[box] = 0
         self.append(box, chunks)
 
+    def put(self, box: int, message: bytes) -> None:
+        """``write``, for a box that nobody reads before some other store says so."""
+        if len(message) > self._room:
+            return self.write(box, [message])
+        self.memory[box * self._room : box * self._room + len(message)], self.sizes[box] = message, len(message)
+
     def append(self, box: int, chunks: Iterable[Bytes]) -> None:
         """The size is stored last, so a writer that dies leaves the message as it was."""
         end, head = self.sizes[box], box * self._room

@@ -1,5 +1,6 @@
 """An episode as its starting state and what was done to it since. Files and checkpoints hold it as plain data."""
 
+import io
 import pickle
 from typing import Any, NamedTuple
 
@@ -26,7 +27,15 @@ class Start(NamedTuple):
 
     @classmethod
     def read(cls, pickled: bytes) -> "Start":
-        return cls(*pickle.loads(pickled))
+        """There are two pickles. The first says what the values in the second are, and seldom changes."""
+        file = io.BytesIO(pickled)
+        paths, keys, monitors, build_seeds = pickle.load(file)
+        arguments, global_generators, seed, values = pickle.load(file)
+        generators = {path: (kind, state) for (path, kind), state in zip(paths, values, strict=False)}
+        attributes = dict(zip(keys, values[len(paths) :], strict=False))
+        return cls(
+            arguments, generators, attributes, global_generators, values[len(values) - monitors :], seed, build_seeds
+        )
 
 
 class Recording(NamedTuple):

@@ -1,5 +1,7 @@
 """Finds the random generators that an environment holds, and saves and restores them and the global ones."""
 
+import gc
+import itertools
 import operator
 import random
 import sys
@@ -7,14 +9,19 @@ import types
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from safevec._worker.layers import own_attribute
+
 Path = tuple[Any, ...]  # a layer, counted from the innermost at -1, and then attributes and keys
 _CONTAINERS = (dict, list, tuple)
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType)
-_MOST_OBJECTS, _MOST_ITEMS = 3000, 128
+_ATOMS = frozenset({int, float, str, bool, type(None), np.ndarray})
+_USUAL_NAMES = ("_np_random", "action_space", "observation_space")
+_MOST_OBJECTS, _MOST_ATTRIBUTES, _MOST_ITEMS = 5000, 1024, 128
 
 
 class _Kind(NamedTuple):
@@ -55,44 +62,48 @@ def _follow(holder: Any, keys: Sequence[Any]) -> Any:
     return holder
 
 
-class Generators:
-    """Those that the layers held when this was made. A reset may put new ones in their places."""
-
-    def __init__(self, layers: Sequence[Any]) -> None:
-        self._found: list[tuple[Path, str, type, Callable[[Any], Any]]] = []
-        self._layers = layers
-        queue: deque[tuple[Path, Any]] = deque(((depth,), layer) for depth, layer in enumerate(layers, -len(layers)))
-        seen = set(map(id, layers))
-        while queue and len(seen) < _MOST_OBJECTS:
-            path, holder = queue.popleft()
-            for key, value in _parts(holder):
-                if id(value) in seen or not isinstance(key, str | int):
-                    continue
-                if (kind := _kind_of(value)) in _KINDS:
-                    self._found.append(((*path, key), kind, type(value), _KINDS[kind].save))
-                elif _parts(value):
-                    queue.append(((*path, key), value))
-                else:
-                    continue
-                seen.add(id(value))
-
-    def save(self) -> dict[Path, tuple[str, Any]]:
-        states = {}
-        for path, kind, cls, save in self._found:
-            try:
-                own = _follow(self._layers, path)
-            except (AttributeError, LookupError):
+def find(layers: Sequence[Any]) -> dict[tuple[Path, str], Callable[[], Any]]:
+    """For each generator's path and kind, a function that gives the state of whichever is there then."""
+    # Not through ``vars``, after which Python reaches an object's attributes more slowly: CartPole lost a tenth.
+    queue: deque[tuple[int, list[Any]]] = deque((at, [own]) for at, own in enumerate(layers, -len(layers)))
+    seen, found = set(map(id, layers)), {}
+    while queue and len(seen) < _MOST_OBJECTS:
+        depth, chain = queue.popleft()
+        for value in gc.get_referents(chain[-1]):
+            if type(value) in _ATOMS or id(value) in seen:
                 continue
-            if type(own) is cls:
-                states[path] = kind, save(own)
-        return states
+            seen.add(id(value))
+            if (kind := _kind_of(value)) in _KINDS:
+                with suppress(StopIteration, TypeError):  # no plain key leads there
+                    keys = [key for pair in itertools.pairwise([*chain, value]) for key in _keys(*pair)]
+                    found[(depth, *keys), kind] = _saver(chain[0], keys, kind)
+            elif _may_hold_one(value):
+                queue.append((depth, [*chain, value]))
+    return found
 
 
-def _parts(holder: Any) -> Any:
-    kind = type(holder)
+def _saver(layer: Any, keys: list[Any], kind: str) -> Callable[[], Any]:
+    if keys == ["_np_random"] and kind == "numpy.Generator":  # Gymnasium's own is saved with no Python code
+        return partial(operator.attrgetter("_np_random.bit_generator.state"), layer)
+    return lambda: _KINDS[kind].save(_follow(layer, keys))
+
+
+def _may_hold_one(value: Any) -> bool:
+    kind = type(value)
     if kind in _CONTAINERS:
-        return () if len(holder) > _MOST_ITEMS else list(holder.items() if kind is dict else enumerate(holder))
-    return list(vars(holder).items()) if kind.__dictoffset__ and not issubclass(kind, _NOT_ENTERED) else ()
+        return len(value) <= (_MOST_ATTRIBUTES if kind is dict else _MOST_ITEMS)
+    return bool(kind.__dictoffset__) and not issubclass(kind, _NOT_ENTERED)
+
+
+def _keys(holder: Any, part: Any) -> list[Any]:
+    """The one that leads from the holder to its part, or none if that is its own ``__dict__``."""
+    if not isinstance(holder, _CONTAINERS):
+        if usual := [name for name in _USUAL_NAMES if own_attribute(holder, name) is part]:
+            return usual[:1]
+        if (holder := vars(holder)) is part:
+            return []
+    items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+    return [next(key for key, value in items if value is part and isinstance(key, str | int))]
 
 
 def restore(layers: Sequence[Any], states: dict[Path, tuple[str, Any]]) -> None:

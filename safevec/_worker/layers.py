@@ -9,6 +9,14 @@ _INNER = ("env", "aec_env", "venv")  # where Gymnasium, PettingZoo and SB3 keep 
 _DEFAULTS = {"render_mode": None}  # that a Gymnasium environment has, and learners read
 
 
+def own_attribute(layer: Any, name: str) -> Any:
+    """None if it would only pass the question on. ``vars`` would slow every later use of its attributes."""
+    try:
+        return object.__getattribute__(layer, name)
+    except Exception:
+        return None
+
+
 def innermost(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
@@ -16,9 +24,9 @@ def innermost(env: Any) -> Any:
 def wrappers_of(env: Any) -> Iterator[Any]:
     """From the outside in."""
     core = innermost(env)
-    while env is not core and (names := [name for name in _INNER if name in vars(env)]):
+    while env is not core and (names := [name for name in _INNER if own_attribute(env, name) is not None]):
         yield env
-        env = vars(env)[names[0]]
+        env = getattr(env, names[0])
 
 
 def layers_of(env: Any) -> list[Any]:

@@ -1,7 +1,11 @@
 """Leaves the state at each episode's start in the table. The trainer's journal has the rest of the recording."""
 
+import operator
 import os
 import pickle
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import gymnasium
@@ -11,7 +15,10 @@ from safevec._transport.table import Table
 from safevec._worker import generators, wrapper_state
 from safevec._worker.environments import Environments
 from safevec._worker.layers import layers_of
+from safevec._worker.rows import Beginning
 
+Reset = Callable[..., Beginning]
+_call: Any = getattr(operator, "call", None) or operator.methodcaller("__call__")  # Python 3.10 has no call
 _LONGEST_GAP = 4096  # resets between two searches for generators
 _PASS_RESETS_ON = ("gymnasium.", "pettingzoo.", "stable_baselines3.common.monitor")
 
@@ -40,60 +47,67 @@ class _GlobalUse:
         self.seen = self.seen or generators.save_globals() != self._states
 
 
-class _EnvRecorder:
-    def __init__(self, environments: Environments, position: int, table: Table, use: _GlobalUse) -> None:
-        self._environments, self._position, self._use = environments, position, use
-        self._env, index = environments.envs[position], environments.indices[position]
-        self._words, self._boxes = table.start_words[index].data, table.start_boxes(index)
-        self._write = table.mailboxes.write
+class Recorder:
+    """For one environment. All of its resets go through here."""
+
+    def __init__(self, environments: Environments, position: int, table: Table, use: _GlobalUse, reset: Reset) -> None:
+        self._environments, self._position, self._use, self._reset = environments, position, use, reset
+        index, self._contexts = environments.indices[position], environments.contexts
+        self._words, self._boxes = table.start_words[index].data, list(table.start_boxes(index))
+        self._put = table.mailboxes.put
         self._resets = self._next_search = 0
+        self._noticing: _Noticing | None = None
         self._start: bytes | None = None  # of a reset that the learner has not yet been given
 
     def _search(self, seeded: bool) -> None:
-        layers = layers_of(self._env)
+        """Find what is to be saved. A reset may bring new generators, so this is done again now and then."""
+        layers = layers_of(self._environments.envs[self._position])
         if isinstance(layers[-1], gymnasium.Env) and not seeded:
             getattr(layers[-1], "np_random", None)  # it is made on first use, from entropy
-        self._generators, self._attributes = generators.Generators(layers), wrapper_state.outliving_resets(layers)
-        self._monitors = [file.fileno() for _, file in wrapper_state.monitors(layers)]
-        self._noticing = vars(layers[-1]).get("reset")
-        if not isinstance(self._noticing, _Noticing):
-            self._noticing = None
-            if not all(str(type(layer).reset.__module__).startswith(_PASS_RESETS_ON) for layer in layers[:-1]):
-                self._noticing = vars(layers[-1])["reset"] = _Noticing(layers[-1].reset)
+        found, attributes = generators.find(layers), wrapper_state.outliving_resets(layers)
+        sizes = [partial(os.path.getsize, file.fileno()) for _, file in wrapper_state.monitors(layers)]
+        self._savers = [*found.values(), *(partial(getattr, layer, key[1]) for key, layer in attributes), *sizes]
+        contents = (
+            list(found),
+            [key for key, _ in attributes],
+            len(sizes),
+            self._environments.build_seeds[self._position],
+        )
+        self._contents = pickle.dumps(contents, 5)
+        if not all(str(type(layer).reset.__module__).startswith(_PASS_RESETS_ON) for layer in layers[:-1]):
+            inner = layers[-1].reset
+            self._noticing = layers[-1].reset = inner if isinstance(inner, _Noticing) else _Noticing(inner)
         self._use.look()
-        self._next_search = self._resets + min(max(1, self._resets), _LONGEST_GAP)
+        self._next_search = self._resets + min(max(1, 5 * self._resets), _LONGEST_GAP)
 
-    def before_reset(self, arguments: dict[str, Any]) -> None:
+    def reset(self, arguments: dict[str, Any]) -> tuple[Beginning, float]:
+        """And the seconds that it took."""
         try:
             if self._resets >= self._next_search:
                 self._search(arguments.get("seed") is not None)
-            start = (  # a ``Start``
+            values = (
                 encode(arguments) if arguments and arguments.get("options") else arguments,
-                self._generators.save(),
-                {key: own[key[1]] for key, own in self._attributes if key[1] in own},
                 generators.save_globals() if self._use.seen or self._resets < 2 else None,
-                [os.fstat(fd).st_size for fd in self._monitors] if self._monitors else (),
-                self._environments.contexts[self._position].seed,
-                self._environments.build_seeds[self._position],
+                self._contexts[self._position].seed,
+                list(map(_call, self._savers)),
             )
-            self._start = pickle.dumps(start, 5)
+            start = self._contents + pickle.dumps(values, 5)
         except Exception:  # recording must never be what stops a run
-            self._start, self._noticing = b"", None
-        if self._noticing is not None:
-            self._noticing.called = False
-
-    def after_reset(self, whole: bool) -> None:
-        """One that only goes on, or that leaves some rows of a batch alone, is part of the recording so far."""
-        if whole and (self._noticing is None or self._noticing.called):
-            self._resets += 1
-        else:
-            self._start = None
+            start, self._next_search = b"", 0
+        if (noticing := self._noticing) is not None:
+            noticing.called = False
+        began = perf_counter()
+        beginning = self._reset(self._position, **arguments)
+        # One that only goes on, or that leaves some rows of a batch alone, is part of the recording so far.
+        if None not in beginning and (noticing is None or noticing.called):
+            self._start, self._resets = start, self._resets + 1
+        return beginning, perf_counter() - began
 
     def commit(self, word: int) -> None:
         """The start before it stays, until this request is answered."""
         if self._start is not None:
             which = self._words[0] > self._words[1]
-            self._write(self._boxes[which], (self._start,))
+            self._put(self._boxes[which], self._start)
             self._words[which], self._start = word, None
 
     def spoil(self, word: int) -> None:
@@ -103,6 +117,6 @@ class _EnvRecorder:
         self.commit(word)
 
 
-def recorders(environments: Environments, table: Table) -> list[_EnvRecorder]:
+def recorders(environments: Environments, table: Table, reset: Reset) -> list[Recorder]:
     use = _GlobalUse()
-    return [_EnvRecorder(environments, position, table, use) for position in range(len(environments.envs))]
+    return [Recorder(environments, position, table, use, reset) for position in range(len(environments.envs))]

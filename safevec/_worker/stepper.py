@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from safevec._system.status import PHASE, POSITION, REQUEST
+from safevec._transport import tallies
 from safevec._transport.codec import decode
 from safevec._transport.messages import CRASH_MARKER, Autoreset, Build, Kind, Limit, Milestone, Phase, Stable, StepPlan
 from safevec._transport.records import RecordWriter
@@ -57,7 +58,10 @@ class Stepper:
         common = environments.envs, self._envs.start, self._own, self._status
         self._driver = make_driver(*common, plan, parent, nans, self._count_episodes, under_way)
         self._nans = TableWatch(nans, table, slice(self._own.spans[0].start, self._own.spans[-1].stop))
-        self._recorders, self._tally = recorders(environments, table), Tally(parent.requests.tallies, self._envs)
+        self._recorders, self._tally = (
+            recorders(environments, table, self._driver.reset),
+            Tally(parent.requests.tallies, self._envs),
+        )
         self._clean, self._digests = self._nans.clean, table.digests.data if table.plan.digests else None
         self._read_actions = action_reader(table, self._envs)
         self._ended, self._crashed = table.ended.data, table.crashed.data
@@ -72,6 +76,7 @@ class Stepper:
         self._loaded = any(identity.loaded for identity in build.identities)
         self._unstable = {position for position, identity in enumerate(build.identities) if identity.restarts}
         self._resumed = {position for position in self._unstable if resumed[position]}
+        self._looks_closely = bool(self._resumed) or self._digests is not None
         self._steps_until_stable = STABLE_STEPS * len(self._envs)
         self._failed: dict[int, int] = {}  # by position, the latest request that did
         self._retiring = False
@@ -132,7 +137,6 @@ class Stepper:
                 self._fail(error, word)
             return
         self._clear(slot, positions)
-        standing_in = self._stand_ins.keys() & positions if self._stand_ins else ()
         tally.until_timed -= 1
         if tally.until_timed <= 0:
             actions = tally.timed(actions, self._stand_ins)
@@ -144,7 +148,8 @@ class Stepper:
             except BaseException as error:
                 self._fail(error, word)
                 status[PHASE] = _STEP
-        self._check(word, positions)
+        if self._looks_closely or not self._clean[slot]():
+            self._check(word, positions)
         if self._unstable:
             self._steps_until_stable -= len(positions)
             for position in list(self._unstable) if self._steps_until_stable <= 0 else ():
@@ -152,7 +157,10 @@ class Stepper:
         if self._retiring and not self._retires_at_reset:
             self._cut_episodes(word, positions)
             self._retire()
-        tally.add_request(positions, standing_in)
+        if type(positions) is range:
+            tally.common[0] += 1
+        else:
+            tally.add_step_of(positions)
         if word & _EXTRAS:
             self._hand_over(word, positions)
 
@@ -162,6 +170,7 @@ class Stepper:
             self._look_for_nans(word, [position])
         if position in self.revived:
             shows_crash = CRASH_MARKER in last_step[0].info
+            self._tally.add(position, tallies.STEPS, -1, word)
         else:
             self._count_episodes(position, 1)
         if self._same_step:
@@ -179,7 +188,7 @@ class Stepper:
     def _count_episodes(self, position: int, count: int) -> None:
         if position in self._unstable:
             self._call_stable(position)
-        self._tally.add_episodes(position, count, self._status[REQUEST])
+        self._tally.add(position, tallies.EPISODES, count, self._status[REQUEST])
         self._retiring |= self._environments.finish_episodes(position, count)
 
     def _save_last_step(self, position: int, word: int, last_step: list[Outcome]) -> None:
@@ -191,6 +200,7 @@ class Stepper:
     def _step_by_reset(self, position: int, slot: int) -> None:
         if self._retiring and self._retires_at_reset:
             self._retire()
+        self._tally.add(position, tallies.STEPS, -1, self._status[REQUEST])
         self._begin_episode(position, slot, self._autoreset(position))
 
     def _autoreset(self, position: int) -> Beginning:
@@ -201,12 +211,8 @@ class Stepper:
         return beginning
 
     def _reset_env(self, position: int, **arguments: Any) -> Beginning:
-        recorder = self._recorders[position]
-        recorder.before_reset(arguments)
-        began = time.perf_counter()
-        beginning = self._driver.reset(position, **arguments)
-        self._tally.add_reset(position, time.perf_counter() - began)
-        recorder.after_reset(whole=None not in beginning)
+        beginning, seconds = self._recorders[position].reset(arguments)
+        self._tally.add_reset(position, seconds)
         return beginning
 
     def _begin_episode(self, position: int, slot: int, beginning: Beginning, last_step: Sequence[Outcome] = ()) -> None:

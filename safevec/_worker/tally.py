@@ -1,6 +1,6 @@
 """Counts and times what a worker's environments do, for ``stats``."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +15,7 @@ _STRIDE = 31
 class Tally:
     def __init__(self, table: np.ndarray, envs: range) -> None:
         self.rows: list[Any] = [table[env].data for env in envs]
+        self.common = self.rows[0][tallies.COMMON_STEPS :]
         self.until_timed = self._weight = 1  # requests
         self._resetting = 0.0
 
@@ -29,14 +30,9 @@ class Tally:
                 self.add_steps(position, weight, weight * seconds)
         self.until_timed = self._weight = _STRIDE if 0 < slowest < _QUICK_STEP else 1
 
-    def add_request(self, positions: Sequence[int], standing_in: Iterable[int]) -> None:
-        if type(positions) is range:
-            self.rows[0][tallies.COMMON_STEPS] += 1
-        else:
-            for position in positions:
-                self.rows[position][tallies.STEPS] += 1
-        for position in standing_in:
-            self.rows[position][tallies.STEPS] -= 1
+    def add_step_of(self, positions: Sequence[int]) -> None:
+        for position in positions:
+            self.rows[position][tallies.STEPS] += 1
 
     def add_steps(self, position: int, count: int, seconds: float) -> None:
         row = self.rows[position]
@@ -48,8 +44,9 @@ class Tally:
         row[tallies.RESETS] += 1
         row[tallies.RESET_SECONDS] += seconds
 
-    def add_episodes(self, position: int, count: int, word: int) -> None:
+    def add(self, position: int, column: int, count: int, word: int) -> None:
+        """Once for each request."""
         row = self.rows[position]
         if row[tallies.COUNTED_AT] != word:
             row[tallies.COUNTED_AT] = word
-            row[tallies.EPISODES] += count
+            row[column] += count

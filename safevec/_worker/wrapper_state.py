@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium.wrappers import RecordEpisodeStatistics, RecordVideo
 
 from safevec._transport.codec import decode
-from safevec._worker.layers import wrappers_of
+from safevec._worker.layers import own_attribute, wrappers_of
 
 _KEPT = {  # by name, since a worker need not import these
     "gymnasium.NormalizeObservation": ["obs_rms"],
@@ -46,16 +46,16 @@ def _listed(wrapper: Any, table: dict[str, list[str]]) -> list[str]:
 
 
 def _kept(wrapper: Any) -> list[str]:
-    return [name for name in _listed(wrapper, _KEPT) if name in vars(wrapper)]
+    return [name for name in _listed(wrapper, _KEPT) if own_attribute(wrapper, name) is not None]
 
 
-def outliving_resets(layers: list[Any]) -> list[tuple[tuple[int, str], dict[str, Any]]]:
-    """The key of each such attribute, and the dict that holds it."""
+def outliving_resets(layers: list[Any]) -> list[tuple[tuple[int, str], Any]]:
+    """The key of each such attribute, and its layer."""
     return [
-        ((depth, name), vars(layer))
+        ((depth, name), layer)
         for depth, layer in enumerate(layers, -len(layers))
         for name in (*_listed(layer, _KEPT), *_listed(layer, _AT_A_START))
-        if name in vars(layer)
+        if own_attribute(layer, name) is not None
     ]
 
 
@@ -67,8 +67,8 @@ def set_attributes(layers: list[Any], attributes: Attributes) -> None:
 
 def monitors(layers: Iterable[Any]) -> list[tuple[Any, Any]]:
     """Each ``Monitor`` that has a file, and that file."""
-    files = ((layer, getattr(vars(layer).get("results_writer"), "file_handler", None)) for layer in layers)
-    return [(layer, file) for layer, file in files if file is not None and "t_start" in vars(layer)]
+    files = ((layer, getattr(own_attribute(layer, "results_writer"), "file_handler", None)) for layer in layers)
+    return [(layer, file) for layer, file in files if file is not None and hasattr(layer, "t_start")]
 
 
 def changes(env: Any) -> bool:
@@ -104,7 +104,7 @@ def save(env: gymnasium.Env) -> State | None:
     for depth, wrapper in enumerate(wrappers_of(env)):
         state.attributes.update({(depth, name): getattr(wrapper, name) for name in _kept(wrapper)})
         for _, file in monitors([wrapper]):
-            state.attributes[depth, "t_start"] = vars(wrapper)["t_start"]  # the file's times count from it
+            state.attributes[depth, "t_start"] = wrapper.t_start  # the file's times count from it
             state.monitor_files.append(os.path.realpath(file.name))
     return state if state.attributes else None
 

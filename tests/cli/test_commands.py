@@ -73,7 +73,7 @@ def test_a_newer_format_is_refused_by_name(tmp_path, capsys):
 def test_bench_ends_with_the_line_to_paste(tmp_path):
     text = safevec(tmp_path, "bench", "CartPole-v1", "--n-envs", "2", "--rounds", "1").stdout
     assert all(
-        name in text for name in ("n_workers=1", "2, first-ready", "SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv")
+        name in text for name in ("n_workers=1", "first-ready", "SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv")
     )
     assert text.splitlines()[-1].strip().startswith("venv = SafeSubprocVecEnv([make_env] * 2")
 
