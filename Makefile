@@ -1,9 +1,9 @@
-PYTHON ?= python3
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PEERS := .venv-peers
 
-.PHONY: help demo test test-long lint test-simulators test-ray test-packaging test-compat bench bench-peers
+.PHONY: help demo test test-long lint test-simulators test-ray test-packaging test-compat test-windows bench bench-peers
 
 help:  ## list these commands
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -31,8 +31,11 @@ test-ray: $(VENV)/.dev $(VENV)/.ray  ## a two-node Ray cluster, in a network nam
 test-packaging: $(VENV)/.dev  ## wheel, sdist and git URL, each in an empty environment
 	$(BIN)/pytest -q -m packaging
 
-test-compat:  ## Python 3.10 with the oldest dependencies, and 3.13 with the newest
+test-compat:  ## Python 3.10 with the oldest dependencies, conda-forge's, 3.14, and free-threaded 3.14
 	scripts/test-compat
+
+test-windows:  ## every test that applies, on Windows' Python under wine
+	scripts/test-windows -m 'not simulators and not ray and not packaging'
 
 bench: $(VENV)/.bench  ## the speed, start and scaling benchmarks, into results/
 	$(BIN)/python -m benchmarks

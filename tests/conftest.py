@@ -1,16 +1,36 @@
 import os
+import sys
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
 from safevec._system.tree import running
-from tests.support import wait_until
+from tests.support import WINDOWS, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+
+if sys.platform != "linux":
+    collect_ignore = [
+        "simulators",
+        "backends",
+        *(f"system/test_{name}.py" for name in ("affinity", "endings", "schedulers")),
+    ]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    share, shares = map(int, os.environ.get("TEST_SHARE", "0/1").split("/"))
+    items[:] = items[share::shares]
+    for item in items:
+        if (WINDOWS and item.get_closest_marker("posix")) or (
+            sys.platform != "linux" and item.get_closest_marker("linux")
+        ):
+            item.add_marker(pytest.mark.skip(reason="not for this system"))
 
 
 def our_processes():
@@ -32,9 +52,9 @@ def nothing_is_left_running(request):
         wait_until(lambda: not our_processes() - before, 10)
 
 
-@pytest.fixture(params=["linux", "portable"])
+@pytest.fixture(params=["linux", "portable"] if sys.platform == "linux" else [sys.platform])
 def either_system(request, monkeypatch):
-    """Also with the fallbacks that macOS and Windows use."""
+    """Also with the fallbacks that macOS uses."""
     if request.param == "portable":
         monkeypatch.setenv("SAFEVEC_PORTABLE", "1")
     return request.param

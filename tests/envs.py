@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import faulthandler
 import os
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from safevec import env_context
 def hang_holding_the_gil():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     while True:
-        ctypes.PyDLL(None).pause()
+        ctypes.PyDLL("kernel32").Sleep(-1) if sys.platform == "win32" else ctypes.PyDLL(None).pause()
 
 
 def lose_the_simulator():
@@ -27,9 +28,9 @@ def lose_the_simulator():
 
 
 STRIKES = {
-    "segfault": lambda: ctypes.string_at(0),
+    "segfault": faulthandler._sigsegv,
     "abort": os.abort,
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "kill": lambda: os.kill(os.getpid(), 9),  # on Windows, that is its exit code
     "os_exit": lambda: os._exit(3),
     "sys_exit": lambda: sys.exit(4),
     "hang": hang_holding_the_gil,
@@ -187,7 +188,11 @@ class WithSimulator(Counter):
     def __init__(self, *faults, clean_environ=False):
         code = "trap '' TERM; setsid sleep 600 >/dev/null 2>&1 & echo $!"
         environ = {"PATH": os.environ["PATH"]} if clean_environ else None
-        self.simulator = int(subprocess.check_output(["sh", "-c", code], env=environ))
+        command = ["sh", "-c", code]
+        if sys.platform == "win32":
+            child = "[sys.executable, '-S', '-c', 'import time; time.sleep(600)'], stdout=s.DEVNULL, creationflags=8"
+            command = [sys.executable, "-S", "-c", f"import subprocess as s, sys; print(s.Popen({child}).pid)"]
+        self.simulator = int(subprocess.check_output(command, env=environ))
         super().__init__(*faults)
 
 

@@ -1,5 +1,6 @@
 """What many tests need."""
 
+import functools
 import os
 import re
 import signal
@@ -19,6 +20,8 @@ from hypothesis import strategies as st
 from safevec._system.tree import running
 
 ROOT = Path(__file__).resolve().parent.parent
+WINDOWS = sys.platform == "win32"
+KILLED = "exit code 9" if WINDOWS else "SIGKILL"  # the cause, after a kill
 
 
 def wait_until(condition, seconds=30):
@@ -37,7 +40,7 @@ def alive(pid):
 
 
 def kill_and_wait(pid):
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, 9)
     wait_until(lambda: not alive(pid))
 
 
@@ -92,7 +95,8 @@ def started_script(folder, source, **more_environ):
 @contextmanager
 def interrupt_after(seconds):
     """A real ``KeyboardInterrupt``, between whichever two lines are running then."""
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
+    send = signal.raise_signal if WINDOWS else functools.partial(signal.pthread_kill, threading.main_thread().ident)
+    timer = threading.Timer(seconds, send, (signal.SIGINT,))
     try:
         timer.start()
         yield
@@ -146,7 +150,9 @@ any_spaces = st.recursive(fixed_spaces | st.sampled_from(list(LOOSE_SPACES.value
 def code_blocks(page):
     """The page's runnable Python examples, each with the heading above it."""
     heading, blocks = "", []
-    for found in re.finditer(r"^#+ ([^\n]*)|^(<!-- not run -->\n)?```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+    for found in re.finditer(
+        r"^#+ ([^\n]*)|^(<!-- not run -->\n)?```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S
+    ):
         heading = found[1] or heading
         if found[3] == "python" and not found[2]:
             blocks.append((heading, found[4]))

@@ -14,6 +14,7 @@ from safevec._system import interrupts
 
 PACKAGE = os.path.dirname(safevec.__file__)
 BACKWARD_JUMPS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "JUMP_ABSOLUTE"}
+ALARM = getattr(signal, "SIGALRM", signal.SIGTERM)  # Windows has none
 HELD_STRIDE = 150  # all points at which signals are held end alike, so only some are tried
 
 
@@ -27,13 +28,13 @@ def raise_alarm(number, frame):
 
 @contextmanager
 def alarms_raise():
-    before = signal.signal(signal.SIGALRM, raise_alarm), signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = signal.signal(ALARM, raise_alarm), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
-        assert signal.getsignal(signal.SIGALRM) is raise_alarm
+        assert signal.getsignal(ALARM) is raise_alarm
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
-        signal.signal(signal.SIGALRM, before[0])
+        signal.signal(ALARM, before[0])
         signal.signal(signal.SIGINT, before[1])
 
 
@@ -66,7 +67,7 @@ class Tripwire:
         return self.trace
 
 
-def interrupted(call, point, number=signal.SIGALRM):
+def interrupted(call, point, number=ALARM):
     """Whether ``call`` has so many points. If it has, the handler's exception must come out of it as itself."""
     wire = Tripwire(point, number)
     try:
@@ -83,7 +84,7 @@ def interrupted(call, point, number=signal.SIGALRM):
     return False
 
 
-def sweep(call, check, prepare=lambda: None, stride=1, number=signal.SIGALRM):
+def sweep(call, check, prepare=lambda: None, stride=1, number=ALARM):
     """``check(hit)`` must hold after each interrupted ``call``."""
     misses = 0
     with alarms_raise():

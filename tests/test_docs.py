@@ -38,7 +38,7 @@ def test_a_shared_policy_beats_random_actions_through_kills(tmp_path):
 
 
 def test_the_reference_has_every_public_name_option_and_field():
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
     fields = [
         field.name for cls in (Options, safevec.CrashReport, safevec.Episode) for field in dataclasses.fields(cls)
     ]
@@ -47,5 +47,5 @@ def test_the_reference_has_every_public_name_option_and_field():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

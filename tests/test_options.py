@@ -1,9 +1,16 @@
+import dataclasses
+import inspect
+import pydoc
+
 import numpy as np
 import pytest
 
+import safevec
 from safevec import SafeVecError, SafeVectorEnv
+from safevec._adapters.option_help import AllOptions
 from safevec._options import Options
 from tests.envs import Counter
+from tests.support import ROOT, environ, run_python, write_script
 
 
 @pytest.mark.parametrize(
@@ -39,3 +46,19 @@ def test_a_wrong_option_fails_at_once_and_says_what_is_right(given, message):
 
 def test_numpy_integers_are_integers():
     assert type(Options(seed=np.int64(3)).seed) is int
+
+
+@pytest.mark.parametrize("name", ["SafeSubprocVecEnv", "SafeVectorEnv", "SafeParallelVecEnv", "SafeEnv", "EpisodePool"])
+def test_help_shows_every_option(name):
+    cls, names = getattr(safevec, name), {field.name for field in dataclasses.fields(Options)}
+    assert names <= set(inspect.signature(cls).parameters) and ":param on_crash: " in pydoc.render_doc(cls)
+    assert names == set(AllOptions.__annotations__)
+
+
+@pytest.mark.long
+def test_a_type_checker_catches_a_misspelt_option(tmp_path):
+    pytest.importorskip("mypy")
+    source = "from safevec import SafeVectorEnv as V\nV([], n_workers='auto')\nV([], n_worker=2)\nV([], on_nan='no')"
+    script, settings = write_script(tmp_path, source), {"env": environ(MYPYPATH=str(ROOT)), "expect": 1}
+    lines = run_python(tmp_path, "-m", "mypy", "--follow-imports=silent", script, **settings).stdout.splitlines()
+    assert [line.split(":")[1] for line in lines if "error:" in line] == ["3", "4"] and '"n_workers"' in lines[0]

@@ -8,9 +8,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from typing_extensions import Unpack
 
 from safevec._adapters.gymnasium_batches import choose_spaces
 from safevec._adapters.gymnasium_infos import take_rewards
+from safevec._adapters.option_help import GymnasiumOptions, with_options
 from safevec._adapters.vector_base import StepResult, VectorBase
 from safevec._errors import BadValueError
 from safevec._public import public
@@ -21,13 +23,14 @@ from safevec._vector.rows import Rows
 
 
 @public
+@with_options
 class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
     """In place of ``AsyncVectorEnv``: the same results, sooner, and a crash costs only one episode.
 
     A factory may also return a PettingZoo ``ParallelEnv`` or a batch, which then has several rows.
     ``shared_memory``, ``context`` and ``daemon`` are accepted for compatibility and change nothing.
     ``batch_size`` sets the size of first-ready batches (``async_reset``, ``recv``, ``send``). With
-    ``device``, results come as torch tensors. For the other options see ``docs/reference.md``.
+    ``device``, results come as torch tensors.
     """
 
     def __init__(
@@ -44,7 +47,7 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
         *,
         batch_size: int | None = None,
         device: Any = None,
-        **options: Any,
+        **options: Unpack[GymnasiumOptions],
     ) -> None:
         if worker is not None:
             raise BadValueError(

@@ -7,8 +7,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, create_empty_array
+from typing_extensions import Unpack
 
 from safevec._adapters.gymnasium_infos import take_rewards
+from safevec._adapters.option_help import AllOptions, with_options
 from safevec._adapters.vector_base import StepResult, VectorBase
 from safevec._errors import BadTypeError, BadValueError
 from safevec._public import public
@@ -18,11 +20,11 @@ from safevec._vector.rows import Rows, equal_spaces
 
 
 @public
+@with_options
 class SafeParallelVecEnv(VectorBase):
     """Takes and gives dicts from agent to batch. Agents may have different spaces, and may come and go.
 
     :param env_fns: functions that each build one PettingZoo ``ParallelEnv``. They run in the workers.
-    :param options: see ``docs/reference.md``.
     """
 
     def __init__(
@@ -32,7 +34,7 @@ class SafeParallelVecEnv(VectorBase):
         *,
         batch_size: int | None = None,
         device: Any = None,
-        **options: Any,
+        **options: Unpack[AllOptions],
     ) -> None:
         self._open(env_fns, autoreset_mode, None, batch_size, device, options)
 

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import gymnasium
+from typing_extensions import Unpack
 
 from safevec._adapters.base import WorkerOwner
+from safevec._adapters.option_help import PoolOptions, with_options
 from safevec._adapters.policy_pickler import encode_job, encode_task
 from safevec._errors import BadTypeError, BadValueError
 from safevec._options import Options, whole_number
@@ -26,6 +28,7 @@ _FOR_VECTORS = {"copy", "crash_reward", "replay_methods"}
 
 
 @public
+@with_options
 class EpisodePool(WorkerOwner):
     """Runs whole episodes in workers, in place of ``Process`` and ``Queue``.
 
@@ -33,7 +36,6 @@ class EpisodePool(WorkerOwner):
     :param policy: a callable from observation to action, an ``nn.Module``, an object that holds modules,
         an SB3 model, or None for random actions. Each call uses it as it is at that moment.
     :param n_workers: how many processes.
-    :param options: see ``docs/reference.md``.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class EpisodePool(WorkerOwner):
         env_fn: Callable[[], gymnasium.Env],
         policy: Any,
         n_workers: int | str | None = "auto",
-        **options: Any,
+        **options: Unpack[PoolOptions],
     ) -> None:
         self.policy = policy
         parsed = Options.parse({**options, "n_workers": "auto" if n_workers is None else n_workers})

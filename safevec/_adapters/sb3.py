@@ -12,8 +12,10 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+from typing_extensions import Unpack
 
 from safevec._adapters.base import WorkerOwner
+from safevec._adapters.option_help import AllOptions, with_options
 from safevec._errors import BadValueError, MisuseError
 from safevec._options import Options
 from safevec._public import public
@@ -34,16 +36,18 @@ _DEFAULT_TILE = (64, 64, 3)
 
 
 @public
+@with_options
 class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
     """In place of ``SubprocVecEnv``: the same results, sooner, and a crash costs only one episode.
 
     :param env_fns: functions that each build one environment. They run in the workers. A PettingZoo
         ``ParallelEnv`` or a batch has several rows.
     :param start_method: accepted for compatibility. Workers are always spawned.
-    :param options: see ``docs/reference.md``.
     """
 
-    def __init__(self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Unpack[AllOptions]
+    ) -> None:
         if start_method is not None:
             multiprocessing.get_context(start_method)
         factories, parsed = checked_factories(env_fns), Options.parse(options)

@@ -7,8 +7,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from typing_extensions import Unpack
 
 from safevec._adapters.base import ResetNeededError, WorkerOwner
+from safevec._adapters.option_help import AllOptions, with_options
 from safevec._errors import SafeVecError
 from safevec._options import Options
 from safevec._public import public
@@ -26,14 +28,14 @@ _OF_THE_WORKER = ("np_random", "np_random_seed")  # though this class has its ow
 
 
 @public
+@with_options
 class SafeEnv(WorkerOwner, gymnasium.Env):  # type: ignore[misc]
     """A plain environment that cannot take its caller down. A crash in ``step`` is a truncation.
 
     :param env_fn: a function that builds the environment. It runs in the worker.
-    :param options: see ``docs/reference.md``.
     """
 
-    def __init__(self, env_fn: Callable[[], gymnasium.Env], **options: Any) -> None:
+    def __init__(self, env_fn: Callable[[], gymnasium.Env], **options: Unpack[AllOptions]) -> None:
         factories, parsed = checked_factories([env_fn]), Options.parse(options)
         self._reward_shape: tuple[int, ...] = ()
         self._own(functools.partial(Supervisor, factories, parsed), self._start, factories, parsed)

@@ -44,7 +44,7 @@ class VectorBase(WorkerOwner):
         max_concurrency: int | None,
         batch_size: int | None,
         device: Any,
-        options: dict[str, Any],
+        options: Mapping[str, Any],
     ) -> None:
         self.env_fns = checked_factories(env_fns)
         self.autoreset_mode = AutoresetMode(autoreset_mode)

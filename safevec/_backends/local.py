@@ -13,7 +13,7 @@ from safevec._system.bell import EVERYONE, bit_of
 from safevec._system.host import usable_cores
 from safevec._system.interrupts import signals_held, until_signal
 from safevec._system.job_signals import handled_here
-from safevec._system.process import WorkerProcess
+from safevec._system.process import WorkerProcess, start_process
 from safevec._system.readiness import Readiness
 from safevec._system.shared_file import Bytes, SharedFile
 from safevec._system.spawn import Surroundings
@@ -144,7 +144,7 @@ class LocalBackend:
         if (threads := environ["OMP_NUM_THREADS"].partition(",")[0]).isdigit():
             environ.setdefault("OPENCV_FOR_THREADS_NUM", threads)  # but for this one
         surroundings = replace(self._surroundings, environ=environ)
-        process = WorkerProcess("safevec._worker.main:live", surroundings, self._files, self._placement.inherited_fds)
+        process = start_process("safevec._worker.main:live", surroundings, self._files, self._placement.inherited_fds)
         link = LocalLink(self, process, len(self._placement.groups[0]))
         self._links[link.fd] = link
         self.readiness.add(link.fd)

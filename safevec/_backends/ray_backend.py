@@ -27,7 +27,7 @@ from safevec._transport.messages import Phase
 from safevec._transport.requests import ATTENTION, CANCELLED, JOB, Requests
 from safevec._transport.table import Table, TablePlan
 
-_CALL_PATIENCE = 2.0
+_CALL_PATIENCE, _RETRY_PAUSE = 2.0, 0.05
 _LONGEST_SILENCE = 30.0  # an agent answers ten times a second, but may freeze on a node that Ray finds healthy
 _DISTRUST_SECONDS = 120.0  # Ray goes on listing a dead node as alive for a while
 # Otherwise Ray kills the keepers at the trainer's death, before they can end the simulators.
@@ -44,6 +44,7 @@ class _Node:
     links: dict[int, "RayLink"] = field(default_factory=dict)
     commands: list[Launch | Assign | Control] = field(default_factory=list)
     exchange: Any = None  # the open call
+    orders: bytes = b""  # that it carries
     exchanges: int = 0
     silence: float = 0.0  # seconds spent waiting for the open call
     # What it has been told.
@@ -179,8 +180,8 @@ class RayBackend:
         except self.ray.exceptions.RayError as error:
             link.death = _loss("its reservation", error)
             return
-        if gpus and "GPU" in self._resources:
-            link.variables = {"CUDA_VISIBLE_DEVICES": gpus, **link.variables}
+        visible = gpus or "" if "GPU" in self._resources else ""  # those that it has not reserved are others'
+        link.variables = {"CUDA_VISIBLE_DEVICES": visible, **link.variables}
         self._settle(link, node_id)
 
     def _settle(self, link: RayLink, node_id: str) -> None:
@@ -231,7 +232,8 @@ class RayBackend:
         for node in self._nodes.values():
             if node.exchange is None and (self._is_busy(node) or self._has_orders(node)):
                 node.exchanges += 1
-                node.exchange = node.agent.exchange.remote(pickle.dumps(self._take_orders(node), 5))
+                node.orders = pickle.dumps(self._take_orders(node), 5)
+                node.exchange = node.agent.exchange.remote(node.orders)
                 node.silence = 0.0
 
     def _is_busy(self, node: _Node) -> bool:
@@ -310,6 +312,10 @@ class RayBackend:
             news: News = pickle.loads(self.ray.get(node.exchange, timeout=seconds))
         except self.ray.exceptions.GetTimeoutError:
             return self._note_silence(node, seconds)
+        except self.ray.exceptions.ActorUnavailableError:  # it may come back, and may have done the work already
+            time.sleep(_RETRY_PAUSE)
+            node.exchange = node.agent.exchange.remote(node.orders)
+            return self._note_silence(node, _RETRY_PAUSE)
         except self.ray.exceptions.RayError as error:
             return self._lose(node, error)
         node.exchange = None

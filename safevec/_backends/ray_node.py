@@ -3,6 +3,7 @@
 import os
 import pickle
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from safevec._backends.interface import Death, Events, Link, Placement, Progress
 from safevec._backends.local import LocalBackend, LocalLink
@@ -113,8 +115,9 @@ class _Owned:
 class NodeAgent:
     def __init__(self, placement: Placement) -> None:
         surroundings = replace(Surroundings.capture(), is_trainer=False)
-        if surroundings.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray's word about this actor, not the workers
-            del surroundings.environ["CUDA_VISIBLE_DEVICES"]
+        if "OMP_NUM_THREADS" not in psutil.Process().environ():  # as it started. Ray sets 1 where the user set none.
+            surroundings.environ.pop("OMP_NUM_THREADS", None)
+        self._exchanging, self._latest = threading.Lock(), (0, b"")
         self._backend, self._groups = LocalBackend(surroundings, placement), placement.groups
         self._requests, self._mirror = self._backend.requests, Mirror(self._backend.requests)
         self._steps, self._calls = _Owned(self._requests.steps), _Owned(self._requests.calls)
@@ -134,6 +137,12 @@ class NodeAgent:
         Both go as plain pickles, since Ray's own serialiser is slow for many small objects.
         """
         orders: Orders = pickle.loads(pickled)
+        with self._exchanging:  # after a break in the connection, the same orders come again
+            if orders.number > self._latest[0]:
+                self._latest = orders.number, self._exchange(orders)
+            return self._latest[1]
+
+    def _exchange(self, orders: Orders) -> bytes:
         failed = self._carry_out(orders)
         heard: Events = []
         deadline = time.monotonic() + LONGEST_EXCHANGE

@@ -1,6 +1,6 @@
 """The demo's environment, apart from the demo so that its workers need no torch."""
 
-import ctypes
+import faulthandler
 
 import gymnasium
 import numpy as np
@@ -9,7 +9,7 @@ from safevec import env_context
 
 
 class Segfaults(gymnasium.Wrapper):
-    """Reads address 0 in about one step in ``interval``."""
+    """Segfaults in about one step in ``interval``."""
 
     def __init__(self, env: gymnasium.Env, interval: int, seed: int) -> None:
         super().__init__(env)
@@ -19,5 +19,5 @@ class Segfaults(gymnasium.Wrapper):
     def step(self, action: int) -> tuple:
         self._steps_left -= 1
         if self._steps_left == 0:
-            ctypes.string_at(0)
+            faulthandler._sigsegv()  # type: ignore[attr-defined]  # a real one, on every system
         return self.env.step(action)

@@ -9,10 +9,10 @@ from typing import Any
 
 from safevec._cli.findings import Finding
 from safevec._errors import BadValueError
-from safevec._reports.faults import signal_name
+from safevec._reports.exit_codes import is_fault, name_of_exit
 from safevec._reports.hints import hint_from_text
 from safevec._reports.report import users_frames
-from safevec._system.process import Endpoints, WorkerProcess
+from safevec._system.process import Endpoints, WorkerProcess, start_process
 from safevec._system.readiness import Readiness
 from safevec._system.shared_file import SharedFile
 from safevec._system.spawn import Surroundings
@@ -37,7 +37,7 @@ def run_probe(
 ) -> list[Finding]:
     """``fix`` is the advice for a crash whose cause is not a known one. ``timeout_of`` gives each check its own."""
     with closing(SharedFile.create("requests")) as unused, closing(Readiness()) as readiness:
-        process = WorkerProcess(f"{__name__}:serve", Surroundings.capture(), [unused])
+        process = start_process(f"{__name__}:serve", Surroundings.capture(), [unused])
         try:
             connection = Connection(process.socket, blocking=False)
             readiness.add(process.socket.fileno())
@@ -78,7 +78,7 @@ def _findings(process: WorkerProcess, items: list[Any], hang: str | None, fix: s
 
 
 def describe_exit(code: int | None) -> str:
-    return f"killed by {signal_name(-code)}" if code is not None and code < 0 else f"exited with code {code}"
+    return f"killed by {name_of_exit(code)}" if code is not None and is_fault(code) else f"exited with code {code}"
 
 
 def serve(endpoints: Endpoints) -> None:

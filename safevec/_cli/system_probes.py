@@ -12,7 +12,7 @@ from safevec._cli import native
 from safevec._cli.findings import Finding
 from safevec._cli.probing import Begin
 from safevec._reports import hints
-from safevec._system.host import usable_cores
+from safevec._system.host import available_memory, usable_cores
 
 Findings = Iterator[Begin | Finding]
 _PACKAGES = ("safevec", "numpy", "torch", "gymnasium", "stable-baselines3", "sb3-contrib", "gym", "shimmy", "ray")
@@ -145,7 +145,7 @@ def limits() -> Findings:
 
     cores = usable_cores()
     yield Finding("cores", "ok", f"{cores} usable of {os.cpu_count()}; n_workers='auto' starts {cores}")
-    free = min(psutil.virtual_memory().available, _cgroup_memory()) / 2**30
+    free = min(psutil.virtual_memory().available, available_memory()) / 2**30
     if free < 1:
         yield Finding("memory", "warning", f"only {free:.1f} GiB can be used", "Pack with n_workers='auto'.")
     else:
@@ -157,10 +157,3 @@ def limits() -> Findings:
         detail = f"{files} may be open: enough for about {max(0, files - 32) // _FILES_PER_WORKER} workers"
         few = 0 <= files < 1024
         yield Finding("files", "warning" if few else "ok", detail, "ulimit -n 4096" if few else "")
-
-
-def _cgroup_memory() -> float:
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError), open(path) as file:
-            return int(file.read())
-    return float("inf")

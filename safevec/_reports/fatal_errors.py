@@ -36,6 +36,8 @@ _BY_PACKAGE = {
 }
 # These types are also raised for ordinary mistakes.
 _BY_TEXT = {
+    # On Windows, ctypes catches what is a segfault elsewhere. The memory may be just as spoilt.
+    "builtins.OSError": re.compile(r"^exception: (access violation|stack overflow|privileged|integer divide|datatype)"),
     "pybullet.error": re.compile("Not connected"),
     # With no trace: Py4J got no answer at all.
     "py4j.protocol.Py4JError": re.compile(r"^An error occurred while calling \S+\Z"),

@@ -2,7 +2,6 @@
 
 import itertools
 import shlex
-import signal
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,6 +10,7 @@ from typing import Any
 from safevec._backends.interface import Death, Progress
 from safevec._backends.ray_cluster import SHIP_MODULES
 from safevec._errors import SafeVecError
+from safevec._reports.exit_codes import is_fault, name_of_exit
 from safevec._reports.fatal_errors import is_fatal
 from safevec._reports.hints import hint_from_text
 from safevec._reports.report import name_envs
@@ -45,9 +45,8 @@ class Fault:
     def of_death(cls, death: Death) -> "Fault":
         if death.exit_code is None:
             return cls.at(Cause.LOST, death.lost or "the process vanished", death.progress)
-        if death.exit_code < 0:
-            return cls.at(Cause.SIGNAL, signal_name(-death.exit_code), death.progress)
-        return cls.at(Cause.EXIT, f"exit code {death.exit_code}", death.progress)
+        cause = Cause.SIGNAL if is_fault(death.exit_code) else Cause.EXIT
+        return cls.at(cause, name_of_exit(death.exit_code, death.stack), death.progress)
 
     @classmethod
     def at(cls, cause: Cause, summary: str, place: Progress | Failure, stack: str | None = None) -> "Fault":
@@ -86,13 +85,6 @@ class Bug:
 
 class WorkerTraceback(Exception):
     """The ``__cause__`` of an environment's exception: where it was raised, in the worker."""
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def is_crash(failure: Failure, restart_on: Any) -> bool:

@@ -31,6 +31,11 @@ _BY_TEXT = (
         r"gladLoadGL|OpenGL (context|platform)|GLX|EGLError|eglInitialize|EGL device|no available video device",
         NO_DISPLAY,
     ),
+    (
+        r"DLL not found|entry point not found|DLL failed to start|DLL load failed",
+        "A DLL is missing, or of another version. Install the Visual C++ runtime, and give the simulator's folder to "
+        "os.add_dll_directory in the factory.",
+    ),
     (r"too many open files", "It ran out of file descriptors. Raise `ulimit -n`, or pack with n_workers=."),
 )
 
@@ -47,6 +52,12 @@ def hint_for(cause: str, operation: str, stderr: str) -> str | None:
     if cause.startswith("time-out"):
         option = "start_timeout" if operation in ("start", "build") else "step_timeout"
         return f"The stack shows where it hung. If it was only slow, raise {option}."
-    if operation == "render" and cause.startswith("SIG"):
+    if operation == "render" and (cause.startswith("SIG") or "access violation" in cause):
         return f"A signal in render usually comes from the graphics driver. If so: {NO_DISPLAY}"
+    if re.search(r"access violation|heap corruption|stack overrun|uncaught C\+\+", cause):
+        return (
+            "Native code has failed, as in a segfault. The stack shows the call; recordings= can make it happen again."
+        )
+    if "stack overflow" in cause:
+        return "The stack, which is small on Windows, ran out. Look for a runaway recursion."
     return None

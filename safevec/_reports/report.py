@@ -63,7 +63,7 @@ class CrashReport(Stored):
         if self.task is not None:
             who = f"task {self.task} ({who})"
         who = who if self.name is None else f"{self.name}: {who}"
-        steps = "" if self.episode_step is None else f", {self.episode_step} steps into the episode"
+        steps = "" if self.episode_step is None else f", after step {self.episode_step} of its episode"
         node = f", node {self.node}" if self.node else ""
         lines = [
             f"{who} crashed during {self.operation}: {self.cause}",

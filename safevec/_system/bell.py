@@ -5,15 +5,13 @@ writes to that.
 """
 
 import ctypes
-import os
 from collections.abc import Callable
 from functools import partial
 
-from safevec._system.host import portable
+from safevec._system.host import portable, system_call
 from safevec._system.ordering import WEAK_ORDER, fence
 
 EVERYONE = 2**32 - 1
-_FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}  # all little-endian
 _WAIT_BITSET, _WAKE_BITSET = 9, 10
 _SLEEPERS_AT = 64
 
@@ -31,7 +29,7 @@ class Bell:
         self.word = memory[:8].cast("q")
         self.sleepers = memory[_SLEEPERS_AT:]  # a byte for each worker
         self._nobody = bytes(len(self.sleepers))
-        call = None if portable() else _FUTEX_CALLS.get(os.uname().machine)
+        call = None if portable() else system_call("futex")
         self.has_futex = call is not None
         if call is not None:
             address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))

@@ -1,7 +1,7 @@
-"""macOS and Windows: the keeper's stand-in, a child of the worker that outlives it.
+"""macOS: the keeper's stand-in, a child of the worker that outlives it.
 
 It relays stderr, and when the worker or the trainer is gone it ends every process that carries the
-worker's marker in its environment.
+worker's marker in its environment, or is in its session. macOS hides the environment of its own programs.
 """
 
 import os
@@ -15,6 +15,7 @@ import psutil
 
 from safevec._system import tree
 from safevec._system.job_signals import JOB_SIGNALS
+from safevec._system.ordering import fence
 from safevec._system.relay import Relay
 from safevec._system.shared_file import SharedFile
 from safevec._system.status import DRAINED, StatusPage
@@ -47,6 +48,7 @@ def watch(trainer_pid: int, worker_pid: int, marker: str) -> None:
 
     def read() -> None:
         relay.drain()
+        fence()
         page.words[DRAINED] = 1
         drained.set()
 
@@ -60,6 +62,6 @@ def watch(trainer_pid: int, worker_pid: int, marker: str) -> None:
         tree.wait_for([worker], _ORPHAN_GRACE)
     except psutil.NoSuchProcess:
         pass
-    tree.end(lambda: tree.marked(marker))
+    tree.end(lambda: [*tree.marked(marker), *tree.in_our_session()])
     reader.join(1.0)
     relay.finish()

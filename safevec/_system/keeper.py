@@ -17,6 +17,7 @@ from contextlib import suppress
 from safevec._system import status
 from safevec._system.bell import EVERYONE, Bell
 from safevec._system.job_signals import JOB_SIGNALS
+from safevec._system.ordering import fence
 from safevec._system.shared_file import SharedFile
 from safevec._system.streams import fill_closed_streams
 
@@ -94,6 +95,7 @@ class _Keeper:
         if self._reap():
             self._end_descendants()
         self._relay.drain()
+        fence()
         self._words[status.EXITED] = 1
         self._hang_up()
         self._relay.finish()

@@ -4,11 +4,13 @@ import os
 import sys
 import types
 
-_INSTALLED = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_LIBRARY = os.path.dirname(os.__file__)
+_FOLDERS = (_LIBRARY, os.path.join(os.path.dirname(_LIBRARY), "DLLs"), os.path.dirname(os.path.dirname(__file__)))
+_INSTALLED = tuple(os.path.normcase(folder + os.sep) for folder in _FOLDERS)
 
 
 def is_own(path: str) -> bool:
-    return not path.startswith(_INSTALLED) and "-packages" not in path
+    return not os.path.normcase(path).startswith(_INSTALLED) and "-packages" not in path
 
 
 def own_modules() -> dict[str, str]:

@@ -1,8 +1,15 @@
 """Memory barriers for shared memory. Python has none, but its locks contain them.
 
-On x86, taking a lock is a locked instruction, which is a full barrier. On ARM, letting go of one is a release and
-taking one is an acquire. Neither alone keeps an earlier store before a later load, but an acquire cannot pass an
-earlier release, so the two in that order do.
+On x86, taking a lock is a locked instruction, which is a full barrier. On 64-bit ARM, letting go of a lock is a
+release, which all earlier accesses precede, and taking one is an acquire, which all later accesses follow. Neither
+alone keeps an earlier store before a later load. But that architecture also keeps an acquiring read-modify-write after
+an earlier release, so the two in that order are a full barrier.
+
+Shared memory is used in two patterns only:
+- Publishing. The writer stores the data, fences, and stores a word: ``asked``, ``answered``, the bell, ``EXITED``. The
+  reader sees the word, by spinning or after a sleep, fences, and reads the data.
+- Going to sleep. The sleeper stores that it sleeps, fences, and looks once more. The waker stores its word, fences, and
+  looks whether anyone sleeps. At least one of them sees the other's store.
 """
 
 import threading

@@ -11,12 +11,14 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 from safevec._system import job_signals, status
 from safevec._system.as_child import become_child
 from safevec._system.host import portable
+from safevec._system.ordering import fence
 from safevec._system.shared_file import SharedFile
-from safevec._system.spawn import Spawned, Surroundings, spawn_portably, spawn_with_prelude
+from safevec._system.spawn import Surroundings, spawn_portably, spawn_with_prelude
 from safevec._system.status import StatusPage
 from safevec._system.streams import fill_closed_streams, keep_last_words, take_closed_streams
 from safevec._system.waiting import wait_until
@@ -58,11 +60,10 @@ class _Entry:
         job_signals.survive(lambda: self._handled_signals(page))
         if self.kept:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        if not self.kept:
+        elif sys.platform != "win32":
             from safevec._system import janitor
 
-            if hasattr(os, "setsid"):
-                os.setsid()
+            os.setsid()
             _janitor = janitor.start(self.trainer, self.marker, status_file)
         keep_last_words(page)
         module, _, name = self.function.partition(":")
@@ -98,25 +99,27 @@ class WorkerProcess:
         with ExitStack() as resources:
             self.socket, theirs = socket.socketpair()
             resources.callback(self.socket.close)
+            for end in (self.socket, theirs) if theirs.family in (socket.AF_INET, socket.AF_INET6) else ():
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             # The map holds a descriptor of its own, so the file's is needed only for the start.
             with theirs, closing(SharedFile.create("status")) as page:
                 self.status = StatusPage(page)
                 resources.callback(self.status.close)
-                self._child = self._spawn(function, surroundings, theirs, page, files, inherited_fds)
+                authkey = bytes(multiprocessing.current_process().authkey)
+                entry = _Entry(function, authkey, os.getpid(), self._marker, self._kept, surroundings.is_trainer)
+                self._child = self._spawn(entry, surroundings, theirs, page, files, inherited_fds)
             self._resources = resources.pop_all()
         self.status.words[status.TRAINER_HANDLES] = job_signals.handled_here()
 
     def _spawn(
         self,
-        function: str,
+        entry: _Entry,
         surroundings: Surroundings,
         theirs: socket.socket,
         page: SharedFile,
         files: Sequence[SharedFile],
         inherited_fds: Sequence[int],
-    ) -> Spawned:
-        authkey = bytes(multiprocessing.current_process().authkey)
-        entry = _Entry(function, authkey, os.getpid(), self._marker, self._kept, surroundings.is_trainer)
+    ) -> Any:
         if not self._kept:
             return spawn_portably(partial(entry.run, theirs, page, files), surroundings)
         fds = [theirs.fileno(), page.fd, *(file.fd for file in files)]
@@ -152,7 +155,7 @@ class WorkerProcess:
             self._signal(KILL_REQUEST)
             self._signal(signal.SIGCONT)
         else:
-            self._signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+            self._signal(signal.SIGKILL)
 
     def finish(self) -> int | None:
         """Make sure that the worker and all it started are gone. Gives its exit code, or minus a signal."""
@@ -165,6 +168,7 @@ class WorkerProcess:
                 wait_until(self.has_exited, 0.5)  # its socket closes a moment before it has an exit code
         words = self.status.words
         if words[status.EXITED]:
+            fence()
             return words[status.EXIT_CODE]
         from safevec._system import tree  # there was no keeper, or it was killed too
 
@@ -172,6 +176,7 @@ class WorkerProcess:
         wait_until(self.has_exited, 1.0)
         if not self._kept and words[status.PID]:
             wait_until(lambda: self.status.words[status.DRAINED], 1.0)
+            fence()
         return self._child.poll()
 
     def release(self) -> None:
@@ -184,3 +189,41 @@ class WorkerProcess:
         if not self.has_exited():  # until we reap it, no other process can have its id
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(self._child.pid, number)
+
+
+class _WindowsProcess(WorkerProcess):
+    """There are no signals, and no gentle way to end a process."""
+
+    def _spawn(
+        self,
+        entry: _Entry,
+        surroundings: Surroundings,
+        theirs: socket.socket,
+        page: SharedFile,
+        files: Sequence[SharedFile],
+        inherited_fds: Sequence[int],
+    ) -> Any:
+        start = partial(entry.run, status_file=page, files=files)
+        return import_module("safevec._system.windows").Job(start, surroundings, theirs, self.status)
+
+    def request_stack(self) -> None:
+        self._child.request_stack()
+
+    def abort(self) -> None:
+        self._child.abort()
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    terminate = kill
+
+    def finish(self) -> int | None:
+        if not self._finished:
+            self._finished = True
+            wait_until(self.has_exited, 0.5)  # its socket closes a moment before it has an exit code
+            self._child.finish()
+            self._resources.callback(self._child.close)
+        return self._child.poll()
+
+
+start_process = _WindowsProcess if sys.platform == "win32" else WorkerProcess

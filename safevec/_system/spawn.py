@@ -85,15 +85,11 @@ def run_spawned(reader: int) -> None:
 
 
 def spawn_portably(target: Callable[[], None], surroundings: Surroundings) -> Spawned:
-    """Any system: ``multiprocess``'s own launcher, with its inputs swapped while it runs."""
+    """Any POSIX system: ``multiprocess``'s own launcher, with its inputs swapped while it runs."""
     import multiprocess.connection  # teaches its pickler to pass sockets
-    from multiprocess import context, spawn
+    from multiprocess import context, resource_tracker, spawn
 
-    if sys.platform != "win32":
-        from multiprocess import resource_tracker
-
-        # Now, or it would inherit the worker's marker and be ended with that worker.
-        resource_tracker.ensure_running()
+    resource_tracker.ensure_running()  # now, or it would inherit the worker's marker and be ended with that worker
     data = {"sys_path": surroundings.sys_path, "sys_argv": surroundings.argv, "dir": surroundings.restore_directory()}
     data |= {"start_method": multiprocess.get_start_method(allow_none=True)}
     with _patching, _environ(surroundings.environ):

@@ -60,6 +60,8 @@ class Tail:
 class StatusPage:
     """A store to ``words`` is cheap enough for every step."""
 
+    stacks_fd = -1  # in a worker. Where the page is no file, this is a pipe to whoever calls ``add_stacks``.
+
     def __init__(self, file: SharedFile) -> None:
         self._file = file
         self._map = file.map(_SIZE)
@@ -69,7 +71,7 @@ class StatusPage:
         self.ports = memory[_PORTS_AT:_EPISODES_AT].cast("H")
         self.episodes = memory[_EPISODES_AT:_STACKS_AT].cast("q")
         self.stderr, self.stdout = Tail(memory[_STDERR_AT:]), Tail(memory[_STDOUT_AT:])
-        self._stacks_read = _STACKS_AT
+        self._stacks_read = self._stacks_added = _STACKS_AT
 
     def record_call(self, name: str) -> None:
         self._map[_CALL_AT : _CALL_AT + _CALL_BYTES] = ascii(name).encode()[:_CALL_BYTES].ljust(_CALL_BYTES)
@@ -79,14 +81,20 @@ class StatusPage:
         return self._map[_CALL_AT : _CALL_AT + _CALL_BYTES].decode("unicode_escape", "replace").strip("\0 ")
 
     def record_stacks(self) -> None:
-        os.lseek(self._file.fd, _STACKS_AT, os.SEEK_SET)
-        faulthandler.enable(self._file.fd)
+        if self.stacks_fd < 0:
+            self.stacks_fd = self._file.fd
+            os.lseek(self.stacks_fd, _STACKS_AT, os.SEEK_SET)
+        faulthandler.enable(self.stacks_fd)
         if STACK_SIGNAL is not None and HANG_SIGNAL is not None:
-            faulthandler.register(STACK_SIGNAL, self._file.fd)
-            faulthandler.register(HANG_SIGNAL, self._file.fd, chain=True)
+            faulthandler.register(STACK_SIGNAL, self.stacks_fd)
+            faulthandler.register(HANG_SIGNAL, self.stacks_fd, chain=True)
 
     def record_stack(self, text: str) -> None:
-        os.write(self._file.fd, text.replace("\0", "").encode(errors="replace"))
+        os.write(self.stacks_fd, text.replace("\0", "").encode(errors="replace"))
+
+    def add_stacks(self, chunk: bytes) -> None:
+        start, self._stacks_added = self._stacks_added, min(_SIZE, self._stacks_added + len(chunk))
+        self._map[start : self._stacks_added] = chunk[: self._stacks_added - start]
 
     def new_stacks(self) -> str:
         """What has been recorded since the last call."""

@@ -31,6 +31,10 @@ def take_closed_streams() -> None:
 
 def write_all(fd: int, data: bytes) -> None:
     with suppress(OSError):  # a closed terminal or a full disk
+        if sys.platform == "win32" and data:  # a console takes no bytes, and this turns UTF-8 into its text
+            with open(fd, "wb", closefd=False) as stream:
+                stream.write(data)
+            return
         while data:
             data = data[os.write(fd, data) :]
 
@@ -78,7 +82,8 @@ def keep_last_words(page: StatusPage) -> None:
     stderr.name = "<stderr>"
     for name, raw in (("stdout", stdout), ("stderr", stderr)):
         old = getattr(sys, name)
-        text = io.TextIOWrapper(raw, old and old.encoding, old and old.errors, write_through=True)  # type: ignore
+        encoding = "utf-8" if sys.platform == "win32" and raw is stderr else old and old.encoding  # for the relay
+        text = io.TextIOWrapper(raw, encoding, old and old.errors, write_through=True)  # type: ignore
         text.mode = "w"  # type: ignore[misc]
         setattr(sys, name, text)
         setattr(sys, f"__{name}__", text)

@@ -30,6 +30,15 @@ def marked(marker: str) -> list[psutil.Process]:
     return [process for process in found if process.pid != os.getpid()]
 
 
+def in_our_session() -> list[psutil.Process]:
+    """While we are in it, no other session can have its id."""
+    found = []
+    for pid in set(psutil.pids()) - {0, os.getpid()}:
+        with suppress(psutil.Error, OSError):
+            found += [psutil.Process(pid)] if os.getsid(pid) == os.getsid(0) else []
+    return found
+
+
 def running(process: psutil.Process) -> bool:
     try:
         # A process whose first thread has ended looks like a zombie while the others still run.

@@ -1,11 +1,14 @@
 """A brief spin before a blocking wait. A sleep and its wake-up cost more than a small step does."""
 
 import os
+import time
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 
-from safevec._system.host import cgroup_quota, orders_stores, usable_cores
+from safevec._system.host import cgroup_quota, usable_cores
 
+_yield = getattr(os, "sched_yield", None) or partial(time.sleep, 0)  # which is the same on Windows
 _BUDGET = 2e-3  # less than the turn that Linux gives a busy job, so that one shows as a miss
 _MOST_SKIPPED = 1024
 _MOST_WORKERS_PER_CORE = 4
@@ -17,7 +20,7 @@ def may_spin(workers: int) -> bool:
     """Not with a crowd, whose turns add up, nor where spinning would use up a cgroup's CPU quota."""
     cores = usable_cores()
     rationed = cgroup_quota() <= cores
-    return orders_stores() and workers <= (cores - 1 if rationed else cores * _MOST_WORKERS_PER_CORE)
+    return workers <= (cores - 1 if rationed else cores * _MOST_WORKERS_PER_CORE)
 
 
 class Spinner:
@@ -36,13 +39,13 @@ class Spinner:
             for _ in _UNTIMED_TURNS:
                 if done():
                     return True
-                os.sched_yield()
+                _yield()
         elif self._to_skip:
             self._to_skip -= 1
             return False
         deadline = perf_counter() + _BUDGET
         while not done():
-            os.sched_yield()
+            _yield()
             if perf_counter() > deadline:
                 self._to_skip, self._untimed = self._penalty, 0
                 self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)

@@ -117,6 +117,7 @@ class Table:
         self._columns = [*fixed, self.rewards, self.flags, *([self.digests] if plan.digests else [])]
         self._final_columns = [*(fixed if plan.observations.plain else []), self.rewards, self.flags]
         self._raw = [column.reshape(len(column), column[0].size).view(np.uint8) for column in fixed]
+        self.least_bytes = sum(column.nbytes for column in self._columns)
         self._one_row_each = self.rows == envs
 
     def rows_of(self, envs: np.ndarray) -> np.ndarray:

@@ -95,7 +95,9 @@ class Environments:
 
     def _load(self, factories: Factories) -> list[Any]:
         """Large arrays stay in a file that all workers share, until one writes to them."""
-        memory = memoryview(self._arrays.map_private() if factories.arrays else b"")
+        memory = memoryview(
+            self._arrays.map_private(max(span.stop for span in factories.arrays)) if factories.arrays else b""
+        )
         return pickle.loads(factories.pickled, buffers=[memory[span] for span in factories.arrays])
 
     def note_seed(self, position: int, seed: int | None) -> None:

@@ -122,6 +122,7 @@ def test_a_step_after_first_ready_batches_is_one_of_all():
         assert envs.step(np.zeros(4, int))[0][:, 2].tolist() == [2, 1, 2, 1]
 
 
+@pytest.mark.linux
 def test_a_stopped_worker_is_never_waited_for():
     """Others are served between the request for its stack and its end."""
     with SafeVectorEnv([Counter] * 2, batch_size=1, step_timeout=1, spares=0) as envs:

@@ -44,7 +44,7 @@ def venv():
     def monitored():
         return Monitor(Counter())
 
-    with SafeSubprocVecEnv([Counter, monitored, monitored], "fork", n_workers=2) as venv:
+    with SafeSubprocVecEnv([Counter, monitored, monitored], "spawn", n_workers=2) as venv:
         yield venv
 
 

@@ -15,10 +15,24 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safevec import EpisodePool, SafeEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
+from safevec._system.host import usable_cores
 from tests.envs import Counter, Echo, Fault, Gated, Sampler, WithSimulator
 from tests.kinds.envs import Party, counters
 from tests.kinds.plain import compare_by_name, compare_rows
-from tests.support import ROOT, alive, assert_same, recipe, run_python, started_script, wait_until, write_script
+from tests.resuming.envs import Walk
+from tests.resuming.runs import compare_with_kills
+from tests.support import (
+    ROOT,
+    alive,
+    assert_same,
+    environ,
+    recipe,
+    run_python,
+    run_script,
+    started_script,
+    wait_until,
+    write_script,
+)
 from tests.sweep import sweep
 from tests.vector import test_model, test_signals
 
@@ -253,8 +267,9 @@ def test_every_row_is_what_the_model_says(cluster, mode, tmp_path):
 
 @on_ray
 def test_agents_batches_and_one_environment(cluster):
-    assert compare_rows(SafeSubprocVecEnv([Party] * 3, n_workers=2, backend="ray"), Party, 3, 12)[1] == 9
-    assert compare_by_name(functools.partial(Party, mixed=True), 2, 12, same_step=True, backend="ray")[1] == 6
+    twin = functools.partial(Party, placed=False)
+    assert compare_rows(SafeSubprocVecEnv([twin] * 3, n_workers=2, backend="ray"), twin, 3, 12)[1] == 9
+    assert compare_by_name(functools.partial(twin, mixed=True), 2, 12, same_step=True, backend="ray")[1] == 6
     factories, runs = [functools.partial(counters, Fault("kill", "step", 6), mode="Disabled")] * 2, []
     for backend in ("local", "ray"):
         with SafeVectorEnv(factories, autoreset_mode="SameStep", seed=0, backend=backend) as envs:
@@ -264,3 +279,56 @@ def test_agents_batches_and_one_environment(cluster):
     with SafeEnv(functools.partial(Counter, Fault("kill", "step", 1, (0,))), backend="ray") as env:
         env.reset()
         assert env.step(0)[4]["safevec.crash"] and env.reset()[0][1] == 1
+
+
+@on_ray
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_kills_are_resumed(cluster, mode):
+    assert len(compare_with_kills([Walk] * 4, 20, (3, 7, 16), autoreset_mode=mode, n_workers=2, backend="ray")) == 3
+
+
+@on_ray
+def test_a_lost_node_is_resumed_and_a_checkpoint_moves_to_one_machine(cluster, tmp_path):
+    node = cluster.add_node(num_cpus=64)
+    cluster.wait_for_nodes()
+    options = {"backend": "ray", "on_crash": "resume", "recordings": tmp_path}
+    with SafeSubprocVecEnv([Walk] * 3, **options) as venv, SafeSubprocVecEnv([Walk] * 3, n_workers=1) as twin:
+        venv.reset()
+        [venv.step([1, 2, 3]) for _ in range(10)]
+        twin.load_state_dict(state := venv.state_dict())
+        cluster.remove_node(node)
+        steps = [venv.step([4, 5, 6]) for _ in range(9)]
+        assert_same(steps, [twin.step([4, 5, 6]) for _ in range(9)])
+        assert venv.crashes and all(each.resumed and os.path.exists(each.recording) for each in venv.crashes)
+        assert [(each.steps, each.episodes, each.memory > 0) for each in venv.stats()] == [(19, 2, True)] * 3
+        venv.load_state_dict(state)
+        assert_same(venv.step([4, 5, 6]), steps[0])
+
+
+@on_ray
+def test_workers_get_their_share_of_threads_and_only_the_gpus_that_they_reserved(cluster):
+    def seen(**options):
+        with SafeVectorEnv([Counter], backend="ray", **options) as envs:
+            return envs.call(
+                "run", lambda: [os.environ.get(name) for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")]
+            )
+
+    assert seen(resources={"CPU": 1}) == ([os.environ.get("OMP_NUM_THREADS", str(usable_cores())), ""],)
+    assert seen(resources={"GPU": 1}, env_vars={"OMP_NUM_THREADS": 7}) in [(["7", gpu],) for gpu in "01"]
+
+
+@on_ray
+def test_a_break_in_the_connection_to_a_node_is_no_crash(tmp_path):
+    source = """
+        import numpy as np, ray, safevec
+        from tests.envs import Echo
+
+        ray.init(num_cpus=2, include_dashboard=False)
+        with safevec.SafeVectorEnv([Echo] * 2, backend="ray") as envs:
+            envs.reset()
+            steps = [envs.step(np.array([1, 2]))[0][:, 2].tolist() for _ in range(60)]
+            print(steps == [[step, step] for step in range(1, 61)], len(envs.crashes))
+    """
+    # Ray's own switch: it drops some requests, and some replies to requests that were carried out.
+    failures = '{"CoreWorkerService.grpc_client.PushTask":{"num_failures":6,"req_failure_prob":15,"resp_failure_prob":15,"in_flight_failure_prob":0}}'  # noqa: E501
+    assert "True 0" in run_script(tmp_path, source, env=environ(RAY_testing_rpc_failure=failures)).stdout

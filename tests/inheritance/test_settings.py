@@ -237,6 +237,7 @@ def test_the_portable_path_refuses_what_it_cannot_pass_and_takes_a_managers(monk
         assert list(builds) == [1, 1]
 
 
+@pytest.mark.posix
 def test_a_worker_is_a_child_with_the_trainers_start_method(tmp_path):
     source = """
         import multiprocessing as mp, os, safevec
@@ -391,6 +392,7 @@ def test_a_large_array_is_held_once_and_a_write_stays_private(either_system):
         assert len(maps) == 3 and prices.nbytes * 0.99 < sum(each.pss for each in maps) < prices.nbytes * 1.1
 
 
+@pytest.mark.linux
 def test_the_users_shared_memory_outlives_a_worker_and_a_workers_own_does_not():
     block = SharedMemory(create=True, size=8)
 

@@ -60,6 +60,7 @@ def test_the_log_still_has_the_fields_of_format_1(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["/dev/full", "/proc/no/such/folder", "/"])
+@pytest.mark.linux
 def test_a_log_that_cannot_be_written_never_ends_training(path, caplog):
     assert crash_once(crash_log=path).cause == "SIGSEGV"
     assert "cannot write crash_log" in caplog.text

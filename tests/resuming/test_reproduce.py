@@ -11,17 +11,17 @@ from safevec import EpisodePool, SafeEnv, SafeVectorEnv
 from safevec._supervisor.archive import MOST_FILES
 from tests.envs import Counter, Fault
 from tests.resuming.envs import Fragile, Walk
-from tests.support import kill_and_wait, run_python, run_script
+from tests.support import WINDOWS, kill_and_wait, run_python, run_script
 
 SCRIPT = """
-import ctypes, gymnasium, numpy as np
+import faulthandler, gymnasium, numpy as np
 from safevec import make_vec_env
 
 class Falls(gymnasium.Wrapper):
     def step(self, action):
         result = self.env.step(action)
         if result[2] and self.get_wrapper_attr("armed") and TABLE[-1]:
-            ctypes.string_at(0)
+            faulthandler._sigsegv()
         return result
 
 TABLE = np.ones(200_000)
@@ -51,7 +51,7 @@ def test_a_crash_comes_again_without_the_script_and_harms_no_file(tmp_path):
     assert f"came again, at: step {int(steps) + 1}" in output and "SIGSEGV" in output and "differ" not in output
     assert (tmp_path / "last.mp4").stat().st_size > 1000
     assert "exists already" in reproduce(tmp_path, path, "--video", "last.mp4", expect=2)
-    assert "in step" in reproduce(tmp_path, path, "--in-process", expect=-11)
+    assert "in step" in reproduce(tmp_path, path, "--in-process", expect=3 if WINDOWS else -11)
     assert logs == {file: file.read_bytes() for file in (tmp_path / "logs").iterdir()}
     content = zipfile.ZipFile(path).read("content.pickle")
     assert b"safevec._" not in content and "STACK_GLOBAL" not in [code.name for code, *_ in pickletools.genops(content)]

@@ -12,12 +12,12 @@ import pytest
 
 from safevec import SafeSubprocVecEnv
 from tests.envs import Counter, Fault, strike_once
-from tests.support import alive, wait_until
+from tests.support import KILLED, alive, wait_until
 
 CAUSES = {
     "segfault": "SIGSEGV",
     "abort": "SIGABRT",
-    "kill": "SIGKILL",
+    "kill": KILLED,
     "os_exit": "exit code 3",
     "sys_exit": "exit code 4",
     "hang": "time-out after",
@@ -166,6 +166,7 @@ def test_render(kind, packed):
         scene.assert_reported("render")
 
 
+@pytest.mark.posix
 def test_idle(kind, packed, capfd):
     with Scene(kind, packed, ("idle", 1, 0)) as scene:
         scene.step_plainly()

@@ -305,6 +305,7 @@ def test_the_time_out_is_for_each_environment_of_a_packed_worker():
         assert not step(envs)[3].any()
 
 
+@pytest.mark.posix
 def test_a_stopped_worker_is_a_hang(either_system):
     with make(step_timeout=1) as venv:
         venv.reset()

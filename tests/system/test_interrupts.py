@@ -10,6 +10,7 @@ import pytest
 from safevec._system.interrupts import signals_held
 
 
+@pytest.mark.posix
 def test_every_handler_runs_at_the_end_and_a_native_one_stays(tmp_path):
     calls = []
     before = signal.signal(signal.SIGUSR1, lambda *_: 1 / 0), signal.signal(signal.SIGUSR2, lambda *_: calls.append(2))
@@ -27,6 +28,7 @@ def test_every_handler_runs_at_the_end_and_a_native_one_stays(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix
 def test_a_fork_from_another_thread_is_not_held():
     statuses = []
 

@@ -1,12 +1,17 @@
+import functools
 import os
 import subprocess
 import sys
 
+import gymnasium
 import pytest
 
+from safevec import SafeVecError, SafeVectorEnv
+from tests.envs import Scripted
 from tests.support import environ, run_script, started_script, write_script
 
 
+@pytest.mark.posix
 def test_a_thousand_environments_fit_in_256_open_files(tmp_path):
     done = run_script(
         tmp_path,
@@ -28,7 +33,14 @@ def test_a_thousand_environments_fit_in_256_open_files(tmp_path):
     assert done.stdout.startswith("3000.0\ncannot start the worker") and "n_workers='auto'" in done.stdout
 
 
-def test_buffers_larger_than_dev_shm_work(tmp_path):
+def test_memory_that_cannot_be_had_is_an_error_at_construction():
+    space = gymnasium.spaces.MultiBinary(2**41)
+    with pytest.raises(SafeVecError, match="not enough shared memory"):
+        SafeVectorEnv([functools.partial(Scripted, observation_space=space)], observation_mode=(space, space))
+
+
+@pytest.mark.linux
+def test_buffers_larger_than_dev_shm_and_the_temporary_folder_work(tmp_path, either_system):
     mount = ["unshare", "-m", *(["-r"] if os.getuid() else []), "sh", "-c"]
     if subprocess.run([*mount, "mount -t tmpfs tmpfs /dev/shm"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
@@ -51,8 +63,10 @@ def test_buffers_larger_than_dev_shm_work(tmp_path):
         """,
     )
     command = f"mount -t tmpfs -o size=64m tmpfs /dev/shm && {sys.executable} {script}"
-    done = subprocess.run([*mount, command], env=environ(), capture_output=True, text=True, timeout=120)
-    assert done.stdout == "7 7 []\n", done.stderr
+    done = subprocess.run(
+        [*mount, command], env=environ(TMPDIR="/dev/shm"), capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "7 7 []\n" if either_system == "linux" else "not enough shared memory" in done.stderr
 
 
 def test_a_flood_on_a_stderr_that_nobody_reads_blocks_nothing(tmp_path, either_system):

@@ -53,6 +53,7 @@ def test_writing_to_one_changes_no_crash_step(venv):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix
 def test_a_fork_has_its_own(venv):
     dropped, kept = step(venv, 7), step(venv, 8)
     reader, writer = os.pipe()

@@ -230,6 +230,7 @@ def test_giving_up_is_not_lost():
         assert len(envs.crashes) == 1
 
 
+@pytest.mark.posix
 def test_a_handler_that_uses_the_environments_never_causes_a_wrong_result(pool):
     """It may read in the middle of a step. A call that it gets in the way of says so."""
     for outer, inner in [(step, call), (step, step), (call, functools.partial(call))]:
@@ -262,6 +263,7 @@ def is_idle(envs):
     "make", [lambda: SafeSubprocVecEnv([Echo]), lambda: SafeVectorEnv([Echo]), lambda: EpisodePool(Scripted, None, 1)]
 )
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix
 def test_a_fork_is_refused_and_disturbs_nothing(make):
     with make() as envs:
         is_pool = isinstance(envs, EpisodePool)
