@@ -94,12 +94,19 @@ class SafeEnv(WorkerOwner, gymnasium.Env):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         """All that it takes to go on in mid-episode, in another process."""
         self._supervisor.require_open("save a state")
-        return self._checkpoints.save()
+        outer = None if self._np_random is None else self._np_random.bit_generator.state
+        return {**self._checkpoints.save(), "outer_generator": outer}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Any:
         """Go on from ``state_dict()``, and give the current observation. Load only states that you trust."""
         self._supervisor.require_open("load a state")
         ticket = self._checkpoints.load(state).ticket
+        if (outer := state.get("outer_generator")) is not None:
+            self._np_random, self._np_random_seed = (
+                np.random.Generator(getattr(np.random, outer["bit_generator"])()),
+                -1,
+            )
+            self._np_random.bit_generator.state = outer
         observation = self._only(self._steps.results()[0])
         self._steps.collect_step(ticket)
         return observation

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-from gymnasium.wrappers import RecordVideo
-
 from safevec._cli.findings import Finding
 from safevec._cli.probing import Begin
 from safevec._reports import recording_file
@@ -20,11 +18,11 @@ from safevec._transport.layout import Layout
 from safevec._transport.messages import Autoreset, Call, Inheritance, ScriptPart, Setup, StepPlan
 from safevec._transport.recording import CALL, NEVER_RESET, RESET, Recording, Start
 from safevec._transport.table import TablePlan
-from safevec._worker import wrapper_state
+from safevec._worker import generators, outputs, wrapper_state
 from safevec._worker.access import perform
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
 from safevec._worker.kinds import as_environment
-from safevec._worker.layers import innermost, wrappers_of
+from safevec._worker.layers import innermost
 from safevec._worker.nans import Nans
 from safevec._worker.player import Player
 from safevec._worker.seeding import seed_globals_and_later_torch
@@ -64,9 +62,9 @@ def reproduce(path: str, video: str | None) -> Iterator[Begin | Finding]:
     recording = recording if content.recording is None else Recording(*content.recording)
     setup = _set_up(content, parent)
     start = None if recording.start is None else Start.read(recording.start)
-    seed, global_seed = (content.seed, content.seed) if start is None else start.build_seeds
+    seed, global_states = (content.seed, None) if start is None else start.build
     context = _Context(content, seed)
-    with closing(_build(content, setup, recording, global_seed)) as env:
+    with closing(_build(content, setup, recording, seed, global_states)) as env:
         if content.stepping is not None and content.phase != BUILD:
             spaces, rows, grouped, autoreset, vector_rewards = content.stepping
             observations, actions = map(Layout, decode(spaces)[0])
@@ -101,25 +99,22 @@ def _set_up(content: Content, parent: Any) -> Setup:
     return setup
 
 
-def _build(content: Content, setup: Setup, recording: Recording, global_seed: int | None) -> Any:
+def _build(content: Content, setup: Setup, recording: Recording, seed: int | None, global_states: Any) -> Any:
     pickled, arrays, position = content.factories
     with sparing_files(setup):
         factory = pickle.loads(pickled, buffers=map(bytearray, arrays))[position]
         apply_settings(setup)
-    if global_seed is not None:
-        seed_globals_and_later_torch(global_seed)
+    if seed is not None:
+        seed_globals_and_later_torch(seed)
+    if global_states is not None:
+        generators.restore_globals(global_states)
     state = wrapper_state.State.read(content.wrapper_state)
     with wrapper_state.resuming_monitor_files(state):
         env = as_environment(factory(), "the factory")
     for encoded in recording.settings:
         perform(env, Call.read(encoded))
     wrapper_state.restore(env, state)
-    # The run's own logs and videos stay as they are.
-    for monitor, _ in wrapper_state.monitors(wrappers_of(env)):
-        monitor.results_writer.write_row = lambda row: None
-    for wrapper in wrappers_of(env):
-        if isinstance(wrapper, RecordVideo):
-            wrapper.episode_trigger = wrapper.step_trigger = None
+    outputs.silence(env)
     return env
 
 

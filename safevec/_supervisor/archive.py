@@ -27,9 +27,9 @@ class Archive:
         self.stepping: tuple[Any, ...] | None = None  # a row's spaces, encoded, and the rest of the plan
         self._options, self._blueprint, self._history = options.plain(), blueprint, history
         self._requests, self._reporter = requests, reporter
-        self._paths: deque[str] = deque()
+        self._paths: tuple[deque[str], deque[str]] = deque(), deque()  # so that exceptions cannot crowd out crashes
 
-    def write(self, worker: int, envs: range, fault: Fault) -> str | None:
+    def write(self, worker: int, envs: range, fault: Fault, crash: bool = True) -> str | None:
         """Gives the file's path."""
         if self._options.recordings is None:
             return None
@@ -57,15 +57,15 @@ class Archive:
             fatal=self._fatal(worker, env, request) if phase in _IN_A_REQUEST else None,
         )
         try:
-            self._paths.append(recording_file.write(os.fspath(options.recordings or ""), options.name, content))
+            self._paths[crash].append(recording_file.write(os.fspath(options.recordings or ""), options.name, content))
         except (OSError, ValueError) as error:
             self._reporter.warn_once("recordings", f"cannot write to recordings ({error}). Training goes on.")
             return None
-        if len(self._paths) > MOST_FILES:
+        if sum(map(len, self._paths)) > MOST_FILES:
             self._reporter.warn_once("many recordings", f"only the latest {MOST_FILES} recordings of a run are kept.")
             with suppress(OSError):
-                os.unlink(self._paths.popleft())
-        return self._paths[-1]
+                os.unlink(max(self._paths, key=len).popleft())
+        return self._paths[crash][-1]
 
     def _fatal(self, worker: int, env: int, request: int) -> Event | None:
         if request & OPERATION != Operation.CALL:

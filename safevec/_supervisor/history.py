@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safevec._backends.interface import Death
 from safevec._options import Options, whole_number
 from safevec._reports.faults import Fault
@@ -14,8 +16,19 @@ from safevec._reports.hints import hint_for
 from safevec._reports.report import CrashReport, name_envs
 from safevec._reports.reporter import Reporter
 from safevec._supervisor import policy
+from safevec._transport import tallies
 from safevec._transport.journal import Journal, NotRepeatableError
-from safevec._transport.messages import Began, Changed, Identity, Loaded, Phase, Rendered, Stable, WrapperState
+from safevec._transport.messages import (
+    Began,
+    Changed,
+    Identity,
+    Loaded,
+    MonitorSizes,
+    Phase,
+    Rendered,
+    Stable,
+    WrapperState,
+)
 from safevec._transport.recording import Recording
 
 _LONGEST_CAUSE = 2000
@@ -30,7 +43,11 @@ class EnvHistory:
     seed: int | None
     port_search_start: int
     port: int | None = None
-    lives: int = 0  # crashes and recycles
+    lives: int = 0
+    new_seeds: int = 0  # for crashes and recycles
+    seed_is_unused: bool = False  # a checkpoint's
+    episodes_before_life: int = 0  # as its tally has them
+    episodes_of_life: int = 0
     restarts: int = 0
     crashed: bool = False  # how the last life ended
     crashes_in_a_row: int = 0
@@ -49,6 +66,7 @@ class EnvHistory:
     differences: int = 0
     loaded: Loaded | None = None
     loaded_at: int = 0
+    monitor_sizes_at_load: list[int] | None = None
 
     @property
     def renders(self) -> bool:
@@ -69,6 +87,8 @@ class EnvHistory:
             self.episodes,
             self.recording,
             self.loaded,
+            self.monitor_sizes_at_load,
+            self.episodes_of_life,
         )
 
 
@@ -81,12 +101,15 @@ class Saved(NamedTuple):
     wrapper_state: bytes | None
     replays: list[tuple[Any, bytes]]
     seeds: tuple[int, int | None]
-    lives: int
+    new_seeds: int
+    was_cut: bool  # by a crash or a recycle, so that its next episode starts from its seed
     episodes: int
+    episodes_of_life: int
 
 
 class History:
-    def __init__(self, count: int, options: Options, reporter: Reporter) -> None:
+    def __init__(self, tallied: np.ndarray, options: Options, reporter: Reporter) -> None:
+        self._tallies, count = tallied, len(tallied)
         self._given, self._reporter = weakref.ref(options), reporter
         self._base_port, self._ports_per_env = options.base_port, options.ports_per_env
         entropy = secrets.randbits(64)
@@ -99,6 +122,10 @@ class History:
         self._latest_port = 0
         self.journal: Journal | None = None  # once they are being stepped
         self._beginnings: dict[int, list[int]] = {}
+
+    def release(self) -> None:
+        """Of the shared memory."""
+        self._tallies = self._tallies.copy()
 
     def of(self, envs: range) -> list[EnvHistory]:
         return self.envs[envs.start : envs.stop]
@@ -121,7 +148,12 @@ class History:
         except NotRepeatableError as error:
             why_not = str(error)
         replays, seeds = list(env.replays.items()), (env.base_seed, env.seed)
-        return Saved(recording, why_not, results, env.wrapper_state, replays, seeds, env.lives, env.episodes)
+        was_cut = self.journal is None or not self.journal.began_at(index)
+        counts = env.new_seeds, was_cut, env.episodes, self._finished(env) - env.episodes_before_life
+        return Saved(recording, why_not, results, env.wrapper_state, replays, seeds, *counts)
+
+    def _finished(self, env: EnvHistory) -> int:
+        return int(self._tallies[env.index, tallies.EPISODES])
 
     def load(self, checkpoint: Sequence[Saved], word: int) -> None:
         """The next lives are built from this."""
@@ -129,7 +161,8 @@ class History:
         for env, saved in zip(self.envs, checkpoint, strict=True):
             env.loaded, env.loaded_at, env.why_not = Loaded(saved.results, saved.wrapper_state), word, None
             (env.base_seed, env.seed), env.replays, env.not_replayed = saved.seeds, dict(saved.replays), {}
-            env.lives, env.episodes, env.crashed = max(env.lives, saved.lives), saved.episodes, True
+            env.new_seeds, env.seed_is_unused, env.monitor_sizes_at_load = saved.new_seeds, saved.was_cut, None
+            env.episodes, env.episodes_before_life = saved.episodes, self._finished(env) - saved.episodes_of_life
             if saved.recording is None:
                 self.journal.forget(env.index, saved.why_not or "")
             else:
@@ -138,7 +171,7 @@ class History:
     def note_seed(self, env: int, seed: int) -> None:
         self.envs[env].base_seed = self.envs[env].seed = seed
 
-    def note(self, message: Stable | Rendered | Began | WrapperState | Changed) -> None:
+    def note(self, message: Stable | Rendered | Began | MonitorSizes | WrapperState | Changed) -> None:
         match message:
             case Stable(env):
                 self.envs[env].crashes_in_a_row, self.envs[env].attempts, self.envs[env].steps_blamed = 0, [], []
@@ -146,6 +179,8 @@ class History:
                 self.envs[env].render_crashes = 0
             case Began(env, digests):
                 self._compare_beginnings(env, digests)
+            case MonitorSizes(env, sizes):
+                self.envs[env].monitor_sizes_at_load = sizes
             case WrapperState(env, encoded):
                 self.envs[env].wrapper_state = encoded
             case Changed(envs, name, key, call, had_arguments, word):
@@ -205,8 +240,10 @@ class History:
             env.lives += 1
             env.restarts, env.crashed = env.restarts + crashed, not recycled
             env.port = port or env.port
-            if env.recording is None:
-                env.seed = self.restart_seed(env.base_seed, env.index, env.lives)
+            if env.recording is None and not (env.loaded and env.seed_is_unused):
+                env.new_seeds, env.episodes_before_life = env.new_seeds + 1, self._finished(env)
+                env.seed = self.restart_seed(env.base_seed, env.index, env.new_seeds)
+            env.episodes_of_life = self._finished(env) - env.episodes_before_life
             env.port_search_start = self._latest_port = policy.next_port_search(
                 max(self._latest_port, port or 0), self._base_port, self._first_spare_port, self._ports_per_env
             )

@@ -218,12 +218,14 @@ class Lives:
         else:
             if failure.request & OPERATION == Operation.CALL:
                 self.call_bugs[worker.index] = self._bug(worker, link, failure)
+                if self._history.journal is not None:
+                    self._history.journal.cut_call(failure.request, worker.envs[failure.position])
             else:
                 self.step_bugs[worker.envs[failure.position]] = self._bug(worker, link, failure)
             link.send(GO_ON)
 
     def _bug(self, worker: Worker, link: Link, failure: Failure) -> Bug:
-        path = self.archive.write(worker.index, worker.envs, Fault.of_exception(failure))
+        path = self.archive.write(worker.index, worker.envs, Fault.of_exception(failure), crash=False)
         return Bug(failure, worker.envs, link.node, self._reporter.prefix, path)
 
     def _is_crash(self, failure: Failure) -> bool:

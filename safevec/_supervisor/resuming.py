@@ -43,6 +43,8 @@ class Resumer:
         """Give each environment its recording, or none."""
         if (journal := self._history.journal) is None:
             return
+        if recycled:
+            self.served(worker)
         for env in self._history.of(envs):
             journal.drop_unanswered(env.index)
             try:
@@ -77,7 +79,7 @@ class Resumer:
 
     def _give_up(self, env: EnvHistory, why: str) -> None:
         assert self._history.journal is not None
-        if env.loaded is not None and env.why_not is None:
+        if env.loaded is not None and env.why_not is None and not env.seed_is_unused:
             self._reporter.warn_once(
                 f"loaded {env.index} {env.loaded_at}",
                 f"environment {env.index} cannot go on from the checkpoint, and its episode is truncated: {why}.",

@@ -65,8 +65,8 @@ class Supervisor:
         groups = pack(len(factories), options)
         blueprint = Blueprint(factories, groups, options, {Limit.STARTING: options.start_concurrency, **limits})
         self.reporter = Reporter(options.plain().crash_log, options.name)
-        self.history = History(len(factories), options, self.reporter)
         self.backend = _connect(blueprint, options)
+        self.history = History(self.backend.requests.tallies, options, self.reporter)
         self.backend.share_arrays(blueprint.take_arrays())
         self.requests, self.groups = self.backend.requests, groups
         self._lives = Lives(blueprint, self.backend, options, self.reporter, self.history, on_end)
@@ -75,7 +75,7 @@ class Supervisor:
         self.waited = 0.0  # seconds, for answers
         self.closed, self._closed_because, self._ended = False, "it is closed", False
         self._owner, self._next_check = os.getpid(), 0.0
-        self._before_release: list[Callable[[], None]] = []
+        self._before_release: list[Callable[[], None]] = [self.history.release]
         # Workers that take turns would wait out each spin.
         self._spin = (
             Spinner().until if blueprint.spins and Limit.STEPPING not in blueprint.limits else lambda done: False

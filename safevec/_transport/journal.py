@@ -124,6 +124,15 @@ class Journal:
         for entries in [self.page, *(page.entries for page, _ in self._full)]:
             entries.pop(word // NUMBER * NUMBER, None)
 
+    def cut_call(self, word: int, env: int) -> None:
+        """It raised in this environment, and so never reached those after it in the worker."""
+        worker, key = self._worker_of[env], word // NUMBER * NUMBER
+        for entries in [self.page, *(page.entries for page, _ in self._full)]:
+            if key in entries and worker in (messages := entries[key][3]):
+                calls = [each._replace(envs=(own,)) for each in pickle.loads(messages[worker]) for own in each.envs]
+                reached = next((at + 1 for at, each in enumerate(calls) if each.envs == (env,)), 0)
+                entries[key] = *entries[key][:3], {**messages, worker: pickle.dumps(calls[:reached])}
+
     def adopt(self, env: int, recording: Recording, word: int) -> None:
         """It goes on from a checkpoint's recording, with the requests after ``word``."""
         self._adopted[env], self._adopted_at[env] = recording, word

@@ -132,6 +132,8 @@ class Identity(NamedTuple):
     episodes: int  # as its ``RecordEpisodeStatistics`` has counted them
     recording: Recording | None  # to be played, so that its episode goes on
     loaded: Loaded | None
+    monitor_sizes_at_load: list[int] | None
+    episodes_of_life: int  # that count towards its recycling, since a life that is resumed goes on
 
 
 class Factories(NamedTuple):
@@ -253,6 +255,13 @@ class NotResumed(NamedTuple):
     env: int
     why: str
     differed: bool
+
+
+class MonitorSizes(NamedTuple):
+    """Of its files, when it was loaded from a checkpoint."""
+
+    env: int
+    sizes: list[int]
 
 
 class Prompt(NamedTuple):

@@ -18,24 +18,24 @@ class Start(NamedTuple):
     """Taken just before a reset. Only a worker unpickles it."""
 
     arguments: dict[str, Any] | bytes  # the reset's; encoded, if there are options
-    generators: dict[tuple[Any, ...], tuple[str, Any]]  # by the path to each, its kind and its state
+    generators: dict[tuple[Any, ...], tuple[str, Any]]  # by all the paths to each, its kind and its state
     attributes: dict[tuple[int, str], Any]  # by layer and name
     global_generators: dict[str, Any] | None
     monitor_sizes: list[int]
     seed: int | None  # as ``env_context`` gave it
-    build_seeds: tuple[int | None, int | None]  # the context's and the global generators', when the factory ran
+    build: tuple[
+        int | None, dict[str, Any] | None
+    ]  # that seed when the factory ran, and the global generators if it drew
 
     @classmethod
     def read(cls, pickled: bytes) -> "Start":
         """There are two pickles. The first says what the values in the second are, and seldom changes."""
         file = io.BytesIO(pickled)
-        paths, keys, monitors, build_seeds = pickle.load(file)
+        paths, keys, monitors, build = pickle.load(file)
         arguments, global_generators, seed, values = pickle.load(file)
         generators = {path: (kind, state) for (path, kind), state in zip(paths, values, strict=False)}
         attributes = dict(zip(keys, values[len(paths) :], strict=False))
-        return cls(
-            arguments, generators, attributes, global_generators, values[len(values) - monitors :], seed, build_seeds
-        )
+        return cls(arguments, generators, attributes, global_generators, values[len(values) - monitors :], seed, build)
 
 
 class Recording(NamedTuple):

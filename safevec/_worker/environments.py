@@ -24,7 +24,7 @@ from safevec._transport.messages import (
     WrapperState,
 )
 from safevec._transport.recording import Start
-from safevec._worker import wrapper_state
+from safevec._worker import generators, wrapper_state
 from safevec._worker.access import perform
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
 from safevec._worker.first_uses import take_turns_at_first
@@ -43,9 +43,9 @@ class Environments:
     def __init__(self, endpoints: Endpoints, parent: Parent) -> None:
         self.status_page, self.status = endpoints.status, endpoints.status.words
         self.envs: list[Any] = []
-        self.indices = range(0)
+        self.indices, self.due_for_recycling = range(0), False
         self.contexts: list[EnvContext] = []
-        self.build_seeds: list[tuple[int | None, int | None]] = []  # the context's, and the global generators'
+        self.builds: list[tuple[Any, Any]] = []  # for each ``Start``
         self._has_state: list[bool] = []  # that changes from one episode to the next
         self._counters: list[Any] = []
         self._recycler = Recycler(None, None, endpoints.tree_root)
@@ -65,10 +65,7 @@ class Environments:
         built: set[int] = set()
         for position, (factory, identity) in enumerate(zip(factories, build.identities, strict=True)):
             self.status[POSITION] = position
-            self.build_seeds.append(self._seeds_for(position, identity, build))
-            self.note_seed(position, self.build_seeds[-1][0])
-            self._build_one(factory, identity, None if build.first_life else self.build_seeds[-1][1])
-            self.note_seed(position, identity.seed)
+            self._build_as_before(position, factory, identity, build.first_life)
             if Limit.STARTING in build.limits:
                 take_turns_at_first(self.envs[-1], functools.partial(self._parent.turn, Limit.STARTING))
             if id(innermost(self.envs[-1])) in built:
@@ -78,6 +75,8 @@ class Environments:
                 )
             built.add(id(innermost(self.envs[-1])))
         episodes = build.recycle_after and build.recycle_after * sum(map(episodes_at_once, self.envs))
+        episodes = episodes and episodes - sum(identity.episodes_of_life for identity in build.identities)
+        self.due_for_recycling = episodes is not None and episodes <= 0
         self._recycler = Recycler(episodes, build.max_memory, self._tree_root)
         self._parent.encoder.refresh()
         described = enumerate(self.envs if build.describe else (), self.indices.start)
@@ -85,13 +84,21 @@ class Environments:
         descriptions = [describe(env, index) for index, env in described]
         return Built(descriptions, _source_files(), stock, comparison.after_build())
 
-    def _seeds_for(self, position: int, identity: Identity, build: Build) -> tuple[int | None, int | None]:
-        """An environment whose episode is to go on is built as it was before."""
-        if identity.recording is not None and identity.recording.start is not None:
-            return Start.read(identity.recording.start).build_seeds
-        if build.first_life or identity.recording is not None:
-            return identity.seed, None if position else self._parent.setup.seed if build.first_life else identity.seed
-        return identity.seed, identity.seed
+    def _build_as_before(self, position: int, factory: Any, identity: Identity, first_life: bool) -> None:
+        """A factory may draw its level from the seed or the global generators, and a replay needs the same."""
+        recording, seed, states = identity.recording, identity.seed, None
+        if recording is not None and recording.start is not None:
+            seed, states = Start.read(recording.start).build
+        if seed is not None and not first_life and (recording is None or not position):
+            seed_globals_and_later_torch(seed)
+        if states is not None:
+            generators.restore_globals(states)
+        self.note_seed(position, seed)
+        states = generators.save_globals()
+        self._build_one(factory, identity)
+        after = generators.save_globals()
+        self.builds.append((seed, None if all(after[name] == own for name, own in states.items()) else states))
+        self.note_seed(position, identity.seed)
 
     def _load(self, factories: Factories) -> list[Any]:
         """Large arrays stay in a file that all workers share, until one writes to them."""
@@ -126,9 +133,7 @@ class Environments:
         )
         return EnvContext(identity.env, identity.seed, identity.restarts, lease)
 
-    def _build_one(self, factory: Any, identity: Identity, global_seed: int | None) -> None:
-        if global_seed is not None:
-            seed_globals_and_later_torch(global_seed)
+    def _build_one(self, factory: Any, identity: Identity) -> None:
         state = wrapper_state.State.read(identity.wrapper_state)
         with wrapper_state.resuming_monitor_files(state):
             env = as_environment(factory(), f"the factory of environment {identity.env}")

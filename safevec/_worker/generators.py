@@ -62,24 +62,25 @@ def _follow(holder: Any, keys: Sequence[Any]) -> Any:
     return holder
 
 
-def find(layers: Sequence[Any]) -> dict[tuple[Path, str], Callable[[], Any]]:
-    """For each generator's path and kind, a function that gives the state of whichever is there then."""
+def find(layers: Sequence[Any]) -> dict[tuple[tuple[Path, ...], str], Callable[[], Any]]:
+    """For each generator's paths and kind, a function that gives the state of whichever is there then."""
     # Not through ``vars``, after which Python reaches an object's attributes more slowly: CartPole lost a tenth.
-    queue: deque[tuple[int, list[Any]]] = deque((at, [own]) for at, own in enumerate(layers, -len(layers)))
-    seen, found = set(map(id, layers)), {}
-    while queue and len(seen) < _MOST_OBJECTS:
+    queue: deque[tuple[int, list[Any]]] = deque((at, [layers[at]]) for at in range(-1, -len(layers) - 1, -1))
+    seen = set(map(id, layers))
+    paths: dict[tuple[int, str], list[Path]] = {}
+    while queue and len(seen) < _MOST_OBJECTS + len(layers):
         depth, chain = queue.popleft()
         for value in gc.get_referents(chain[-1]):
             if type(value) in _ATOMS or id(value) in seen:
                 continue
-            seen.add(id(value))
             if (kind := _kind_of(value)) in _KINDS:
                 with suppress(StopIteration, TypeError):  # no plain key leads there
                     keys = [key for pair in itertools.pairwise([*chain, value]) for key in _keys(*pair)]
-                    found[(depth, *keys), kind] = _saver(chain[0], keys, kind)
+                    paths.setdefault((id(value), kind), []).append((depth, *keys))
             elif _may_hold_one(value):
+                seen.add(id(value))
                 queue.append((depth, [*chain, value]))
-    return found
+    return {(tuple(own), kind): _saver(layers[own[0][0]], list(own[0][1:]), kind) for (_, kind), own in paths.items()}
 
 
 def _saver(layer: Any, keys: list[Any], kind: str) -> Callable[[], Any]:
@@ -106,26 +107,29 @@ def _keys(holder: Any, part: Any) -> list[Any]:
     return [next(key for key, value in items if value is part and isinstance(key, str | int))]
 
 
-def restore(layers: Sequence[Any], states: dict[Path, tuple[str, Any]]) -> None:
+def restore(layers: Sequence[Any], states: dict[tuple[Path, ...], tuple[str, Any]]) -> None:
     """In place where it can be, since other objects may share a generator. The replay shows if one was missed."""
-    for (*keys, last), (kind, state) in states.items():
-        with suppress(AttributeError, LookupError, TypeError):
-            holder = _follow(layers, keys)
-            own = None
-            with suppress(AttributeError, LookupError):
-                own = _follow(holder, [last])
-            if _kind_of(own) != kind:
-                own = _KINDS[kind].make(state)
-                put: Any = operator.setitem if isinstance(holder, _CONTAINERS) else setattr
-                put(holder, last, own)
-            _KINDS[kind].restore(own, state)
+    for paths, (kind, state) in states.items():
+        found = {}
+        for path in paths:
+            with suppress(AttributeError, LookupError, TypeError):
+                found[path] = _follow(layers, path)
+        found = {path: own for path, own in found.items() if _kind_of(own) == kind}
+        shared = next(iter(found.values()), None) or _KINDS[kind].make(state)
+        for path in paths:
+            with suppress(AttributeError, LookupError, TypeError):
+                _KINDS[kind].restore(found.get(path, shared), state)
+                if path not in found:
+                    holder = _follow(layers, path[:-1])
+                    put: Any = operator.setitem if isinstance(holder, _CONTAINERS) else setattr
+                    put(holder, path[-1], shared)
 
 
 def save_globals() -> dict[str, Any]:
     """Plain data, which can be compared."""
     numpys: Any = np.random.get_state(legacy=False)
-    numpys["state"] = {name: np.asarray(part).tolist() for name, part in numpys["state"].items()}
-    states = {"random": random.getstate(), "numpy": numpys}
+    parts = {name: (part.dtype.str, part.tobytes()) for name, part in numpys["state"].items() if hasattr(part, "dtype")}
+    states = {"random": random.getstate(), "numpy": ({**numpys, "state": {**numpys["state"], **parts}}, list(parts))}
     if (torch := sys.modules.get("torch")) is not None:
         states["torch"] = torch.get_rng_state().numpy().tobytes()
     return states
@@ -133,6 +137,8 @@ def save_globals() -> dict[str, Any]:
 
 def restore_globals(states: dict[str, Any]) -> None:
     random.setstate(states["random"])
-    np.random.set_state(states["numpy"])
+    numpys, arrays = states["numpy"]
+    parts = {name: np.frombuffer(numpys["state"][name][1], numpys["state"][name][0]) for name in arrays}
+    np.random.set_state({**numpys, "state": {**numpys["state"], **parts}})
     if "torch" in states and (torch := sys.modules.get("torch")) is not None:
         torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))

@@ -33,6 +33,13 @@ def layers_of(env: Any) -> list[Any]:
     return [*wrappers_of(env), innermost(env)]
 
 
+def all_layers(env: Any) -> list[Any]:
+    """With those of the environments inside a batch, which come first."""
+    inside = own_attribute(innermost(env), "envs")
+    members = [each for each in inside if isinstance(each, gymnasium.Env)] if type(inside) is list else []
+    return [layer for each in (*members, env) for layer in layers_of(each)]
+
+
 def _holder(env: Any, name: str) -> Any:
     """The outermost layer that has this attribute itself, and does not just pass it on."""
     return next((layer for layer in layers_of(env) if name in vars(layer) or hasattr(type(layer), name)), env)

@@ -18,7 +18,7 @@ from safevec._worker import generators, wrapper_state
 from safevec._worker.access import perform
 from safevec._worker.drivers import make_driver
 from safevec._worker.kinds import kind_of
-from safevec._worker.layers import layers_of
+from safevec._worker.layers import all_layers
 from safevec._worker.nans import Nans, TableWatch
 from safevec._worker.returns import Conformer
 from safevec._worker.rows import Outcome, OwnRows, begin_episode
@@ -43,7 +43,7 @@ class Player:
         self._file.close()
 
     def begin(self, start: Start) -> None:
-        layers = layers_of(self._env)
+        layers = all_layers(self._env)
         generators.restore(layers, start.generators)
         wrapper_state.set_attributes(layers, start.attributes)
         if start.global_generators is not None:

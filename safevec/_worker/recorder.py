@@ -14,7 +14,7 @@ from safevec._transport.codec import encode
 from safevec._transport.table import Table
 from safevec._worker import generators, wrapper_state
 from safevec._worker.environments import Environments
-from safevec._worker.layers import layers_of
+from safevec._worker.layers import all_layers, innermost, layers_of
 from safevec._worker.rows import Beginning
 
 Reset = Callable[..., Beginning]
@@ -54,14 +54,15 @@ class Recorder:
         self._environments, self._position, self._use, self._reset = environments, position, use, reset
         index, self._contexts = environments.indices[position], environments.contexts
         self._words, self._boxes = table.start_words[index].data, list(table.start_boxes(index))
-        self._put = table.mailboxes.put
+        self._env, self._put = environments.envs[position], table.mailboxes.put
         self._resets = self._next_search = 0
         self._noticing: _Noticing | None = None
         self._start: bytes | None = None  # of a reset that the learner has not yet been given
 
     def _search(self, seeded: bool) -> None:
         """Find what is to be saved. A reset may bring new generators, so this is done again now and then."""
-        layers = layers_of(self._environments.envs[self._position])
+        layers, own = all_layers(self._env), layers_of(self._env)
+        self._core = layers[-1]
         if isinstance(layers[-1], gymnasium.Env) and not seeded:
             getattr(layers[-1], "np_random", None)  # it is made on first use, from entropy
         found, attributes = generators.find(layers), wrapper_state.outliving_resets(layers)
@@ -71,10 +72,10 @@ class Recorder:
             list(found),
             [key for key, _ in attributes],
             len(sizes),
-            self._environments.build_seeds[self._position],
+            self._environments.builds[self._position],
         )
         self._contents = pickle.dumps(contents, 5)
-        if not all(str(type(layer).reset.__module__).startswith(_PASS_RESETS_ON) for layer in layers[:-1]):
+        if not all(str(type(layer).reset.__module__).startswith(_PASS_RESETS_ON) for layer in own[:-1]):
             inner = layers[-1].reset
             self._noticing = layers[-1].reset = inner if isinstance(inner, _Noticing) else _Noticing(inner)
         self._use.look()
@@ -85,11 +86,16 @@ class Recorder:
         try:
             if self._resets >= self._next_search:
                 self._search(arguments.get("seed") is not None)
+            try:
+                saved = list(map(_call, self._savers))
+            except Exception:  # one has gone
+                self._search(arguments.get("seed") is not None)
+                saved = list(map(_call, self._savers))
             values = (
                 encode(arguments) if arguments and arguments.get("options") else arguments,
                 generators.save_globals() if self._use.seen or self._resets < 2 else None,
                 self._contexts[self._position].seed,
-                list(map(_call, self._savers)),
+                saved,
             )
             start = self._contents + pickle.dumps(values, 5)
         except Exception:  # recording must never be what stops a run
@@ -98,6 +104,8 @@ class Recorder:
             noticing.called = False
         began = perf_counter()
         beginning = self._reset(self._position, **arguments)
+        if noticing is not None and innermost(self._env) is not self._core:  # a wrapper has built a new one
+            noticing, self._next_search = None, 0
         # One that only goes on, or that leaves some rows of a batch alone, is part of the recording so far.
         if None not in beginning and (noticing is None or noticing.called):
             self._start, self._resets = start, self._resets + 1

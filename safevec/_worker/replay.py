@@ -5,9 +5,9 @@ from contextlib import closing
 from functools import partial
 
 from safevec._system.status import CLOSING, PHASE, POSITION, TICKS
-from safevec._transport.messages import Build, NotResumed, Phase, StepPlan
+from safevec._transport.messages import Build, MonitorSizes, NotResumed, Phase, StepPlan
 from safevec._transport.recording import CALL, Recording, Start
-from safevec._worker import generators, wrapper_state
+from safevec._worker import generators, outputs
 from safevec._worker.environments import Environments
 from safevec._worker.nans import Nans
 from safevec._worker.parent import Leaving, Parent
@@ -27,13 +27,18 @@ def replay_all(environments: Environments, parent: Parent, build: Build, plan: S
         status[POSITION], status[TICKS], status[PHASE] = position, 0, Phase.REPLAY
         start, before = Start.read(recording.start), generators.save_globals()
         note_seed, nans = partial(environments.note_seed, position), Nans("ignore", parent.warn_once)
+        sizes = start.monitor_sizes if recording.began_at else build.identities[position].monitor_sizes_at_load
+        if sizes is None:  # the episode began in another run, with other files
+            parent.send(MonitorSizes(index, sizes := outputs.monitor_sizes(env)))
         with (
             closing(Player(env, index, plan.for_one(index), parent, note_seed, nans)) as player,
-            wrapper_state.counting_nothing_twice(env, start.monitor_sizes if recording.began_at else ()),
+            outputs.counting_nothing_twice(env, sizes),
+            outputs.sparing_videos(env),
         ):
             player.begin(start)
             if failure := _play(player, recording, environments, build.replay_seconds):
                 failures.append(NotResumed(index, *failure))
+                outputs.silence(env)
         if generators.save_globals() == start.global_generators:  # it drew none, so they are a neighbour's
             generators.restore_globals(before)
     return failures

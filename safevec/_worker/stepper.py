@@ -79,7 +79,7 @@ class Stepper:
         self._looks_closely = bool(self._resumed) or self._digests is not None
         self._steps_until_stable = STABLE_STEPS * len(self._envs)
         self._failed: dict[int, int] = {}  # by position, the latest request that did
-        self._retiring = False
+        self._retiring = environments.due_for_recycling
         # Until its reset, the learner may still read or render a finished episode.
         self._retires_at_reset = not self._same_step and len(self._envs) == 1 and self._kind is not Kind.BATCH
 
@@ -188,7 +188,7 @@ class Stepper:
     def _count_episodes(self, position: int, count: int) -> None:
         if position in self._unstable:
             self._call_stable(position)
-        self._tally.add(position, tallies.EPISODES, count, self._status[REQUEST])
+        count = self._tally.add(position, tallies.EPISODES, count, self._status[REQUEST])
         self._retiring |= self._environments.finish_episodes(position, count)
 
     def _save_last_step(self, position: int, word: int, last_step: list[Outcome]) -> None:

@@ -44,9 +44,11 @@ class Tally:
         row[tallies.RESETS] += 1
         row[tallies.RESET_SECONDS] += seconds
 
-    def add(self, position: int, column: int, count: int, word: int) -> None:
-        """Once for each request."""
+    def add(self, position: int, column: int, count: int, word: int) -> int:
+        """Once for each request. Gives what was added."""
         row = self.rows[position]
-        if row[tallies.COUNTED_AT] != word:
-            row[tallies.COUNTED_AT] = word
-            row[column] += count
+        if row[tallies.COUNTED_AT] == word:
+            return 0
+        row[tallies.COUNTED_AT] = word
+        row[column] += count
+        return count

@@ -3,17 +3,16 @@
 import builtins
 import functools
 import io
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.wrappers import RecordEpisodeStatistics, RecordVideo
 
 from safevec._transport.codec import decode
-from safevec._worker.layers import own_attribute, wrappers_of
+from safevec._worker.layers import all_layers, own_attribute, wrappers_of
 
 _KEPT = {  # by name, since a worker need not import these
     "gymnasium.NormalizeObservation": ["obs_rms"],
@@ -26,7 +25,8 @@ _AT_A_START = {  # these outlive a reset too, but only a replay needs them
     "gymnasium.NormalizeReward": ["discounted_reward"],
     "gymnasium.RecordEpisodeStatistics": ["episode_count"],
 }
-Attributes = dict[tuple[int, str], Any]  # by depth of the wrapper, and name
+announcing_paused: list[object] = []  # in a replay, whose counts are old ones
+Attributes = dict[tuple[int, str], Any]  # by layer, counted from the innermost at -1, and name
 
 
 class State(NamedTuple):
@@ -72,7 +72,7 @@ def monitors(layers: Iterable[Any]) -> list[tuple[Any, Any]]:
 
 
 def changes(env: Any) -> bool:
-    return any(map(_kept, wrappers_of(env)))
+    return any(map(_kept, all_layers(env)))
 
 
 def count_on(env: gymnasium.Env, episodes: int) -> RecordEpisodeStatistics | None:
@@ -90,7 +90,8 @@ def follow_videos(on_change: Callable[[], None]) -> None:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)
-            on_change()
+            if not announcing_paused:
+                on_change()
             return result
 
         return call
@@ -100,8 +101,8 @@ def follow_videos(on_change: Callable[[], None]) -> None:
 
 
 def save(env: gymnasium.Env) -> State | None:
-    state = State({}, [])
-    for depth, wrapper in enumerate(wrappers_of(env)):
+    state, layers = State({}, []), all_layers(env)
+    for depth, wrapper in enumerate(layers, -len(layers)):
         state.attributes.update({(depth, name): getattr(wrapper, name) for name in _kept(wrapper)})
         for _, file in monitors([wrapper]):
             state.attributes[depth, "t_start"] = wrapper.t_start  # the file's times count from it
@@ -112,36 +113,7 @@ def save(env: gymnasium.Env) -> State | None:
 def restore(env: gymnasium.Env, state: State | None, of_another_run: bool = False) -> None:
     if state is not None:
         kept = {key: value for key, value in state.attributes.items() if not (of_another_run and key[1] == "t_start")}
-        set_attributes(list(wrappers_of(env)), kept)
-
-
-class _Skipping:
-    """In place of a ``Monitor``'s ``write_row``."""
-
-    def __init__(self, write_row: Callable[[Any], None], written: int) -> None:
-        self._write_row, self._written, self.muted = write_row, written, True
-
-    def __call__(self, row: Any) -> None:
-        self._written -= 1
-        if self._written < 0 and not self.muted:
-            self._write_row(row)
-
-
-@contextmanager
-def counting_nothing_twice(env: Any, sizes_at_start: Sequence[int]) -> Iterator[None]:
-    """A replay writes no row to a ``Monitor``'s file. Nor does the step after it, if a predecessor got that far."""
-    skipping = []
-    for (monitor, file), size in itertools.zip_longest(monitors(wrappers_of(env)), sizes_at_start):
-        written = 0
-        with suppress(OSError), open(file.name, "rb") as rows:
-            if size is not None:
-                rows.seek(size)
-                written = rows.read().count(b"\n")
-        skipping.append(_Skipping(monitor.results_writer.write_row, written))
-        monitor.results_writer.write_row = skipping[-1]
-    yield
-    for each in skipping:
-        each.muted = False
+        set_attributes(all_layers(env), kept)
 
 
 class _ResumedFile(io.TextIOWrapper):

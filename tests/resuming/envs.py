@@ -44,7 +44,8 @@ class Walk(gymnasium.Env):
         self.place, self.steps = self.place + action * self.noise() + self.level, self.steps + 1
         return self.observe(), self.place, self.steps == self.length, False, {"steps": self.steps}
 
-    def next_level(self):
+    def next_level(self, but_not_in=None):
+        assert env_context().index != but_not_in
         self.level += 1
         return self.level
 
@@ -95,6 +96,40 @@ class Lives(gymnasium.Wrapper):
     def step(self, action):
         observation, reward, self.over, truncated, info = self.env.step(action)
         return observation, reward, self.over or info["steps"] % 3 == 0, truncated, info
+
+
+class Crowd(Walk):
+    """Its factory draws its level, and each reset brings another number of generators."""
+
+    def __init__(self):
+        super().__init__()
+        self.level = np.random.random() if env_context().seed is None else random.random()
+
+    def reset(self, **arguments):
+        result = super().reset(**arguments)
+        self.crowd = [np.random.default_rng(at) for at in range(self.np_random.integers(1, 6))]
+        return result
+
+
+class Aliasing(gymnasium.Wrapper):
+    def reset(self, **arguments):
+        result, self.luck = self.env.reset(**arguments), self.np_random
+        return result
+
+
+class Rebuilding(gymnasium.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        self.luck = self.luck if seed is None else np.random.default_rng(seed)
+        self.env = Walk()
+        return self.env.reset(seed=int(self.luck.integers(999)))
+
+
+class Filmed(Walk):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def render(self):
+        return np.full((16, 16, 3), self.steps, np.uint8)
 
 
 def normalised(name):

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.monitor import Monitor, load_results
 
 from safevec import SafeEnv, SafeParallelVecEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, make_vec_env
 from tests.kinds.envs import mpe
@@ -64,12 +65,30 @@ def test_sb3_keeps_settings_and_counts_a_whole_episode_once(tmp_path):
     assert len((tmp_path / "second" / "0.monitor.csv").read_text().splitlines()) == 3
 
 
+def test_a_state_from_just_after_a_crash_keeps_the_new_seed_and_the_time_to_recycle():
+    with SafeVectorEnv([Walk] * 2, recycle_after=2) as first, SafeVectorEnv([Walk] * 2, recycle_after=2) as second:
+        first.reset()
+        play(first, lambda: [1, 1], range(10), lambda step: step == 9 and kill_and_wait(first.pids[0]))
+        second.load_state_dict(first.state_dict())
+        assert_same(*[play(envs, lambda: [2, 2], range(22)) for envs in (first, second)])
+
+
+def test_a_crash_at_the_end_of_a_loaded_episode_counts_it_once(tmp_path):
+    with SafeSubprocVecEnv(
+        [lambda: Strikes(Monitor(Walk(), str(tmp_path)), [("reset", 2)])], on_crash="resume"
+    ) as venv:
+        venv.reset()
+        venv.load_state_dict(venv.state_dict())
+        [venv.step([1]) for _ in range(8)]
+    assert venv.crashes[0].resumed and len(load_results(tmp_path)) == 1
+
+
 def test_one_environment_loads_through_a_crash_in_its_replay():
     with SafeEnv(Walk) as first, SafeEnv(lambda: Strikes(Walk(), [("step", 2)])) as second:
-        first.reset()
+        first.reset(seed=1)
         seen = [first.step(1) for _ in range(3)][-1][0]
         assert_same(second.load_state_dict(first.state_dict()), seen)
-        assert_same(second.step(2), first.step(2))
+        assert_same((second.step(2), second.np_random.random()), (first.step(2), first.np_random.random()))
         assert [report.operation for report in second.crashes] == ["replay"]
 
 

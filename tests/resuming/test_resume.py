@@ -13,7 +13,7 @@ from safevec import CrashLoopError, EpisodePool, SafeEnv, SafeParallelVecEnv, Sa
 from safevec._cli.demo import undo_crashes
 from tests.envs import Sampler
 from tests.kinds.envs import batch_of, mpe, treasure
-from tests.resuming.envs import Fragile, Lives, Strikes, Walk, atari, normalised
+from tests.resuming.envs import Aliasing, Crowd, Filmed, Fragile, Lives, Rebuilding, Strikes, Walk, atari, normalised
 from tests.resuming.runs import compare_with_kills
 from tests.support import assert_same, kill_and_wait
 from tests.sweep import sweep
@@ -40,6 +40,11 @@ def test_kills_leave_no_trace(mode, n_workers):
         (lambda: Lives(Walk(length=14)), {"autoreset_mode": "SameStep"}),
         (lambda: Lives(Walk(length=14)), {"autoreset_mode": "Disabled"}),
         (functools.partial(Sampler, NESTED, NESTED), {"n_workers": 1}),
+        (Crowd, {"n_workers": 1}),
+        (lambda: Aliasing(Walk()), {}),
+        (lambda: Rebuilding(Walk()), {}),
+        (Walk, {"recycle_after": 3}),
+        (Walk, {"recycle_after": 3, "n_workers": 1, "autoreset_mode": "SameStep"}),
         (treasure, {"n_workers": 1}),
         (functools.partial(batch_of, Walk, 2, "NextStep"), {}),
         (functools.partial(batch_of, Walk, 2, "Disabled"), {"autoreset_mode": "Disabled"}),
@@ -75,6 +80,8 @@ def test_calls_and_reset_options_are_played_where_they_came():
             envs.set_attr("level", [step, -step])
         if step == 11:
             envs.call("next_level")
+        if step == 3:
+            pytest.raises(AssertionError, envs.call, "next_level", but_not_in=0)
         if step == 9:
             envs.reset(options={"offset": 50})
 
@@ -101,6 +108,32 @@ def test_crashes_in_any_place_count_nothing_twice_in_a_monitor(kind, tmp_path):
     assert [(report.operation, report.resumed) for report in venv.crashes] == [
         (operation, True) for operation in ("reset", "step", "replay", "step", "autoreset", "replay")
     ]
+
+
+@pytest.mark.parametrize("source", ["np_random", "entropy"])
+def test_a_finished_video_stays_as_it_is(source, tmp_path):
+    def make():
+        return gymnasium.wrappers.RecordVideo(Filmed(source), tmp_path, lambda episode: not episode, video_length=3)
+
+    with SafeEnv(make, on_crash="resume") as env:
+        assert env.reset() and [env.step(1) for _ in range(5)]
+        before = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+        kill_and_wait(env.pids[0])
+        assert env.step(1)[3] == (source == "entropy")
+    assert before and before == {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(("on_crash", "rows"), [("resume", 3), ("truncate", 2)])
+def test_monitors_inside_a_batch_keep_their_rows(on_crash, rows, tmp_path):
+    def make():
+        return batch_of(lambda: Monitor(Walk(), str(tmp_path / "0")), 1, "SameStep")
+
+    with SafeSubprocVecEnv([make], seed=0, on_crash=on_crash) as venv:
+        venv.reset()
+        for step in range(21):
+            step == 16 and kill_and_wait(venv.pids[0])
+            venv.step(np.ones(1, int))
+    assert len(load_results(tmp_path)) == rows and len(list(tmp_path.iterdir())) == 1
 
 
 def test_three_crashes_at_one_step_are_a_truncation_for_that_environment_alone(tmp_path):

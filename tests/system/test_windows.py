@@ -82,7 +82,8 @@ def test_a_worker_prints_on_a_console(tmp_path):
 
         with safevec.SafeEnv(lambda: Scripted(step)) as env:
             env.reset(), env.step(0)
-        sys.exit(not (sys.stderr.isatty() and env.crashes[0].cause == "exit code 5" and "\\u20ac" in env.crashes[0].stderr))
+        (report,) = env.crashes
+        sys.exit(not (sys.stderr.isatty() and report.cause == "exit code 5" and "\\u20ac" in report.stderr))
     """
     command = [sys.executable, write_script(tmp_path, source)]
     assert (
@@ -93,7 +94,9 @@ def test_a_worker_prints_on_a_console(tmp_path):
 def test_large_messages_outlive_their_worker_in_no_file():
     def make():
         frame, info = table[:600].copy(), {"large": table}
-        return Scripted(lambda _: (frame, 0, False, False, info), lambda: (frame, {}), spaces.Box(0, 9e9, (600,), int))
+        return Scripted(
+            lambda _: (frame, 0, False, False, info), lambda: (frame, {}), spaces.Box(0, 9e9, (600,), np.int64)
+        )
 
     table, before = np.arange(10**6), set(os.listdir(tempfile.gettempdir()))
     with SafeEnv(make, spares=0) as env:
