@@ -7,6 +7,7 @@ from safevec._cli import native
 from safevec._cli.findings import Finding
 from safevec._cli.probing import describe_exit
 from safevec._reports import hints
+from safevec._reports.exit_codes import INTERRUPTED, is_fault
 
 FATAL = r"^(Fatal Python error|Windows fatal exception): .*"
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+) in (\S+)$', re.MULTILINE)
@@ -30,8 +31,9 @@ Frame = tuple[str, str, str]  # file, line, function
 def diagnose(exit_code: int, output: str, libraries: list[str], source: str) -> list[Finding]:
     dumps = [output[found.start() :] for found in re.finditer(FATAL, output, re.MULTILINE)]
     uses_queue = "Queue(" in source
-    if (exit_code < 0 and exit_code != -2) or exit_code >= 0xC0000000:  # a signal other than Ctrl-C
-        return _fatal_signal(exit_code, dumps[-1] if dumps else "", output, libraries, uses_queue)
+    interrupted, last_dump = exit_code in INTERRUPTED, dumps[-1] if dumps else ""
+    if is_fault(exit_code, last_dump) and not interrupted:
+        return _fatal_signal(exit_code, last_dump, output, libraries, uses_queue)
     findings = []
     if dumps:
         frames, cause = _frames(dumps[0]), dumps[0].splitlines()[0].partition(": ")[2]
@@ -46,9 +48,9 @@ def diagnose(exit_code: int, output: str, libraries: list[str], source: str) -> 
     last_line = next(
         (line for line in reversed(output.splitlines()) if re.match(r"[\w.]+(Error|Exception)\b", line)), ""
     )
-    detail = "interrupted" if exit_code == -2 else f"{describe_exit(exit_code)}, not by a signal. {last_line}".strip()
+    detail = "interrupted" if interrupted else f"{describe_exit(exit_code)}, not by a signal. {last_line}".strip()
     fix = hints.hint_from_text(output[-2000:]) or ("" if findings else "See the traceback above.")
-    return [Finding("script", "warning" if exit_code == -2 else "broken", detail, fix), *findings]
+    return [Finding("script", "warning" if interrupted else "broken", detail, fix), *findings]
 
 
 def _fatal_signal(exit_code: int, dump: str, output: str, libraries: list[str], uses_queue: bool) -> list[Finding]:
@@ -70,12 +72,13 @@ def _fatal_signal(exit_code: int, dump: str, output: str, libraries: list[str], 
         cause, fix = f"a simulator's libraries beside torch's: {', '.join(simulators[:4])}", f"{_MOVE_OUT} {_LEARNER}"
     else:
         cause, fix = "a fault in native code that the line above calls", _LEARNER
-    return [
-        Finding("script", "broken", describe_exit(exit_code)),
+    findings = [
+        Finding("script", "broken", describe_exit(exit_code, dump)),
         Finding("where", "broken", f"{who}: {_place(frames)}" if frames else "unknown: it left no Python stack"),
         Finding("likely cause", "broken", cause, fix),
-        Finding("native libraries", "ok", f"{len(libraries)} were loaded. Of note:\n" + "\n".join(shown)),
     ]
+    listed = Finding("native libraries", "ok", f"{len(libraries)} were loaded. Of note:\n" + "\n".join(shown))
+    return [*findings, listed] if libraries else findings  # Windows' loader keeps no log
 
 
 def _frames(dump: str) -> list[Frame]:

@@ -71,14 +71,17 @@ def _findings(process: WorkerProcess, items: list[Any], hang: str | None, fix: s
         exit_code = process.finish()
         check = next((item for item in reversed(items) if isinstance(item, Begin)), "start")
         output = process.status.stderr.text()
-        evidence = f"{users_frames(process.status.new_stacks())}\n{output}".strip()
-        cause = hang or describe_exit(exit_code)
+        stack = process.status.new_stacks()
+        evidence = f"{users_frames(stack)}\n{output}".strip()
+        cause = hang or describe_exit(exit_code, stack)
         findings.append(Finding(str(check), "broken", cause, hint_from_text(output) or fix, evidence))
     return findings
 
 
-def describe_exit(code: int | None) -> str:
-    return f"killed by {name_of_exit(code)}" if code is not None and is_fault(code) else f"exited with code {code}"
+def describe_exit(code: int | None, stack: str = "") -> str:
+    if code is not None and is_fault(code, stack):
+        return f"killed by {name_of_exit(code, stack)}"
+    return f"exited with code {code}"
 
 
 def serve(endpoints: Endpoints) -> None:

@@ -1,6 +1,9 @@
 """Names for the ways in which a process ends."""
 
 import signal
+import sys
+
+INTERRUPTED = (-2, 0xC000013A)  # by Ctrl-C
 
 _LOWEST_STATUS = 0x80000000
 _WINDOWS = {
@@ -25,9 +28,15 @@ _RAISED_ON_WINDOWS = (3, 0xC0000409)
 _SIGNALS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Illegal instruction": "SIGILL"}
 
 
-def is_fault(code: int) -> bool:
+def is_fault(code: int, stack: str = "") -> bool:
     """A signal, or on Windows an exception of the system's."""
-    return code < 0 or code >= _LOWEST_STATUS
+    return code < 0 or code >= _LOWEST_STATUS or _raised(code, stack) is not None
+
+
+def _raised(code: int, stack: str) -> str | None:
+    if sys.platform == "win32" and code in _RAISED_ON_WINDOWS:
+        return next((name for words, name in _SIGNALS.items() if f"Fatal Python error: {words}" in stack), None)
+    return None
 
 
 def name_of_exit(code: int, stack: str = "") -> str:
@@ -36,9 +45,8 @@ def name_of_exit(code: int, stack: str = "") -> str:
             return signal.Signals(-code).name
         except ValueError:
             return f"signal {-code}"
-    for words, name in _SIGNALS.items() if code in _RAISED_ON_WINDOWS else ():
-        if f"Fatal Python error: {words}" in stack:
-            return name
+    if name := _raised(code, stack):
+        return name
     if code in _WINDOWS:
         return f"exit code 0x{code:08X} ({_WINDOWS[code]})"
     return f"exit code 0x{code:08X}" if code >= _LOWEST_STATUS else f"exit code {code}"

@@ -45,7 +45,7 @@ class Fault:
     def of_death(cls, death: Death) -> "Fault":
         if death.exit_code is None:
             return cls.at(Cause.LOST, death.lost or "the process vanished", death.progress)
-        cause = Cause.SIGNAL if is_fault(death.exit_code) else Cause.EXIT
+        cause = Cause.SIGNAL if is_fault(death.exit_code, death.stack) else Cause.EXIT
         return cls.at(cause, name_of_exit(death.exit_code, death.stack), death.progress)
 
     @classmethod

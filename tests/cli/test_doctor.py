@@ -4,7 +4,7 @@ import pytest
 
 from safevec._cli.system_probes import bad_mixes
 from tests.cli.support import findings, safevec
-from tests.support import write_script
+from tests.support import WINDOWS, write_script
 
 INTEL_OPENMP = f"{sys.prefix}/openmp/lib/libiomp5.so"
 
@@ -42,15 +42,15 @@ def test_the_doctor_outlives_and_names_each_ailment(tmp_path):
     write_script(
         tmp_path,
         """
-        import socket, numpy as np
+        import socket, zlib, numpy as np
         from tests.envs import Fault, WithSimulator
 
         class Sick(WithSimulator):
             hoard = []
 
             def __init__(self):
-                self.server = socket.socket(socket.AF_UNIX)
-                self.server.bind("\\0" + __file__)
+                self.server = socket.socket()
+                self.server.bind(("127.0.0.1", 20000 + zlib.crc32(__file__.encode()) % 10000))
                 super().__init__(Fault("segfault", "render", envs=(0,), words="[bold]cannot open display"))
 
             def observe(self):
@@ -92,14 +92,15 @@ def test_a_segfault_in_backward_is_the_learners(tmp_path):
     found = examine(
         tmp_path,
         """
-        import ctypes, torch
+        import faulthandler, torch
 
         weight = torch.ones(3, requires_grad=True)
-        weight.register_hook(lambda gradient: ctypes.string_at(0))
+        weight.register_hook(lambda gradient: faulthandler._sigsegv())
         weight.sum().backward()
         """,
     )
-    assert found["script"]["detail"] == "killed by SIGSEGV" and "libtorch_cpu" in found["native libraries"]["detail"]
+    assert found["script"]["detail"] == "killed by SIGSEGV"
+    assert WINDOWS or "libtorch_cpu" in found["native libraries"]["detail"]
     assert all(part in found["where"]["detail"] for part in ("the learner, not", "train.py, line 5", "during backward"))
 
 
@@ -116,15 +117,16 @@ def test_a_segfault_in_an_environment_is_not_the_learners(tmp_path, cls, check, 
         import gymnasium, safevec
         from tests.envs import Counter, Fault
 
-        envs = {cls}([lambda: Counter(Fault("segfault", "step", envs=(0,)))])
-        envs.reset()
-        envs.step([0])
+        if __name__ == "__main__":
+            envs = {cls}([lambda: Counter(Fault("segfault", "step", envs=(0,)))])
+            envs.reset()
+            envs.step([0])
     """
     assert expected in examine(tmp_path, source, expect=int("Safe" not in cls))[check]["detail"]
 
 
 def test_a_queue_pool_is_pointed_to_the_episode_pool(tmp_path):
-    source = "import ctypes, multiprocessing\nqueue = multiprocessing.SimpleQueue()\nctypes.string_at(0)"
+    source = "import faulthandler, multiprocessing\nqueue = multiprocessing.SimpleQueue()\nfaulthandler._sigsegv()"
     assert "EpisodePool" in examine(tmp_path, source)["likely cause"]["fix"]
 
 

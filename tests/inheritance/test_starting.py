@@ -168,6 +168,7 @@ def test_thread_pools_get_a_fair_share_unless_the_user_chose(monkeypatch):
     assert pools(env_vars={"OMP_NUM_THREADS": 7}) == ("7", None, None)
 
 
+@pytest.mark.linux
 def test_environments_may_have_children_who_are_not_pinned(either_system):
     def with_a_child():
         with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -23,12 +23,12 @@ def test_a_report_is_visible_by_default_and_names_the_scripts_line(tmp_path):
     done = run_script(
         tmp_path,
         """
-        import ctypes, os, gymnasium, safevec
+        import faulthandler, os, gymnasium, safevec
 
         class Mine(gymnasium.Wrapper):
             def step(self, action):
                 os.write(2, b"GL says no\\n")
-                ctypes.string_at(0)
+                faulthandler._sigsegv()
 
         envs = safevec.SafeVectorEnv([lambda: Mine(gymnasium.make("CartPole-v1"))])
         envs.reset(seed=8)
@@ -36,7 +36,7 @@ def test_a_report_is_visible_by_default_and_names_the_scripts_line(tmp_path):
         """,
     )
     assert done.stderr.count("safevec: environment 0 crashed during step: SIGSEGV") == 1
-    assert f'File "{tmp_path}/train.py", line 7 in step' in done.stderr and "seed 8 -> " in done.stderr
+    assert f'File "{tmp_path / "train.py"}", line 7 in step' in done.stderr and "seed 8 -> " in done.stderr
     assert done.stderr.count("GL says no") == 2  # as it came, and in the report
 
 
