@@ -40,7 +40,7 @@ test-windows:  ## every test that applies, on Windows' Python under wine
 bench: $(VENV)/.bench  ## the speed, start and scaling benchmarks, into results/
 	$(BIN)/python -m benchmarks
 
-bench-peers: $(VENV)/.bench  ## add EnvPool and PufferLib to the benchmarks
+bench-peers: $(VENV)/.bench  ## add EnvPool, PufferLib and AgileRL to the benchmarks
 	scripts/install-peers $(PYTHON) $(PEERS) $(BIN)/python
 
 # torch goes first, so that the pinned build satisfies everything after it.

@@ -6,7 +6,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import multi_agent, plot, scaling, throughput, trainer_cost, training
+from benchmarks import multi_agent, plot, resuming, scaling, throughput, trainer_cost, training
 from benchmarks.contender import CORES
 from benchmarks.measuring import add_baseline_option, baseline
 
@@ -16,6 +16,7 @@ SECTIONS = {
     "rollout": lambda: throughput.measure(throughput.ROLLOUT_ROWS),
     "trainer": trainer_cost.measure,
     "multi-agent": multi_agent.measure,
+    "resuming": resuming.measure,
     "scaling": scaling.measure,
     "training": training.measure,
 }

@@ -227,9 +227,9 @@ def serve(name, work, count):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print banners
     work, _, learner = work.partition("+")
-    from benchmarks import multi_agent
+    from benchmarks import multi_agent, resuming
 
-    run = (CONTENDERS | multi_agent.CONTENDERS)[name](work, int(count), learners.LEARNERS[learner])
+    run = (CONTENDERS | multi_agent.CONTENDERS | resuming.CONTENDERS)[name](work, int(count), learners.LEARNERS[learner])
     for line in sys.stdin:
         cpu = time.process_time()
         steps, elapsed = run(float(line))

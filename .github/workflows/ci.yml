@@ -11,31 +11,34 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - { python: "3.11", command: bash .ci/run }
-          - { python: "3.10", command: scripts/test-compat oldest }
-          - { python: "3.13", command: scripts/test-compat newest }
+        command:
+          - bash .ci/run
+          - make test-long
+          - scripts/test-compat oldest
+          - scripts/test-compat conda
+          - scripts/test-compat newest
+          - scripts/test-compat free-threaded
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      # Ubuntu forbids the namespaces that scripts/loopback-only makes.
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: ${{ matrix.command }}
 
-  # Much of the suite uses Linux's signals and /proc. These tests do not.
-  portable:
+  elsewhere:
     runs-on: ${{ matrix.os }}
     strategy:
       fail-fast: false
       matrix:
-        os: [macos-latest, windows-latest]
+        os: [macos-latest, windows-latest, ubuntu-24.04-arm]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
       - run: python -m pip install torch==2.13.0 -e ".[test]"
-      - run: >
-          python -m pytest -q tests/transport tests/doors/test_sb3.py tests/doors/test_bad_input.py
-          tests/engine/test_policy.py tests/engine/test_options.py
+      - run: python -m pytest -n 2 -q
       - run: python -m safevec demo

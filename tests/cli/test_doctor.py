@@ -35,7 +35,7 @@ def test_known_bad_mixes(installed, expected):
 
 def test_a_healthy_environment_gets_a_clean_table(tmp_path):
     text = safevec(tmp_path, "doctor", "CartPole-v1").stdout
-    assert text.count(" ok ") == 10 and "(400, 600, 3)" in text
+    assert text.count(" ok ") == 11 and "(400, 600, 3)" in text
 
 
 def test_the_doctor_outlives_and_names_each_ailment(tmp_path):
@@ -63,7 +63,7 @@ def test_the_doctor_outlives_and_names_each_ailment(tmp_path):
     )
     found = findings(tmp_path, "sick.py:Sick", expect=1)
     assert statuses(found) == {
-        **dict.fromkeys(["build", "reset", "step", "close"], "ok"),
+        **dict.fromkeys(["build", "reset", "step", "close", "resume"], "ok"),
         **dict.fromkeys(["observations", "render", "two copies at once"], "broken"),
         **dict.fromkeys(["leftover processes", "the same seed twice", "memory growth"], "warning"),
     }

@@ -56,7 +56,7 @@ def test_each_crash_is_logged_once_and_appended_as_one_line(tmp_path, caplog):
 def test_the_log_still_has_the_fields_of_format_1(tmp_path):
     crash_once(crash_log=tmp_path / "log")
     stored = (ROOT / "tests" / "cli" / "crashes-v1.jsonl").read_text().splitlines()[0]
-    assert json.loads((tmp_path / "log").read_text()).keys() == json.loads(stored).keys()
+    assert json.loads((tmp_path / "log").read_text()).keys() >= json.loads(stored).keys()
 
 
 @pytest.mark.parametrize("path", ["/dev/full", "/proc/no/such/folder", "/"])
