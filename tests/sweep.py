@@ -1,6 +1,7 @@
 """Raises a real signal at each point of a call where Python could run its handler."""
 
 import dis
+import gc
 import inspect
 import itertools
 import os
@@ -57,6 +58,8 @@ class Tripwire:
         entry = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
         if (entry or event == "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
             self.visit(frame, event)
+        elif entry and frame.f_back and frame.f_back.f_code.co_filename.startswith(PACKAGE):
+            self.visit(frame.f_back, frame.f_code)  # a library's, perhaps through C code that clears exceptions
 
     def trace(self, frame, event, argument):
         if not frame.f_code.co_filename.startswith(PACKAGE):
@@ -72,12 +75,14 @@ def interrupted(call, point, number=ALARM):
     wire = Tripwire(point, number)
     try:
         try:
+            gc.disable()  # Python swallows exceptions in its callbacks
             sys.settrace(wire.trace)
             sys.setprofile(wire.profile)
             call()
         finally:
             sys.setprofile(None)
             sys.settrace(None)
+            gc.enable()
     except (Alarm, KeyboardInterrupt):
         return True
     assert wire.left > 0, f"the exception from point {point} was swallowed"

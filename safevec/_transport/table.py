@@ -23,6 +23,9 @@ from safevec._transport.memory import map_arrays, release, round_up
 from safevec._transport.records import HEAD_BYTES, Records
 from safevec._transport.requests import OPERATION, Operation
 
+# numpy looks into an enum's class through Python code, and swallows what a signal handler raises in there.
+_STEP, _RESET = int(Operation.STEP), int(Operation.RESET)
+
 REWARDS = "safevec.rewards"  # a reward that is not one number crosses in the info, whose record describes itself
 LOANS = 4
 PICKLED_ACTION = 0  # in place of a dtype's character
@@ -141,8 +144,8 @@ class Table:
 
     def request_messages(self, envs: np.ndarray, operations: np.ndarray) -> dict[int, bytearray]:
         """The pickled actions and the resets' arguments, by box."""
-        pickled = (self.action_types[:, envs] == PICKLED_ACTION) & (operations & OPERATION == Operation.STEP)
-        pickled[0] |= operations & OPERATION == Operation.RESET
+        pickled = (self.action_types[:, envs] == PICKLED_ACTION) & (operations & OPERATION == _STEP)
+        pickled[0] |= operations & OPERATION == _RESET
         leaves, positions = pickled.nonzero()
         return {
             box: self.mailboxes.read(box) for box in map(self.request_box, leaves.tolist(), envs[positions].tolist())
