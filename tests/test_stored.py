@@ -1,9 +1,11 @@
 """What users stored with a release opens, and what they store now names nothing private."""
 
 import copy
+import json
 import pickle
 import pickletools
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -34,6 +36,17 @@ def test_every_public_name_of_version_1_opens():
 
 def test_a_crash_log_of_version_1_opens(tmp_path):
     assert "SIGKILL" in run_python(tmp_path, "-m", "safevec", "crashes", RELEASED / "crashes-v1.jsonl").stdout
+
+
+@needs_numpy_2
+def test_a_state_of_version_1_goes_on():
+    factories = [lambda: gymnasium.make("CartPole-v1")] * 2
+    plain = gymnasium.vector.SyncVectorEnv(factories)
+    plain.reset(seed=0)
+    expected = [plain.step([0, 1])[0] for _ in range(30)]
+    with safevec.SafeVectorEnv(factories, n_workers=1) as envs:
+        observations = envs.load_state_dict(json.loads((RELEASED / "state-v1.json").read_text()))
+        np.testing.assert_array_equal([observations, *(envs.step([0, 1])[0] for _ in range(27))], expected[2:])
 
 
 def test_new_pickles_name_nothing_private_and_keep_every_field():

@@ -14,6 +14,8 @@ from safevec._transport.table import REWARDS
 from safevec._vector.batch import Batch, Group
 
 Infos = dict[str, Any]
+# Gymnasium batches these in another dtype than their column's. An int has 32 bits in numpy 1 on Windows.
+_OWN_RULE = (np.bool_,) if np.dtype(int) == np.int64 else (np.bool_, int)
 
 
 class InfoBatcher:
@@ -66,7 +68,7 @@ class InfoBatcher:
                 self._add_each(infos, key, column, positions, boxes)
             elif not isinstance(column, Column):
                 self._add_columns(infos.setdefault(key, {}), column, positions, boxes)
-            elif key in infos or column.kind is np.bool_:  # Gymnasium has a rule of its own for those
+            elif key in infos or column.kind in _OWN_RULE:
                 self._add_to_existing(infos, key, column, positions, boxes)
             elif mask is self._everyone:
                 infos[key] = column.array[boxes]

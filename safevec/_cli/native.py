@@ -21,7 +21,9 @@ def openmp_runtimes(paths: Iterable[str]) -> list[str]:
 
 def runtimes_clash(runtimes: list[str]) -> bool:
     """Copies of GNU's runtime get along. Intel's and LLVM's abort beside each other, and are unsafe beside GNU's."""
-    return len(runtimes) > 1 and not all("gomp" in os.path.basename(path) for path in runtimes)
+    # On Windows, torch brings stubs beside Intel's, and Microsoft's gets along with both.
+    names = [name for name in map(os.path.basename, runtimes) if not re.match("libiompstubs|vcomp", name, re.I)]
+    return len(names) > 1 and not all("gomp" in name for name in names)
 
 
 def notable(paths: Iterable[str]) -> list[str]:

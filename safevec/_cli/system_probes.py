@@ -144,7 +144,7 @@ def limits() -> Findings:
     import psutil
 
     cores = usable_cores()
-    yield Finding("cores", "ok", f"{cores} usable of {os.cpu_count()}; n_workers='auto' starts {cores}")
+    yield Finding("cores", "ok", f"{cores} usable of {os.cpu_count()}; n_workers='auto' starts at most {cores}")
     free = min(psutil.virtual_memory().available, available_memory()) / 2**30
     if free < 1:
         yield Finding("memory", "warning", f"only {free:.1f} GiB can be used", "Pack with n_workers='auto'.")

@@ -22,7 +22,7 @@ _BY_TEXT = (
     (r"OMP: Error #1[35]\b|multiple copies of the OpenMP|lib(i?omp|gomp)\S* already initialized", OPENMP),
     (r"\bMemoryError|bad_alloc|out of memory|cannot allocate memory", OUT_OF_MEMORY),
     (
-        r"address already in use|EADDRINUSE|UnityWorkerInUse|port .{0,30}in use|failed to bind",
+        r"address already in use|EADDRINUSE|WinError 10048|UnityWorkerInUse|port .{0,30}in use|failed to bind",
         "A port is in use. Take it from env_context().port (for Unity, .base_port and .worker_id), which is "
         "free and new after each crash.",
     ),

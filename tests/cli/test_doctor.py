@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from safevec._cli.native import runtimes_clash
 from safevec._cli.system_probes import bad_mixes
 from tests.cli.support import findings, safevec
 from tests.support import WINDOWS, write_script
@@ -31,6 +32,19 @@ def test_this_installation_is_healthy(tmp_path):
 )
 def test_known_bad_mixes(installed, expected):
     assert [finding.status for finding in bad_mixes(installed, [], conda=False)] == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "clash"),
+    [
+        ("libgomp.so.1 libgomp-a34b.so.1", False),
+        ("libiomp5md.dll libiompstubs5md.dll VCOMP140.DLL", False),
+        ("libiomp5md.dll libiomp5md.dll", True),
+        ("libiomp5.dylib libomp.dylib", True),
+    ],
+)
+def test_which_openmp_runtimes_clash(names, clash):
+    assert runtimes_clash(names.split()) == clash
 
 
 def test_a_healthy_environment_gets_a_clean_table(tmp_path):

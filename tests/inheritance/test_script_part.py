@@ -91,7 +91,7 @@ if __name__ == "__main__":
     fill()
 setup()
 stubborn()
-os.system("echo ran >> runs")
+os.system("echo ran>> runs")
 
 if __name__ == "__main__":
     simlib.LOG.flush()
