@@ -229,7 +229,9 @@ def serve(name, work, count):
     work, _, learner = work.partition("+")
     from benchmarks import multi_agent, resuming
 
-    run = (CONTENDERS | multi_agent.CONTENDERS | resuming.CONTENDERS)[name](work, int(count), learners.LEARNERS[learner])
+    run = (CONTENDERS | multi_agent.CONTENDERS | resuming.CONTENDERS)[name](
+        work, int(count), learners.LEARNERS[learner]
+    )
     for line in sys.stdin:
         cpu = time.process_time()
         steps, elapsed = run(float(line))

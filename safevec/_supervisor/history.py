@@ -236,6 +236,7 @@ class History:
                 f"{name_envs(envs)} was recycled, and whatever the method {name!r} had set there is lost. "
                 f"If it sets something, such as a curriculum's level, pass replay_methods=[{name!r}].",
             )
+        self._latest_port = max([self._latest_port, *death.ports])
         for env, port in zip(self.of(envs), ports_of(envs, death.ports), strict=True):
             env.lives += 1
             env.restarts, env.crashed = env.restarts + crashed, not recycled
@@ -245,7 +246,7 @@ class History:
                 env.seed = self.restart_seed(env.base_seed, env.index, env.new_seeds)
             env.episodes_of_life = self._finished(env) - env.episodes_before_life
             env.port_search_start = self._latest_port = policy.next_port_search(
-                max(self._latest_port, port or 0), self._base_port, self._first_spare_port, self._ports_per_env
+                self._latest_port, self._base_port, self._first_spare_port, self._ports_per_env
             )
 
     def restart_seed(self, base: int, index: int, life: int) -> int | None:

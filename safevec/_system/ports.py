@@ -65,12 +65,13 @@ def _claim_by_file(port: int, lease: ExitStack) -> bool:
 
 def _is_free(port: int) -> bool:
     """Without SO_REUSEADDR, so that a port in TIME_WAIT counts as taken: some simulators cannot bind it."""
-    families = (socket.AF_INET, socket.AF_INET6)
-    for family, kind in itertools.product(families, (socket.SOCK_STREAM, socket.SOCK_DGRAM)):
+    # Windows lets us bind to all addresses beside someone who has bound to loopback alone.
+    addresses = [(socket.AF_INET, ""), (socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, ""), (socket.AF_INET6, "::1")]
+    for address, kind in itertools.product(addresses, (socket.SOCK_STREAM, socket.SOCK_DGRAM)):
         try:
-            with socket.socket(family, kind) as probe:
-                probe.bind(("", port))
+            with socket.socket(address[0], kind) as probe:
+                probe.bind((address[1], port))
         except OSError as error:
-            if family == socket.AF_INET or error.errno == errno.EADDRINUSE:  # IPv6 may be absent
+            if address == addresses[0] or error.errno == errno.EADDRINUSE:  # IPv6 or loopback may be absent
                 return False
     return True

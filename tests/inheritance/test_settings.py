@@ -386,10 +386,11 @@ def test_a_large_array_is_held_once_and_a_write_stays_private(either_system):
         prices[1] = 100
         kill_and_wait(envs.pids[2])
         assert envs.get_attr("total") == (9_999_999, 10_000_001, 10_000_003) and prices[0] == 1
-        maps = [
-            each for pid in envs.pids for each in psutil.Process(pid).memory_maps() if "safevec-arrays" in each.path
-        ]
-        assert len(maps) == 3 and prices.nbytes * 0.99 < sum(each.pss for each in maps) < prices.nbytes * 1.1
+        if sys.platform == "linux":  # which alone says how pages are shared
+            maps = [
+                each for pid in envs.pids for each in psutil.Process(pid).memory_maps() if "safevec-arrays" in each.path
+            ]
+            assert len(maps) == 3 and prices.nbytes * 0.99 < sum(each.pss for each in maps) < prices.nbytes * 1.1
 
 
 @pytest.mark.linux

@@ -178,6 +178,7 @@ def test_environments_may_have_children_who_are_not_pinned(either_system):
         assert set(map(frozenset, envs.call("run", with_a_child))) == {frozenset(os.sched_getaffinity(0))}
 
 
+@pytest.mark.linux
 def test_factories_may_capture_multiprocessing_objects_across_restarts():
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:

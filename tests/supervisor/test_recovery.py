@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from safevec import CrashLoopError, SafeSubprocVecEnv, SafeVectorEnv, env_context
+from safevec._system.tree import running
 from tests.envs import EVERY, Counter, Fault, Scripted, strike, wait_for_file
 from tests.support import alive, kill_and_wait, wait_until
 
@@ -256,6 +257,8 @@ def test_max_memory_counts_children():
 
 
 def workers_under(venv):
+    if sys.platform != "linux":  # where there is no keeper in between
+        return {child.pid for child in psutil.Process().children() if running(child)} - set(venv.pids)
     keepers = [child for child in psutil.Process().children() if child.name() == "safevec-keeper"]
     return {worker.pid for keeper in keepers for worker in keeper.children()} - set(venv.pids)
 
@@ -313,6 +316,7 @@ def test_a_stopped_worker_is_a_hang(either_system):
         assert step(venv)[2].tolist() == [False, True]
 
 
+@pytest.mark.posix
 def test_a_frame_that_was_half_written_is_never_shown():
     space = gymnasium.spaces.Dict({key: gymnasium.spaces.Box(0, 9, (1000,), np.uint8) for key in "ab"})
 

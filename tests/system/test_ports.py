@@ -27,6 +27,14 @@ def test_a_bound_or_leased_port_is_passed_over(either_system):
     assert len({port, first, second}) == 3
 
 
+def test_packed_neighbours_do_not_get_each_others_old_ports():
+    first, lease = lease_ports(22000, 22000, 2)  # so that they must look further than their own places
+    with lease, SafeVectorEnv([with_port()] * 2, base_port=first, n_workers=1, spares=0) as envs:
+        before = ports_of(envs)
+        kill_and_wait(envs.pids[0])
+        assert len({*before, *ports_of(envs)}) == 4
+
+
 def test_two_runs_never_share_a_port_though_nothing_is_bound_yet(either_system):
     with (
         SafeVectorEnv([with_port()] * 2, base_port=21000, ports_per_env=3) as one,

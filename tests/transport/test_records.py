@@ -24,7 +24,7 @@ numbers = st.one_of(
     st.booleans(),
     st.integers(),
     st.floats(allow_nan=False),
-    *(arrays.from_dtype(np.dtype(code), allow_nan=False) for code in "?BilfdeH"),
+    *(arrays.from_dtype(np.dtype(code), allow_nan=False) for code in [*"?BlfdeH", "i4"]),
 )
 any_array = arrays.arrays(
     st.sampled_from(["?", "u1", ">i4", "f2", "f8", "U3"]), arrays.array_shapes(min_dims=0, min_side=0)

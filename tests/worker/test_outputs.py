@@ -110,6 +110,7 @@ def test_the_last_words_reach_the_terminal_and_the_report(tmp_path, either_syste
     assert done.stderr == "unfinished" and "level 42" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("closed", [(0,), (1,), (0, 1, 2)])
 def test_closed_standard_streams_harm_nothing(tmp_path, either_system, closed):
     source = """
@@ -129,6 +130,7 @@ def test_closed_standard_streams_harm_nothing(tmp_path, either_system, closed):
     assert "xxx" not in (tmp_path / "mine").read_text()
 
 
+@pytest.mark.posix  # Windows refuses to delete it
 def test_a_restart_works_after_the_working_directory_was_deleted(tmp_path, monkeypatch, either_system):
     (tmp_path / "gone").mkdir()
     monkeypatch.chdir(tmp_path / "gone")
