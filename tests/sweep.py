@@ -51,6 +51,7 @@ class Tripwire:
         if self.visits[place] <= 2 and (interrupts._holder is None or not next(self.held) % HELD_STRIDE):
             self.left -= 1
             if not self.left:
+                self.place = f"{frame.f_code.co_name}, line {frame.f_lineno}, {event}"
                 signal.raise_signal(self.number)
 
     def profile(self, frame, event, argument):
@@ -85,7 +86,7 @@ def interrupted(call, point, number=ALARM):
             gc.enable()
     except (Alarm, KeyboardInterrupt):
         return True
-    assert wire.left > 0, f"the exception from point {point} was swallowed"
+    assert wire.left > 0, f"the exception from point {point} ({wire.place}) was swallowed"
     return False
 
 

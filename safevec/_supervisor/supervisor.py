@@ -155,13 +155,7 @@ class Supervisor:
             self._ask_user(*lives.prompts[0])
         with signals_held():
             self.requests.words[ATTENTION] = 0
-            seconds = max(0.0, min(seconds, self._next_check - monotonic()))
-            events = self.backend.wait(seconds if counters is None or counters.set_alarm(at_most) else 0)
-            if counters is not None:
-                counters.clear_alarm()
-            lives.clock.tick()
-            for link, event in events:
-                lives.hear(link, event)
+            self._hear_events(max(0.0, min(seconds, self._next_check - monotonic())), counters, at_most)
             if monotonic() >= self._next_check:
                 lives.check()
                 self._next_check = monotonic() + lives.watchdog.interval
@@ -174,6 +168,15 @@ class Supervisor:
         fatal = lives.fatal
         self.close(quietly=True)
         raise fatal
+
+    def _hear_events(self, seconds: float, counters: Counters | None, at_most: int) -> None:
+        """A dead worker's objects go with this frame, inside the hold: their finalisers would swallow an interrupt."""
+        events = self.backend.wait(seconds if counters is None or counters.set_alarm(at_most) else 0)
+        if counters is not None:
+            counters.clear_alarm()
+        self._lives.clock.tick()
+        for link, event in events:
+            self._lives.hear(link, event)
 
     def _ask_user(self, link: Link, prompt: str) -> None:
         """For a worker's debugger. If this is interrupted, the next wait asks again."""

@@ -87,9 +87,10 @@ def _reader(columns: Columns) -> Reader:
         return f"{named(key)}: {named(source)}[box]{'.copy()' * (column.kind is np.ndarray)}, "
 
     source = f"lambda box, extra: {{{''.join(itertools.starmap(item, columns.items()))}**extra}}"
-    scope = dict(names)
-    names.clear()  # ``item`` refers to itself, and so would keep the columns until the next garbage collection
-    return eval(source, scope)
+    # A closure, since free-threaded Python frees any other function, and so the columns, only in a garbage collection.
+    reader = eval(f"lambda {', '.join(names)}: {source}", {})(*names.values())
+    names.clear()  # ``item`` refers to itself, and so would keep them too
+    return reader
 
 
 class Records:

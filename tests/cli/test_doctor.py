@@ -16,7 +16,7 @@ def statuses(found):
 
 def test_this_installation_is_healthy(tmp_path):
     found = findings(tmp_path)
-    assert found.keys() >= {"versions", "torch on CUDA", "off-screen GL", "cores", "memory", "files"}
+    assert found.keys() >= {"versions", "torch on CUDA", "off-screen GL", "cores", "memory", *["files"] * (not WINDOWS)}
     assert found["torch on the CPU"]["status"] == "ok" and "openblas" in found["OpenMP and BLAS"]["detail"]
 
 

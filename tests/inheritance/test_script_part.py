@@ -107,7 +107,7 @@ if __name__ == "__main__":
     done = run_script(tmp_path, source)
     assert done.stdout == "1.6 Note\n" * 2 and (tmp_path / "runs").read_text() == "ran\n"
     contents = {
-        str(path.relative_to(tmp_path / "out")): path for path in (tmp_path / "out").rglob("*") if path.is_file()
+        path.relative_to(tmp_path / "out").as_posix(): path for path in (tmp_path / "out").rglob("*") if path.is_file()
     }
     expected = {**dict.fromkeys([*NAMES.split(), "raw", "elsewhere"], "precious"), "kept open": "precious later"}
     assert {name: path.read_text() for name, path in contents.items()} == expected

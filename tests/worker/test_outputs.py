@@ -93,7 +93,7 @@ def test_the_last_words_reach_the_terminal_and_the_report(tmp_path, either_syste
 
         def die(action):
             print("level", 41)
-            if "SAFEVEC_PORTABLE" not in os.environ:
+            if sys.platform == "linux" and "SAFEVEC_PORTABLE" not in os.environ:
                 ctypes.CDLL(None).puts(b"native")
             print("level 42", end="")
             print("unfinished", end="", file=sys.stderr)
@@ -103,7 +103,8 @@ def test_the_last_words_reach_the_terminal_and_the_report(tmp_path, either_syste
         with safevec.SafeVectorEnv([lambda: Scripted(die)], spares=0, crash_log="log") as envs:
             envs.reset(), envs.step([0])
         (report,) = envs.crashes
-        assert (report.stdout, report.stderr) == ("level 41\\nlevel 42", "unfinished") and "level 42" in str(report)
+        assert (report.stdout.replace("\\r", ""), report.stderr) == ("level 41\\nlevel 42", "unfinished")
+        assert "level 42" in str(report)
     """
     done = run_script(tmp_path, source)
     assert done.stdout == f"level 41\n{'native' + chr(10) if either_system == 'linux' else ''}level 42"
