@@ -323,7 +323,7 @@ def test_a_break_in_the_connection_to_a_node_is_no_crash(tmp_path):
         import numpy as np, ray, safevec
         from tests.envs import Echo
 
-        ray.init(num_cpus=2, include_dashboard=False)
+        ray.init("local", num_cpus=2, include_dashboard=False)
         with safevec.SafeVectorEnv([Echo] * 2, backend="ray") as envs:
             envs.reset()
             steps = [envs.step(np.array([1, 2]))[0][:, 2].tolist() for _ in range(60)]
