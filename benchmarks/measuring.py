@@ -141,7 +141,8 @@ class Contender:
             print(seconds, file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             self._errors.seek(0)
-            raise RuntimeError(self._errors.read().strip().rpartition("\n")[2])
+            said = self._errors.read().strip().rpartition("\n")[2]
+            raise RuntimeError(said or f"{self._process.args[3:]} ended with code {self._process.wait()}")
         return json.loads(line)
 
     def _cpu_seconds(self):

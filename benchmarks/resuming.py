@@ -75,10 +75,10 @@ def resume_times(rounds):
     from safevec import SafeEnv
 
     def recovery(env, steps):
-        env.reset()
+        for _ in range(100):  # for a spare to start and get warm
+            env.reset(), time.sleep(0.01)
         for _ in range(steps):
             env.step(action)
-        time.sleep(1)  # for the spare to get warm
         began = time.perf_counter()
         os.kill(env.pids[0], signal.SIGKILL)
         truncated = env.step(action)[3]
