@@ -48,7 +48,7 @@ $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e .
-	$(BIN)/python -m compileall -q safevec tests/*.py
+	$(BIN)/python -m compileall -q safevec tests
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench $(VENV)/.simulators $(VENV)/.ray: $(VENV)/.%: $(VENV)/.core

@@ -7,33 +7,15 @@ import json
 
 import numpy as np
 import pytest
-from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.logger import configure
 
 from safevec import CrashCallback, CrashLoopError, EpisodePool, SafeEnv, SafeSubprocVecEnv, SafeVectorEnv
-from tests.envs import Counter, Fault, Scripted
+from tests.envs import Counter, Fault
 from tests.kinds.envs import batch_of
 from tests.resuming.envs import Walk
 from tests.support import kill_and_wait, run_script
-
-SPACE = spaces.Dict({"few": spaces.Box(-1, 1, (2,)), "many": spaces.Box(-1, 1, (600,)), "int": spaces.Discrete(2)})
-
-
-def diverging(where, ends=False, in_reset=False):
-    """The action 1 gives a NaN."""
-
-    def observe(bad):
-        leaves = {"few": np.full(2, np.inf, np.float32), "many": np.zeros(600, np.float32), "int": 0}
-        if bad and where in leaves:
-            leaves[where][-1] = np.nan
-        return leaves
-
-    def step(action):
-        rewards = {"reward": np.nan, "vector": np.array([0, np.nan])}
-        return observe(action), rewards.get(where, 0.0) if action else 0.0, bool(ends and action), False, {}
-
-    return Scripted(step, lambda: (observe(in_reset), {}), SPACE)
+from tests.worker.envs import diverging
 
 
 @pytest.mark.parametrize(
