@@ -40,7 +40,8 @@ class Walk(gymnasium.Env):
         return self.observe(), {}
 
     def step(self, action):
-        time.sleep(self.pause)
+        if self.pause:
+            time.sleep(self.pause)
         self.place, self.steps = self.place + action * self.noise() + self.level, self.steps + 1
         return self.observe(), self.place, self.steps == self.length, False, {"steps": self.steps}
 
