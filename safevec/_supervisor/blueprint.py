@@ -13,7 +13,7 @@ from safevec._inheritance.factories import PickledFactories
 from safevec._inheritance.late_binding import warn_of_late_binding
 from safevec._options import Options
 from safevec._supervisor.history import EnvHistory
-from safevec._system.affinity import home_cores
+from safevec._system.affinity import homes
 from safevec._system.host import portable
 from safevec._system.spawn import Surroundings
 from safevec._transport.codec import encode
@@ -64,7 +64,7 @@ class Blueprint:
         self.placement = Placement(groups, len(groups), self.factories.descriptors)
         self.variables = [options.variables_for(worker) for worker in range(len(groups))]
         self.spins = local and may_spin(len(groups))
-        self._homes = home_cores(len(groups)) if local else None
+        self._homes = homes(len(groups)) if local else None
         self._seeds = [_first_seed(factories[envs.start], envs.start, options.seed) for envs in groups]
         self._early_imports = self.factories.modules
         inheritance, self.lost_settings = capture(options.rerun_main, options.inherit, same_machine=local)
@@ -111,7 +111,7 @@ class Blueprint:
             max_memory=options.max_memory,
             replay_methods=frozenset(options.replay_methods),
             limits=frozenset(self.limits),
-            home_core=None if self._homes is None else self._homes[worker],
+            home=None if self._homes is None else self._homes[worker],
             on_nan=options.on_nan,
             replay_seconds=options.start_timeout or math.inf,
         )

@@ -1,22 +1,29 @@
-"""Gives each worker a core of its own, when there are as many of both.
+"""Spreads the workers evenly over the cores.
 
 Linux counts the waiting trainer as one of them, and so often gives one core more workers than another.
 Pinning them for good would also pin the threads and simulators that they start, so a worker is tied to its
-core only while it waits. A larger crowd is left to the kernel, or two slow environments could be tied to one core.
+core only while it waits.
 """
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from safevec._system.host import portable
 
 _T = TypeVar("_T")
 
 
-def home_cores(workers: int) -> list[int] | None:
+class Home(NamedTuple):
+    core: int
+    shared: bool  # then it is only for a spinning worker with quick steps, or two slow ones could be held on one core
+
+
+def homes(workers: int) -> list[Home] | None:
     cores = [] if portable() else sorted(os.sched_getaffinity(0))
-    return cores if len(cores) == workers > 1 else None
+    if len(cores) < 2 or workers % len(cores):
+        return None
+    return [Home(core, workers > len(cores)) for core in cores] * (workers // len(cores))
 
 
 def on_core(core: int, action: Callable[[], _T]) -> _T:

@@ -4,6 +4,7 @@ from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 from safevec._errors import BadTypeError
+from safevec._system.affinity import Home
 from safevec._transport.codec import decode
 from safevec._transport.recording import Recording
 from safevec._transport.table import TablePlan
@@ -155,7 +156,7 @@ class Build(NamedTuple):
     max_memory: int | None
     replay_methods: frozenset[str]
     limits: frozenset[Limit]
-    home_core: int | None
+    home: Home | None
     on_nan: str
     replay_seconds: float
 

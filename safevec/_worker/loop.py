@@ -12,6 +12,7 @@ from safevec._transport.messages import Build, Milestone, Phase
 from safevec._transport.requests import OPERATION, Counters, Operation
 from safevec._transport.spin import Spinner
 from safevec._worker.parent import Parent
+from safevec._worker.tally import are_quick
 
 _IDLE = int(Phase.IDLE)
 _HOMING_INTERVAL = 67  # rings, on average. A worker that only ever spins may have drifted to another core.
@@ -41,7 +42,8 @@ class _Cells:
 class Loop:
     def __init__(self, endpoints: Endpoints, parent: Parent, build: Build, serve: Mapping[Operation, Serve]) -> None:
         self._status, self._parent, self._bell = endpoints.status.words, parent, parent.requests.bell
-        self._worker, self._home_core = build.worker, build.home_core
+        self._worker, self._home = build.worker, build.home
+        self._tallies = parent.requests.tallies[build.identities[0].env : build.identities[-1].env + 1]
         self._steps = _Cells(parent.requests.steps, range(build.identities[0].env, build.identities[-1].env + 1))
         self._calls = _Cells(parent.requests.calls, range(build.worker, build.worker + 1))
         self._serve = {int(operation): function for operation, function in serve.items()}
@@ -74,8 +76,8 @@ class Loop:
                 return
             if not spin(has_rung):
                 self._sleep(rung)
-            elif not rung % _HOMING_INTERVAL and self._home_core is not None:
-                on_core(self._home_core, int)
+            elif not rung % _HOMING_INTERVAL and (home := self._home) and (not home.shared or are_quick(self._tallies)):
+                on_core(home.core, int)
 
     def _answer(self, word: int, positions: Sequence[int], cells: _Cells) -> None:
         self._status[REQUEST] = word
@@ -111,5 +113,5 @@ class Loop:
                 self._wake_if_due(cells.counters)
         while bell.word[0] == rung and not status[CLOSING]:
             sleep = partial(bell.sleep, rung, self._worker) if bell.has_futex else self._parent.listen
-            sleep() if self._home_core is None else on_core(self._home_core, sleep)
+            sleep() if self._home is None or self._home.shared else on_core(self._home.core, sleep)
         bell.sleepers[self._worker] = 0

@@ -12,6 +12,11 @@ _QUICK_STEP = 1e-4  # quicker steps are timed only now and then, since the clock
 _STRIDE = 31
 
 
+def are_quick(rows: np.ndarray) -> bool:
+    """Whether the steps of these environments are, on average."""
+    return all(row[tallies.STEP_SECONDS] < _QUICK_STEP * row[tallies.TIMED_STEPS] for row in rows.tolist())
+
+
 class Tally:
     def __init__(self, table: np.ndarray, envs: range) -> None:
         self.rows: list[Any] = [table[env].data for env in envs]

@@ -4,16 +4,25 @@ import numpy as np
 import pytest
 
 from safevec import SafeSubprocVecEnv
-from safevec._system.affinity import home_cores, on_core
+from safevec._system.affinity import homes, on_core
+from safevec._transport import tallies
+from safevec._worker.tally import are_quick
 from tests.envs import Scripted
 
 CORES = sorted(os.sched_getaffinity(0))
 pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
 
 
-def test_workers_get_homes_only_where_each_has_a_core():
-    assert home_cores(len(CORES)) == CORES
-    assert home_cores(len(CORES) + 1) is None and home_cores(2 * len(CORES)) is None
+def test_workers_get_homes_only_where_each_core_can_have_as_many():
+    assert homes(len(CORES)) == [(core, False) for core in CORES]
+    assert homes(2 * len(CORES)) == [(core, True) for core in CORES] * 2
+    assert homes(len(CORES) + 1) is None
+
+
+def test_only_workers_with_quick_steps_go_to_a_shared_core():
+    rows = np.zeros((3, tallies.COLUMNS))
+    rows[:, tallies.TIMED_STEPS], rows[:, tallies.STEP_SECONDS] = (1000, 1000, 0), (0.01, 1, 0)
+    assert [are_quick(rows[own]) for own in ([0], [0, 1], [2])] == [True, False, False]
 
 
 def test_a_process_is_tied_to_its_core_only_meanwhile():
@@ -21,10 +30,11 @@ def test_a_process_is_tied_to_its_core_only_meanwhile():
     assert on_core(CORES[-1] + 1, lambda: os.sched_getaffinity(0)) == os.sched_getaffinity(0) == set(CORES)
 
 
-def test_an_environment_never_sees_the_tie():
+@pytest.mark.parametrize("count", [2, 4])
+def test_an_environment_never_sees_the_tie(count):
     def step(action):
         return np.zeros(2, np.float32), 0.0, False, False, {"cores": sorted(os.sched_getaffinity(0))}
 
-    with SafeSubprocVecEnv([lambda: Scripted(step)] * 2) as venv:
+    with SafeSubprocVecEnv([lambda: Scripted(step)] * count) as venv:
         venv.reset()
-        assert all(info["cores"] == CORES for _ in range(200) for info in venv.step([0, 0])[3])
+        assert all(info["cores"] == CORES for _ in range(200) for info in venv.step([0] * count)[3])
