@@ -7,6 +7,8 @@ import numpy as np
 from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.layout import Leaf
 
+_SCALARS = (int, float, np.floating, np.integer, np.bool_)
+
 
 def untensor(value: Any) -> Any:
     """A torch tensor on any device as a numpy array; anything else as it is. torch is never imported."""
@@ -59,7 +61,7 @@ def cast(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]:
 
 def as_scalar(value: Any, name: str) -> Any:
     """A reward or a flag."""
-    if isinstance(value, int | float | np.floating | np.integer | np.bool_):
+    if isinstance(value, _SCALARS):
         return value
     array = as_numbers(value, name)
     if array.size != 1:

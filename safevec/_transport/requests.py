@@ -68,7 +68,7 @@ class Counters:
         self.awaited = False  # whether the trainer is waiting to use the answers, and not only for them to be over
 
     def unanswered(self) -> int:
-        return int(np.count_nonzero(self.asked != self.answered))
+        return (self.asked != self.answered).tobytes().count(1)
 
     def at_most_unanswered(self, count: int) -> bool:
         return self.all_answered() or (count > 0 and self.unanswered() <= count)

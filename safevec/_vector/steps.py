@@ -228,7 +228,7 @@ class Steps(Requester):
         """The first ``count`` environments to have answered, in that order. After ``timeout``, one is enough."""
         counters = self._counters
         uncollected = counters.asked != counters.collected
-        sent = int(np.count_nonzero(uncollected))
+        sent = uncollected.tobytes().count(1)
         if timeout is not None and sent:
             self._await(max(0, sent - count), time.monotonic() + timeout)
         needed = count if timeout is None else 1

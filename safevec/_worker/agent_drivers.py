@@ -17,6 +17,7 @@ from safevec._worker.returns import as_flag, checked_info, checked_reset, five_v
 from safevec._worker.rows import Beginning, Outcome, OwnRows
 
 _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")
+_NUMBERS = ("the reward", "terminated", "truncated")
 
 
 class _Agents:
@@ -26,8 +27,15 @@ class _Agents:
         self.names = list(env.possible_agents)
         self.alive: list[bool] = []  # who acts in the next step
         self._env, self._index, self._possible = env, index, frozenset(self.names)
-        self._absent = [
-            Outcome(_zeros(env.observation_space(name)), 0.0, False, False, {ABSENT: True}) for name in self.names
+        self._each: list[
+            tuple[Any, ...]
+        ] = [  # its name, its outcome while it is absent, and what an error calls its numbers
+            (
+                name,
+                Outcome(_zeros(env.observation_space(name)), 0.0, False, False, {ABSENT: True}),
+                *(f"environment {index}, agent {name!r}: {number}" for number in _NUMBERS),
+            )
+            for name in self.names
         ]
 
     def reset(self, **arguments: Any) -> list[Outcome]:
@@ -36,32 +44,34 @@ class _Agents:
 
     def step(self, actions: Mapping[Any, Any]) -> list[Outcome]:
         given = {name: actions[name] for name in self._env.agents}
-        return self._outcomes(set(given), five_values(self._env.step(given), self._index))
+        acting = set(given)  # the environment may change its argument
+        return self._outcomes(acting, five_values(self._env.step(given), self._index))
 
     def _outcomes(self, acted: Any, result: Sequence[Any]) -> list[Outcome]:
         index, there = self._index, set(self._env.agents)
         for part, value in zip(_PARTS, result, strict=True):
-            if not isinstance(value, Mapping):
+            if not isinstance(value, (dict, Mapping)):  # the second test is slow
                 raise BadTypeError(f"environment {index}: its {part} are {value!r:.80}. Return a dict by agent.")
         if strangers := there - self._possible:
             raise BadValueError(f"environment {index}: agent {strangers.pop()!r} is not in possible_agents. Add it.")
         observations, rewards, terminations, truncations, infos = result
         outcomes, self.alive = [], []
-        for name, outcome in zip(self.names, self._absent, strict=True):
-            label = f"environment {index}, agent {name!r}"
-            reward = float(as_scalar(rewards.get(name, 0.0), f"{label}: the reward"))
+        for name, outcome, its_reward, its_termination, its_truncation in self._each:
+            reward = float(as_scalar(rewards.get(name, 0.0), its_reward))
             if name in acted or name in there or reward:
                 outcome = Outcome(
                     observations.get(name, outcome.observation),
                     reward,
-                    as_flag(terminations.get(name), f"{label}: terminated"),
-                    as_flag(truncations.get(name), f"{label}: truncated"),
+                    as_flag(terminations.get(name), its_termination),
+                    as_flag(truncations.get(name), its_truncation),
                     checked_info(infos.get(name), index),
                 )
             outcomes.append(outcome)
             self.alive.append(name in there and not (outcome.terminated or outcome.truncated))
             if self.alive[-1] and name not in observations:
-                raise BadValueError(f"{label} is in env.agents, but got no observation. Return one for it.")
+                raise BadValueError(
+                    f"environment {index}, agent {name!r} is in env.agents, but got no observation. Return one for it."
+                )
         return outcomes
 
 

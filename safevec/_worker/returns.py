@@ -51,7 +51,7 @@ def in_place_of(rewards: Iterable[float]) -> float:
 
 
 def as_flag(value: Any, name: str) -> bool:
-    return bool(value is not None and as_scalar(value, name))
+    return value is not False and value is not None and bool(as_scalar(value, name))
 
 
 def explain_old_step(error: ValueError, index: int) -> None:
@@ -72,7 +72,7 @@ def checked_reset(result: Any, index: int) -> tuple[Any, dict[str, Any]]:
 
 
 def checked_info(info: Any, index: int) -> dict[str, Any]:
-    if not isinstance(info, dict | None):
+    if not isinstance(info, dict) and info is not None:
         raise BadTypeError(f"environment {index}: info is of type {type(info).__name__}. Return a dict.")
     return {} if info is None else info
 
