@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
+import subprocess
+import sys
 
 import pytest
 
 import safevec
 from safevec._options import Options
-from tests.support import ROOT, code_blocks, run_python, run_script
+from tests.support import ROOT, code_blocks, environ, run_python, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Ray's example and the simulators' recipes run with the tests that have those.
@@ -32,7 +34,11 @@ def test_an_example_learns(name, tmp_path):
 @pytest.mark.long
 @pytest.mark.timeout(400)
 def test_a_shared_policy_beats_random_actions_through_kills(tmp_path):
-    output = run_python(tmp_path, ROOT / "examples" / "shared_policy.py", timeout=390).stdout
+    # Not a pipe: under wine this script starts the desktop, which would keep one open.
+    with open(tmp_path / "output", "w") as file:
+        command = [sys.executable, ROOT / "examples" / "shared_policy.py"]
+        subprocess.run(command, cwd=tmp_path, env=environ(), stdout=file, timeout=390, check=True)
+    output = (tmp_path / "output").read_text()
     crashes, learned, random = map(float, re.findall(r"-?\d+(?:\.\d)?", output.splitlines()[-1]))
     assert crashes >= 3 and learned > random + 3
 
