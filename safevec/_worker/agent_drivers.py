@@ -27,9 +27,8 @@ class _Agents:
         self.names = list(env.possible_agents)
         self.alive: list[bool] = []  # who acts in the next step
         self._env, self._index, self._possible = env, index, frozenset(self.names)
-        self._each: list[
-            tuple[Any, ...]
-        ] = [  # its name, its outcome while it is absent, and what an error calls its numbers
+        # Each agent's name, its outcome while it is absent, and what an error calls its numbers.
+        self._each: list[tuple[Any, ...]] = [
             (
                 name,
                 Outcome(_zeros(env.observation_space(name)), 0.0, False, False, {ABSENT: True}),
@@ -44,8 +43,7 @@ class _Agents:
 
     def step(self, actions: Mapping[Any, Any]) -> list[Outcome]:
         given = {name: actions[name] for name in self._env.agents}
-        acting = set(given)  # the environment may change its argument
-        return self._outcomes(acting, five_values(self._env.step(given), self._index))
+        return self._outcomes(set(given), five_values(self._env.step(given), self._index))
 
     def _outcomes(self, acted: Any, result: Sequence[Any]) -> list[Outcome]:
         index, there = self._index, set(self._env.agents)

@@ -43,8 +43,9 @@ class Loop:
     def __init__(self, endpoints: Endpoints, parent: Parent, build: Build, serve: Mapping[Operation, Serve]) -> None:
         self._status, self._parent, self._bell = endpoints.status.words, parent, parent.requests.bell
         self._worker, self._home = build.worker, build.home
-        self._tallies = parent.requests.tallies[build.identities[0].env : build.identities[-1].env + 1]
-        self._steps = _Cells(parent.requests.steps, range(build.identities[0].env, build.identities[-1].env + 1))
+        envs = range(build.identities[0].env, build.identities[-1].env + 1)
+        self._tallies = parent.requests.tallies[envs.start : envs.stop]
+        self._steps = _Cells(parent.requests.steps, envs)
         self._calls = _Cells(parent.requests.calls, range(build.worker, build.worker + 1))
         self._serve = {int(operation): function for operation, function in serve.items()}
         self._served, self._looked_after = False, 0
