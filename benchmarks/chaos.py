@@ -27,7 +27,8 @@ def bad_frames(before, result):
     frames, rewards, terminated, truncated, info = result
     bad = 0
     for env, frame in enumerate(frames):
-        ended, crashed = terminated[env] or truncated[env], "safevec.crash" in info and info["safevec.crash"][env]
+        ended = terminated[env] or truncated[env]
+        crashed = "safevec.crash" in info and info["safevec.crash"][env]
         stamp = before[env, 0, 0] + (not truncated[env])
         good = ((info["final_obs"][env] if ended else frame) == stamp).all()
         good &= terminated[env] == (stamp % 100 == workloads.Stamped.LENGTH) and (crashed or not truncated[env])
@@ -49,7 +50,9 @@ def files():
 
 
 def survive(kills):
-    luck, files_before, seen = random.Random(0), files(), set()
+    luck = random.Random(0)
+    files_before = files()
+    seen = set()
     totals = {"frames": 0, "bad frames": 0}
     options = {"n_workers": 3, "spares": 2, "max_consecutive_restarts": 50, "autoreset_mode": "SameStep"}
     with SafeVectorEnv([workloads.Stamped] * 4, **options) as envs:
@@ -123,7 +126,8 @@ def recovery_times(rounds):
 
 def measure(kills=1000, rounds=9):
     logging.disable(logging.WARNING)
-    outcome, times = survive(kills), recovery_times(rounds)
+    outcome = survive(kills)
+    times = recovery_times(rounds)
     print_table("Random kills", ["", ""], outcome.items())
     rows = [
         [name, shown(own, ".1f"), f"{ratio(own, times['cold start'])['median']:.3f}"] for name, own in times.items()

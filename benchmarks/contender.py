@@ -17,7 +17,8 @@ _TIME_TO_FINISH = 0.02
 
 def repeat(step):
     def run(seconds):
-        steps, began = 0, time.perf_counter()
+        steps = 0
+        began = time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
             steps += step()
         return steps, elapsed
@@ -54,17 +55,21 @@ def method_calls(envs, act, count):
 
 def own_time(envs, act, count, streaming=False):
     """Begin a step, let it finish, and collect it. Only the time of this thread counts, and not its sleep."""
-    actions, ids = act(None), np.arange(count)
+    actions = act(None)
+    ids = np.arange(count)
     if streaming:
         envs.async_reset()
-        begin, collect = functools.partial(envs.send, actions, ids), envs.recv
+        begin = functools.partial(envs.send, actions, ids)
+        collect = envs.recv
         collect()
     else:
         envs.reset()
-        begin, collect = functools.partial(envs.step_async, actions), envs.step_wait
+        begin = functools.partial(envs.step_async, actions)
+        collect = envs.step_wait
 
     def run(seconds):
-        spent, steps = 0.0, max(1, int(seconds / _TIME_TO_FINISH))
+        spent = 0.0
+        steps = max(1, int(seconds / _TIME_TO_FINISH))
         for _ in range(steps):
             spent -= time.thread_time()
             begin()
@@ -160,7 +165,8 @@ def ceiling(work, count, learner):
 def follow(work, count, shared, core):
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
-    step, turns = own_steps(work, count), memoryview(shared).cast("B").cast("q")
+    step = own_steps(work, count)
+    turns = memoryview(shared).cast("B").cast("q")
     while True:
         while turns[core] == turns[-1]:
             os.sched_yield()

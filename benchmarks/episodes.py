@@ -41,7 +41,9 @@ class Policy(torch.nn.Module):
 @torch.no_grad()
 def roll_out(env, policy, horizon, seed):
     torch.default_generator.manual_seed(seed)
-    observations, actions, rewards = [env.reset(seed=seed)[0]], [], []
+    observations = [env.reset(seed=seed)[0]]
+    actions = []
+    rewards = []
     for _ in range(horizon):
         actions.append(policy(torch.from_numpy(observations[-1]).float()).numpy()[()])
         observation, reward, terminated, truncated, _ = env.step(actions[-1])
@@ -63,8 +65,10 @@ def queue_pool(env, policy, horizon, tuned):
     """Workers that stay, one thread each, numpy results. Each task holds the environment and the policy, unless
     ``tuned``: then workers keep both, and read weights that the learner changes in place under them."""
     context = torch.multiprocessing.get_context("spawn")
-    tasks, results = context.Queue(), context.Queue()
-    kept, sent = (env, policy.share_memory()), (None, None)
+    tasks = context.Queue()
+    results = context.Queue()
+    kept = (env, policy.share_memory())
+    sent = (None, None)
     kept, sent = (kept, sent) if tuned else (sent, kept)
     workers = [context.Process(target=queue_worker, args=(tasks, results, *kept), daemon=True) for _ in range(CORES)]
     for worker in workers:
@@ -82,7 +86,8 @@ def queue_pool(env, policy, horizon, tuned):
 
 
 def episodes_per_second(collect, policy, count, seconds=1.0):
-    calls, began = 0, time.perf_counter()
+    calls = 0
+    began = time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
         policy.update()
         collect(count)
@@ -122,7 +127,8 @@ def race(case, rounds):
 
 
 def soak(updates=1000, episodes=100):
-    policy, samples = Policy(workloads.cartpole(), 1000), {}
+    policy = Policy(workloads.cartpole(), 1000)
+    samples = {}
     with EpisodePool(workloads.cartpole, policy) as pool:
         for update in range(1, updates + 1):
             policy.update()

@@ -23,7 +23,8 @@ def delivering(space, count):
     """Ready-made actions, once the observations are on the device."""
     import torch
 
-    act, target = ready_made(space, count), device()
+    act = ready_made(space, count)
+    target = device()
     return lambda observations: act(torch.as_tensor(observations, device=target))
 
 
@@ -34,7 +35,8 @@ def policy(space, count):
 
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    discrete, target = hasattr(space, "n"), device()
+    discrete = hasattr(space, "n")
+    target = device()
     outputs = int(space.n) if discrete else space.shape[0]
     net = nn.Sequential(nn.LazyLinear(64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)).to(target)
 

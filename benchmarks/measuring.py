@@ -67,7 +67,8 @@ def ratio(ours, theirs):
 
 def interleaved(measures, rounds):
     """Run each measure once a round, starting one further along each time. Gives all results by name."""
-    names, results = list(measures), {name: [] for name in measures}
+    names = list(measures)
+    results = {name: [] for name in measures}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             results[name].append(measures[name]())

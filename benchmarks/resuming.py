@@ -17,7 +17,8 @@ STEPS_BEFORE_THE_KILL = (10, 100, 900)
 
 class NoRecorder:
     def __init__(self, reset, position):
-        self._reset, self._position = reset, position
+        self._reset = reset
+        self._position = position
 
     def reset(self, arguments):
         return self._reset(self._position, **arguments), 0.0
@@ -28,7 +29,7 @@ class NoRecorder:
 
 def build_unrecorded(factory):
     """No option turns the recording off, so this reaches inside. The factory runs before the stepper is made."""
-    from safevec._worker import stepper
+    from safevec._worker.stepping import stepper
 
     stepper.recorders = lambda own, table, reset: [NoRecorder(reset, at) for at in range(len(own.envs))]
     return factory()
@@ -36,7 +37,7 @@ def build_unrecorded(factory):
 
 def packed(work, count, learner, recorded=True, **options):
     from safevec import SafeSubprocVecEnv
-    from safevec._transport.journal import Journal
+    from safevec._replay.journal import Journal
 
     factory = workloads.factory(work)
     if not recorded:

@@ -20,7 +20,8 @@ MAKERS = {
 }
 
 if __name__ == "__main__":
-    name, steps = sys.argv[1], int(sys.argv[2])
+    name = sys.argv[1]
+    steps = int(sys.argv[2])
     torch.set_num_threads(1)
     began = time.perf_counter()
     venv = MAKERS[name]()

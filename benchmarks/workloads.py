@@ -40,7 +40,8 @@ class Free(gymnasium.Env):
     action_space = spaces.Box(-1, 1, (6,), np.float32)
 
     def __init__(self, chance_to_end=0.0):
-        self.observation, self.chance_to_end = np.zeros(17, np.float32), chance_to_end
+        self.observation = np.zeros(17, np.float32)
+        self.chance_to_end = chance_to_end
 
     def reset(self, *, seed=None, options=None):
         return self.observation, {}
@@ -82,7 +83,9 @@ class Waiting(gymnasium.Wrapper):
 
     def __init__(self, env, seconds, chance):
         super().__init__(env)
-        self.seconds, self.chance, self.luck = seconds, chance, np.random.default_rng()
+        self.seconds = seconds
+        self.chance = chance
+        self.luck = np.random.default_rng()
 
     def step(self, action):
         if self.luck.random() < self.chance:

@@ -10,7 +10,11 @@ from torch import nn
 
 from safevec import SafeVectorEnv
 
-ENVS, ROLLOUT, UPDATES, GAMMA, LAMBDA = 8, 128, 30, 0.99, 0.95
+ENVS = 8
+ROLLOUT = 128
+UPDATES = 30
+GAMMA = 0.99
+LAMBDA = 0.95
 
 
 class Segfaults(gymnasium.Wrapper):
@@ -25,11 +29,14 @@ def network(outputs):
 
 
 torch.manual_seed(0)
-actor, critic = network(2), network(1)
+actor = network(2)
+critic = network(1)
 optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=2e-3)
 safe = SafeVectorEnv([lambda: Segfaults(gymnasium.make("CartPole-v1"))] * ENVS, device="cpu", n_workers="auto")
 observations, _ = safe.reset(seed=0)
-resetting, scores, finished = torch.zeros(ENVS, dtype=torch.bool), torch.zeros(ENVS), []
+resetting = torch.zeros(ENVS, dtype=torch.bool)
+scores = torch.zeros(ENVS)
+finished = []
 
 for update in range(1, UPDATES + 1):
     steps = []
@@ -56,7 +63,8 @@ for update in range(1, UPDATES + 1):
     seen, taken, old_log_probs, values, advantages = (
         each[real] for each in (seen, taken, old_log_probs, values, advantages)
     )
-    targets, advantages = values + advantages, (advantages - advantages.mean()) / advantages.std()
+    targets = values + advantages
+    advantages = (advantages - advantages.mean()) / advantages.std()
 
     for _ in range(8):
         for batch in torch.randperm(len(seen)).split(256):

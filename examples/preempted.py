@@ -19,7 +19,8 @@ def train(folder):
     torch.set_num_threads(1)
     checkpoint = Path(folder, "checkpoint.pt")
     with make_vec_env("CartPole-v1", n_envs=4, seed=0) as venv:
-        model, done = PPO("MlpPolicy", venv, n_steps=128, seed=0, device="cpu"), 0
+        model = PPO("MlpPolicy", venv, n_steps=128, seed=0, device="cpu")
+        done = 0
         if checkpoint.exists():
             saved = torch.load(checkpoint)
             done = saved["rounds"]

@@ -29,7 +29,8 @@ class Kills(BaseCallback):
 
 def mean_return(act, episodes=12):
     venv.seed(1000)
-    observations, total = venv.reset(), 0.0
+    observations = venv.reset()
+    total = 0.0
     for _ in range(25 * episodes):
         observations, rewards, _, _ = venv.step(act(observations))
         total += rewards.mean()

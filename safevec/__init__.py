@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from safevec._adapters.sb3 import SafeSubprocVecEnv
     from safevec._adapters.single import SafeEnv
     from safevec._errors import SafeVecError
+    from safevec._pool.results import Episode, TaskFailure
     from safevec._reports.report import CrashLoopError, CrashReport
     from safevec._reports.stats import EnvStats
     from safevec._worker.context import EnvContext, env_context
-    from safevec._worker.episode import Episode
 
 __version__ = "0.1.0"
 
@@ -35,6 +35,7 @@ __all__ = [
     "SafeSubprocVecEnv",
     "SafeVecError",
     "SafeVectorEnv",
+    "TaskFailure",
     "env_context",
     "make_vec_env",
 ]
@@ -45,7 +46,8 @@ _HOMES = {
     "CrashReport": "_reports.report",
     "EnvContext": "_worker.context",
     "EnvStats": "_reports.stats",
-    "Episode": "_worker.episode",
+    "Episode": "_pool.results",
+    "TaskFailure": "_pool.results",
     "EpisodePool": "_adapters.pool",
     "SafeEnv": "_adapters.single",
     "SafeParallelVecEnv": "_adapters.parallel",
@@ -64,12 +66,15 @@ _FORMER_HOMES = {
     "_doors.make_vec_env": ("make_vec_env",),
     "_doors.pool": ("EpisodePool",),
     "_doors.sb3": ("SafeSubprocVecEnv",),
+    "_worker.episode": ("Episode",),
     "_engine": (),
     "_engine.report": ("CrashLoopError", "CrashReport"),
 }
 
 
 class _FormerHome(ModuleType):
+    """Stands in ``sys.modules`` for a module that an old pickle names."""
+
     def __getattr__(self, name: str) -> object:
         if name not in _FORMER_HOMES[self.__name__.removeprefix("safevec.")]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
@@ -78,12 +83,13 @@ class _FormerHome(ModuleType):
 
 sys.modules.update({f"safevec.{home}": _FormerHome(f"safevec.{home}") for home in _FORMER_HOMES})
 
-if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'safevec' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"safevec.{_HOMES[name]}"), name)
+        value = getattr(import_module(f"safevec.{_HOMES[name]}"), name)
+        globals()[name] = value
         return value
 
     def __dir__() -> list[str]:

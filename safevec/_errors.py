@@ -4,7 +4,7 @@
 class SafeVecError(Exception):
     """The base of every error that safevec itself raises."""
 
-    __module__ = "safevec"  # the name that it pickles under
+    __module__ = "safevec"  # It pickles under this name.
 
 
 class BadValueError(SafeVecError, ValueError):

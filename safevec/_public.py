@@ -5,17 +5,20 @@ from typing import Any, TypeVar
 from safevec._errors import SafeVecError
 
 _T = TypeVar("_T")
-PICKLE_VERSION = 2  # a pickle of version 1 names none
+PICKLE_VERSION = 2  # A pickle of version 1 names no version.
 
 
 def public(thing: _T) -> _T:
-    """It pickles as ``safevec.<its name>``."""
+    """Make a class or a function pickle as ``safevec.<its name>``."""
     thing.__module__ = "safevec"
     return thing
 
 
 class Stored:
-    """A frozen dataclass whose pickle has a version. A field that an older pickle lacks keeps its default."""
+    """The base of a frozen dataclass whose pickle has a version.
+
+    A field that an older pickle lacks keeps its default.
+    """
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": PICKLE_VERSION, **vars(self)}

@@ -12,19 +12,22 @@ _HOMES = {
     "_system.imports": ("when_imported",),
     "_transport.code_pickler": ("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module"),
     "_worker.monitored": ("MonitoredFactory",),
-    "_worker.registry": ("Parcel",),
+    "_inheritance.registry": ("Parcel",),
+    "_replay.state.plain_data": ("script_class", "tensor"),
 }
 
 
 def _stored(thing: _T) -> _T:
-    """It pickles under a name in this module, wherever it lives."""
+    """Make a function or a class pickle under a name in this module, wherever it lives."""
     named: Any = thing
-    named.__module__, named.__qualname__ = __name__, named.__name__.lstrip("_")
+    named.__module__ = __name__
+    named.__qualname__ = named.__name__.lstrip("_")
     globals()[named.__qualname__] = thing
     return thing
 
 
 def __getattr__(name: str) -> object:
+    """Import the module in which a stored name lives now."""
     for home, names in _HOMES.items():
         if name in names:
             import_module(f"safevec.{home}")

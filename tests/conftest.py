@@ -6,7 +6,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from safevec._system.tree import running
+from safevec._system.process.tree import running
 from tests.support import WINDOWS, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)

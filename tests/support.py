@@ -17,7 +17,7 @@ import psutil
 from gymnasium import spaces
 from hypothesis import strategies as st
 
-from safevec._system.tree import running
+from safevec._system.process.tree import running
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOWS = sys.platform == "win32"

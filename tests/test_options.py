@@ -4,10 +4,10 @@ import pydoc
 
 import numpy as np
 import pytest
+from safevec._adapters.option_help import AllOptions
 
 import safevec
 from safevec import SafeVecError, SafeVectorEnv
-from safevec._adapters.option_help import AllOptions
 from safevec._options import Options
 from tests.envs import Counter
 from tests.support import ROOT, environ, run_python, write_script

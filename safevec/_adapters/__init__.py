@@ -1,1 +1,1 @@
-"""Each framework's conventions: SB3, Gymnasium, the pool, tensors."""
+"""The public classes. Each follows one framework's conventions, and leaves the work to an engine."""

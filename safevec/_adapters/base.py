@@ -1,85 +1,62 @@
 """What every public class that owns workers has."""
 
-import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from gymnasium.error import ResetNeeded
 
 from safevec._errors import MisuseError
-from safevec._options import Options
 from safevec._reports.report import CrashReport
 from safevec._reports.stats import EnvStats
-from safevec._supervisor.supervisor import Supervisor
-from safevec._system.interrupts import signals_held
-from safevec._vector.rows import Rows
-
-if TYPE_CHECKING:
-    from safevec._adapters.tensors import Tensors
+from safevec._supervisor.engine import Engine
+from safevec._supervisor.metrics import Metrics
 
 _Self = TypeVar("_Self", bound="WorkerOwner")
-
-
-def tensors_for(device: Any) -> "Tensors | None":
-    """torch is imported only if there is a device."""
-    if device is None:
-        return None
-    from safevec._adapters.tensors import tensors_on
-
-    return tensors_on(device)
+_T = TypeVar("_T")
 
 
 class ResetNeededError(MisuseError, ResetNeeded):
-    pass
+    """A step came before the first reset."""
 
 
 class WorkerOwner:
-    _supervisor: Supervisor
-    _rows: Rows
+    """Gives the user the crashes and the figures of an engine, and closes it at the end of a ``with`` block."""
 
-    def _own(
-        self, supervise: Callable[[], Supervisor], start: Callable[[], None], factories: Sequence[Any], options: Options
-    ) -> None:
-        """Own the workers from now on: until ``close``, garbage collection, exit, or a failure in ``start``."""
-        # A restart needs both. In the supervisor, which the finalizer holds, a bound method among them would keep
-        # its owner, and so us, alive for ever.
-        self._factories, self._given_options = factories, options
-        try:
-            with signals_held():
-                self._supervisor = supervise()
-                self._finalizer = weakref.finalize(self, self._supervisor.close, quietly=True)
-            start()
-        except BaseException:
-            if hasattr(self, "_finalizer"):
-                self._finalizer()
-            raise
+    def __init__(self, engine: Engine) -> None:
+        self._owned = engine
+        self._supervisor = engine.supervisor
+        self._metrics = Metrics(engine.supervisor)
 
-    def _shut_down(self, seconds: float | None = None) -> None:
-        self._supervisor.close(seconds)
-        self._finalizer.detach()
+    def _for_each_row(self, values: Sequence[_T]) -> list[_T]:
+        """Turn a value for each environment into one for each of the user's indices."""
+        return list(values)
 
     @property
     def crashes(self) -> list[CrashReport]:
         """A report of each crash so far, oldest first."""
-        return list(self._supervisor.reporter.crashes)
+        return self._owned.crashes()
 
     @property
     def restarts(self) -> list[int]:
         """How often each environment has been rebuilt after a crash."""
-        return list(self._rows.spread([env.restarts for env in self._supervisor.history.envs]))
+        return self._for_each_row(self._owned.restarts())
 
     @property
     def pids(self) -> list[int | None]:
-        """The process of each environment. None while it has none."""
-        workers = zip(self._supervisor.pids(), self._supervisor.groups, strict=True)
-        return list(self._rows.spread([pid for pid, envs in workers for _ in envs]))
+        """The process id of each environment, or None while it has no process."""
+        return self._for_each_row(self._owned.pids())
 
     def stats(self) -> list[EnvStats]:
-        """Each environment's steps, episodes, mean times and memory."""
-        return list(self._rows.spread(self._supervisor.stats()))
+        """Return each environment's steps, episodes, mean times and memory, and what it is doing now."""
+        return self._for_each_row(self._supervisor.stats())
+
+    def metrics(self) -> dict[str, float]:
+        """Return the figures that ``CrashCallback`` logs, as a flat dict for TensorBoard or Weights & Biases."""
+        return self._metrics.read(afresh=True)
 
     def close(self) -> None:
-        raise NotImplementedError
+        """Close every environment, and end the workers and all that they have started."""
+        self._owned.close()
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -1,26 +1,33 @@
-"""Crashes and costs in an SB3 learner's log."""
+"""Puts crashes and costs into an SB3 learner's log."""
 
 import time
+import warnings
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safevec._adapters.base import WorkerOwner
 from safevec._errors import BadTypeError
 from safevec._public import public
+from safevec._supervisor.metrics import Metrics
+from safevec._supervisor.supervisor import Supervisor
+from safevec._transport import tallies
 
-_LONGEST_SHOWN_KEY = 41  # SB3 cuts longer ones short on the terminal, and raises if two are then alike
-_LEAST_PAUSE, _PAUSE_PER_COST = 1.0, 100  # between two readings of the workers' memory
+_LONGEST_SHOWN_KEY = 41  # SB3 cuts longer keys short on the terminal, and raises an error if two are then alike.
+_SECONDS_BEFORE_ADVICE = 5.0
 
 
 @public
 class CrashCallback(BaseCallback):
     """Records crashes, the slowest and the largest environment, and the learner's waiting, under ``safevec/``.
 
-    :param env: whose they are, if not the training environments'.
+    It also says, once, if most of the run's time goes into waiting for whichever environment is slowest at each step.
+
+    :param env: the environments to report on, if not those that the model trains on.
     """
 
-    _env: Any = None  # which a pickle of an earlier release lacks
+    _env: Any = None  # A pickle of an earlier release lacks this attribute.
 
     def __init__(self, verbose: int = 0, *, env: Any = None) -> None:
         super().__init__(verbose)
@@ -32,39 +39,42 @@ class CrashCallback(BaseCallback):
             raise BadTypeError(
                 f"CrashCallback needs a model that trains on a SafeSubprocVecEnv, not a {type(venv).__name__}."
             )
-        self._supervisor = venv._supervisor
-        name = self._supervisor.reporter.name
-        self._prefix = "safevec/" if name is None else f"safevec/{name}/"
-        self._values: dict[str, float] = {}
-        self._counted, self._next_reading = -1, 0.0
-        self._began, self._waited = time.monotonic(), self._supervisor.waited
+        self._metrics = Metrics(venv._supervisor)
+        is_lockstep = self._env is None and not getattr(self.model, "collects_at_own_pace", False)
+        self._stragglers = _Stragglers(venv._supervisor) if is_lockstep else None
 
     def _on_step(self) -> bool:
-        crashes = self._supervisor.reporter.crashes
-        if len(crashes) != self._counted or (crashes and crashes[-1].recovery_seconds is None):
-            self._counted = len(crashes)
-            self._values |= {
-                "crashes": len(crashes),
-                "restarts": sum(env.restarts for env in self._supervisor.history.envs),
-                "recovery_seconds": sum((crash.recovery_seconds or 0.0 for crash in crashes), 0.0),
-            }
-        now = time.monotonic()
-        if now >= self._next_reading and not self._supervisor.closed:
-            self._read_stats()
-            self._next_reading = now + max(_LEAST_PAUSE, _PAUSE_PER_COST * (time.monotonic() - now))
-        self._values["wait_share"] = (self._supervisor.waited - self._waited) / max(now - self._began, 1e-9)
-        for key, value in self._values.items():  # each dump clears the logger
-            key = self._prefix + key
+        for key, value in self._metrics.read().items():  # Each dump clears the logger, so all are recorded every time.
             self.logger.record(key, value, ("stdout", "log") if len(key) > _LONGEST_SHOWN_KEY else None)
+        if self._stragglers is not None and (share := self._stragglers.share_of_time()) > 0.5:
+            self._stragglers = None
+            warnings.warn(
+                f"{share:.0%} of this run's time has gone into waiting for the slowest environment of each step. With "
+                "an on-policy algorithm, safevec.with_async_rollouts(PPO) lets each environment go at its own pace.",
+                stacklevel=1,
+            )
         return True
 
-    def _read_stats(self) -> None:
-        stats = self._supervisor.stats()
-        slowest = max(range(len(stats)), key=lambda env: stats[env].step_seconds)
-        largest = max(range(len(stats)), key=lambda env: stats[env].memory)
-        self._values |= {
-            "slowest_env": slowest,
-            "slowest_step_seconds": stats[slowest].step_seconds,
-            "largest_env": largest,
-            "largest_memory": stats[largest].memory,
-        }
+
+class _Stragglers:
+    """Adds up, step by step, how much longer the slowest worker took than the average one."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._first_envs = [envs.start for envs in supervisor.groups]
+        self._began = time.monotonic()
+        self._busy = self._busy_seconds()
+        self._lost = 0.0
+
+    def _busy_seconds(self) -> np.ndarray:
+        totals = self._supervisor.tallies()
+        return np.add.reduceat(totals[:, tallies.STEP_SECONDS] + totals[:, tallies.RESET_SECONDS], self._first_envs)
+
+    def share_of_time(self) -> float:
+        """Add the latest step, and return the share of the run that was lost so, or 0 while the run is young."""
+        busy = self._busy_seconds()
+        taken = busy - self._busy
+        self._busy = busy
+        self._lost += taken.max() - taken.mean()
+        elapsed = time.monotonic() - self._began
+        return self._lost / elapsed if elapsed > _SECONDS_BEFORE_ADVICE else 0.0

@@ -1,7 +1,8 @@
-"""Gymnasium's ``VectorEnv``."""
+"""``SafeVectorEnv``, which follows the conventions of Gymnasium's ``VectorEnv``."""
 
+import functools
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -12,25 +13,25 @@ from typing_extensions import Unpack
 
 from safevec._adapters.gymnasium_batches import choose_spaces
 from safevec._adapters.gymnasium_infos import take_rewards
-from safevec._adapters.option_help import GymnasiumOptions, with_options
 from safevec._adapters.vector_base import StepResult, VectorBase
 from safevec._errors import BadValueError
+from safevec._options import GymnasiumOptions, with_options
 from safevec._public import public
-from safevec._transport.messages import CRASH_MARKER, Description
+from safevec._transport.messages import CRASH_MARKER, Autoreset, Description
 from safevec._transport.table import REWARDS
 from safevec._vector.batch import Batch
+from safevec._vector.engine import Shape
 from safevec._vector.rows import Rows
 
 
 @public
 @with_options
 class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
-    """In place of ``AsyncVectorEnv``: the same results, sooner, and a crash costs only one episode.
+    """Replaces ``AsyncVectorEnv``. It gives the same results sooner, and a crash costs only one episode.
 
-    A factory may also return a PettingZoo ``ParallelEnv`` or a batch, which then has several rows.
-    ``shared_memory``, ``context`` and ``daemon`` are accepted for compatibility and change nothing.
-    ``batch_size`` sets the size of first-ready batches (``async_reset``, ``recv``, ``send``). With
-    ``device``, results come as torch tensors.
+    A factory may also return a PettingZoo ``ParallelEnv`` or a batched simulator, which then counts as several
+    environments. ``shared_memory``, ``context`` and ``daemon`` are accepted for compatibility, and change nothing.
+    ``batch_size`` is how many environments ``recv`` returns. With ``device``, results come as torch tensors there.
     """
 
     def __init__(
@@ -56,24 +57,38 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
             )
         if context is not None:
             multiprocessing.get_context(context)
-        self.shared_memory, self.copy, self.context, self.daemon = shared_memory, copy, context, daemon
-        self.worker, self.observation_mode = worker, observation_mode
-        self._reward_shape: tuple[int, ...] = ()  # as the environments have last returned it
-        self._open(env_fns, autoreset_mode, max_concurrency, batch_size, device, {**options, "copy": copy})
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.worker = worker
+        self.observation_mode = observation_mode
+        self._reward_shape: tuple[int, ...] = ()  # The environments' latest rewards had this shape.
+        choose_shape = functools.partial(_choose_shape, observation_mode)
+        all_options = {**options, "copy": copy}
+        super().__init__(env_fns, choose_shape, autoreset_mode, max_concurrency, batch_size, device, all_options)
+        self.observation_space, self.single_observation_space = choose_spaces(observation_mode, self._rows)
+        self.single_action_space = self._engine.action_space
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
 
-    def _describe(self, descriptions: list[Description]) -> tuple[Rows, gymnasium.Space, gymnasium.Space]:
-        rows = Rows(descriptions, self._autoreset)
-        self.observation_space, self.single_observation_space = choose_spaces(self.observation_mode, rows)
-        self.single_action_space = rows.descriptions[0].action_space
-        self.action_space = batch_space(self.single_action_space, rows.count)
-        return rows, self.single_observation_space, self.single_action_space
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that it takes to go on in mid-episode, in another process."""
+        return {**super().state_dict(), "reward_shape": list(self._reward_shape)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Any:
+        """Go on from ``state_dict()``, and return the current observations. Load only states that you trust."""
+        observations = super().load_state_dict(state)
+        self._reward_shape = tuple(state.get("reward_shape", self._reward_shape))
+        return observations
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each environment's generator."""
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each environment's generator."""
         return self.get_attr("np_random")
 
     def _first_observations(self, observations: Any) -> Any:
@@ -86,7 +101,7 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
         return result if self._tensors is None else self._tensors.step(*result)
 
     def _reward_vectors(self, batch: Batch, infos: dict[str, Any]) -> np.ndarray:
-        """A reset's reward and a crash's are one number, which stands for every part."""
+        """Return rewards that are vectors. A reset's or a crash's one number stands for every part."""
         rewards, given = take_rewards(infos, batch.count, self._reward_shape)
         self._reward_shape = rewards.shape[1:]
         (lacking,) = (~(given | batch.from_reset | batch.truncated | infos.get(CRASH_MARKER, False))).nonzero()
@@ -97,3 +112,9 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
             )
         rewards.T[..., ~given] = batch.rewards[~given]
         return rewards
+
+
+def _choose_shape(observation_mode: Any, autoreset: Autoreset, descriptions: list[Description]) -> Shape:
+    rows = Rows(descriptions, autoreset)
+    _, observation_space = choose_spaces(observation_mode, rows)
+    return Shape(rows, observation_space, rows.descriptions[0].action_space)

@@ -4,6 +4,7 @@ Messages about misuse keep Gymnasium's key phrases, which users' code and tests 
 """
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,13 @@ from safevec._vector.steps import ResetArguments
 
 
 class _SpaceMismatchError(BadValueError, RuntimeError):
+    """The environments' spaces cannot be batched. Gymnasium raises a ``RuntimeError`` for that."""
+
     pass
 
 
 def choose_spaces(mode: Any, rows: Rows) -> tuple[Space, Space]:
-    """The batched and the single observation space, once all environments are seen to fit."""
+    """Return the batched and the single observation space, or raise an error if the environments do not fit."""
     descriptions = rows.descriptions
     spaces = list(rows.spread([description.observation_space for description in descriptions]))
     given = isinstance(mode, tuple) and len(mode) == 2
@@ -58,15 +61,16 @@ def choose_spaces(mode: Any, rows: Rows) -> tuple[Space, Space]:
 
 
 def stack_leaf(space: Space, leaf: Leaf, values: list[Any]) -> Any:
+    """Batch values that have no fixed shape, as Gymnasium would."""
     part = leaf_space(space, leaf)
     if concatenate.dispatch(type(part)) is concatenate.dispatch(Space):
         return tuple(values)
     empty: Any = create_empty_array(part, len(values))
-    return concatenate(part, values, empty)  # the user's own rule
+    return concatenate(part, values, empty)  # The user has registered this rule for a space of their own.
 
 
-def reset_arguments(rows: Rows, seed: Any, options: dict[str, Any] | None) -> tuple[ResetArguments, np.ndarray]:
-    """And the mask of the rows that are reset."""
+def reset_arguments(rows: Rows, seed: Any, options: Any) -> tuple[ResetArguments, np.ndarray]:
+    """Return the arguments of each environment that is to be reset, and the mask of the rows that are reset."""
     count = rows.count
     if seed is None or isinstance(seed, numbers.Integral):
         seed = [None] * count if seed is None else rows.seeds(int(seed))
@@ -76,9 +80,13 @@ def reset_arguments(rows: Rows, seed: Any, options: dict[str, Any] | None) -> tu
         raise BadValueError(
             f"If seeds are passed as a list the length must match num_envs={count} but got length={len(seed)}."
         )
-    seeds, mask = rows.gather_seeds(seed) if len(seed) == count else seed, np.ones(count, bool)
-    if options is not None and "reset_mask" in options:
-        options = dict(options)  # the caller's dict is not ours to change
+    seeds = rows.gather_seeds(seed) if len(seed) == count else seed
+    mask = np.ones(count, bool)
+    if _is_one_dict_each(options, len(rows.envs)) or _is_one_dict_each(options, count):
+        each = options if len(options) == len(rows.envs) else rows.gather(options, "options")
+        return {env: {"seed": seeds[env], "options": each[env]} for env in rows.envs}, mask
+    if isinstance(options, Mapping) and "reset_mask" in options:
+        options = dict(options)  # The caller's dict is not ours to change.
         mask = _checked_mask(untensor(options.pop("reset_mask")), count)
     arguments = {env: {"seed": seeds[env], "options": options} for env in rows.owners[mask].tolist()}
     for env in arguments.keys() & set(rows.owners[~mask].tolist()):
@@ -90,6 +98,38 @@ def reset_arguments(rows: Rows, seed: Any, options: dict[str, Any] | None) -> tu
             )
         arguments[env]["options"] = {**(options or {}), "reset_mask": mask[first:stop]}
     return arguments, mask
+
+
+def reset_arguments_of(rows: Rows, envs: list[int], seed: Any, options: Any) -> ResetArguments:
+    """Return the arguments for a reset of these environments.
+
+    A list has an entry for each of them, or of their rows.
+    """
+    row_count = sum(rows.counts[env] for env in envs)
+    first_positions = np.cumsum([0, *(rows.counts[env] for env in envs)])[:-1].tolist()
+
+    def for_each(values: Any) -> list[Any]:
+        return list(values) if len(values) == len(envs) else [values[position] for position in first_positions]
+
+    if seed is None or isinstance(seed, numbers.Integral):
+        seeds = [None if seed is None else int(seed) + rows.seed_offsets[env] for env in envs]
+    elif hasattr(seed, "__len__") and len(seed) in (len(envs), row_count):
+        seeds = for_each(seed)
+    else:
+        raise BadValueError(
+            f"seed must be an integer, or a list with one for each of the {row_count} env_ids, not {seed!r:.80}."
+        )
+    is_listed = _is_one_dict_each(options, len(envs)) or _is_one_dict_each(options, row_count)
+    all_options = for_each(options) if is_listed else [options] * len(envs)
+    return {env: {"seed": own, "options": given} for env, own, given in zip(envs, seeds, all_options, strict=True)}
+
+
+def _is_one_dict_each(options: Any, count: int) -> bool:
+    return (
+        isinstance(options, list | tuple)
+        and len(options) == count
+        and all(isinstance(each, Mapping) for each in options)
+    )
 
 
 def _checked_mask(mask: Any, count: int) -> np.ndarray:

@@ -19,39 +19,48 @@ _OWN_RULE = (np.bool_,) if np.dtype(int) == np.int64 else (np.bool_, int)
 
 
 class InfoBatcher:
-    _add_info: Any = VectorEnv._add_info  # Gymnasium's own rule, for a batch of any size
+    """Builds the infos of a batch of ``count`` rows."""
+
+    _add_info: Any = VectorEnv._add_info  # This is Gymnasium's own rule. It needs only ``num_envs`` of us.
 
     def __init__(self, count: int) -> None:
-        self.num_envs, self._all, self._everyone = count, np.arange(count), np.ones(count, bool)
+        self.num_envs = count
+        self._all = np.arange(count)
+        self._everyone = np.ones(count, bool)
 
     def of_reset(self, batch: Batch, positions: np.ndarray) -> Infos:
-        return self._merge(batch, [(group, False) for group in batch.groups(positions, batch.places[positions])], {})
+        """Return the infos of the positions that were reset."""
+        return self._merge(
+            batch, [(group, False) for group in batch.groups(positions, batch.result_rows[positions])], {}
+        )
 
     def of_step(self, batch: Batch, same_step: bool) -> Infos:
-        groups = [(group, False) for group in batch.groups(self._all, batch.places)] if batch.has_infos() else []
-        if same_step and 1 in batch.from_reset.tobytes():
+        """Return a step's infos, with ``final_obs`` and ``final_info`` where a reset followed in the same step."""
+        groups = [(group, False) for group in batch.groups(self._all, batch.result_rows)] if batch.has_infos() else []
+        if same_step and np.count_nonzero(batch.from_reset):
             (ended,) = (batch.terminated | batch.truncated).nonzero()
             if len(ended):
-                rows, finals = batch.rows[ended], np.full(self.num_envs, None)
+                rows = batch.rows[ended]
+                finals = np.full(self.num_envs, None)
                 finals[ended] = np.fromiter(map(batch.final_observation, rows.tolist()), object, len(rows))
                 groups[:0] = [(group, True) for group in batch.groups(ended, rows + batch.final_infos_at)]
                 return self._merge(batch, groups, {"final_obs": finals, "_final_obs": self._mask(ended).copy()})
         return self._merge(batch, groups, {}) if groups else {}
 
     def _merge(self, batch: Batch, groups: list[tuple[Group, bool]], finals: Infos) -> Infos:
-        """A key's place and dtype are set by the first row that has it, so the groups go in order of their first."""
+        """Join groups, each with whether it is of last steps. The first row that has a key sets its place and dtype."""
         infos: Infos = {}
         if len(groups) > 1:
             groups.sort(key=lambda entry: entry[0].positions.item(0))
-        for (positions, boxes, columns), is_final in groups:
-            content: Any = batch.records.read(boxes.item(), {}) if columns is None else columns
-            if is_final:  # the marker also stands where the other modes have it
+        for (positions, mailboxes, columns), is_final in groups:
+            content: Any = batch.records.read(mailboxes.item(), {}) if columns is None else columns
+            if is_final:  # The crash marker also stands where the other modes have it.
                 infos.update(finals)
                 content = {"final_info": content, **{key: content[key] for key in content.keys() & {CRASH_MARKER}}}
             if columns is None:
                 self._add_info(infos, content, positions.item())
             elif content:
-                self._add_columns(infos, content, positions, boxes)
+                self._add_columns(infos, content, positions, mailboxes)
         return infos
 
     def _mask(self, positions: np.ndarray) -> np.ndarray:
@@ -61,53 +70,57 @@ class InfoBatcher:
         mask[positions] = True
         return mask
 
-    def _add_columns(self, infos: Infos, columns: Columns, positions: np.ndarray, boxes: np.ndarray) -> None:
+    def _add_columns(self, infos: Infos, columns: Columns, positions: np.ndarray, mailboxes: np.ndarray) -> None:
         mask = self._mask(positions)
         for key, column in columns.items():
             if key == "final_obs":
-                self._add_each(infos, key, column, positions, boxes)
+                self._add_each(infos, key, column, positions, mailboxes)
             elif not isinstance(column, Column):
-                self._add_columns(infos.setdefault(key, {}), column, positions, boxes)
+                self._add_columns(infos.setdefault(key, {}), column, positions, mailboxes)
             elif key in infos or column.kind in _OWN_RULE:
-                self._add_to_existing(infos, key, column, positions, boxes)
+                self._add_to_existing(infos, key, column, positions, mailboxes)
             elif mask is self._everyone:
-                infos[key] = column.array[boxes]
+                infos[key] = column.array[mailboxes]
             else:
                 infos[key] = np.zeros((self.num_envs, *column.array.shape[1:]), column.array.dtype)
-                infos[key][positions] = column.array[boxes]
-            name = f"_{key}"
-            infos[name] = infos[name] | mask if name in infos else mask.copy()
+                infos[key][positions] = column.array[mailboxes]
+            if (name := f"_{key}") in infos:
+                infos[name][positions] = True
+            else:
+                infos[name] = mask.copy()
 
     def _add_to_existing(
-        self, infos: Infos, key: str, column: Column, positions: np.ndarray, boxes: np.ndarray
+        self, infos: Infos, key: str, column: Column, positions: np.ndarray, mailboxes: np.ndarray
     ) -> None:
         if key not in infos:
-            self._add_each(infos, key, column, positions[:1], boxes[:1])
-        target, array = infos[key], column.array
+            self._add_each(infos, key, column, positions[:1], mailboxes[:1])
+        target = infos[key]
+        array = column.array
         if type(target) is np.ndarray and (target.dtype, target.shape[1:]) == (array.dtype, array.shape[1:]):
-            target[positions] = array[boxes]
+            target[positions] = array[mailboxes]
         elif type(target) is np.ndarray and target.dtype == object and column.kind is np.bool_:
-            target[positions] = np.fromiter(array[boxes].flat, object, len(boxes))
-        else:  # a cast, which may also fail
-            self._add_each(infos, key, column, positions, boxes)
+            target[positions] = np.fromiter(array[mailboxes].flat, object, len(mailboxes))
+        else:  # This is a cast, which must change values, or fail, just as Gymnasium's would.
+            self._add_each(infos, key, column, positions, mailboxes)
 
-    def _add_each(self, infos: Infos, key: str, column: Any, positions: np.ndarray, boxes: np.ndarray) -> None:
-        for position, box in zip(positions.tolist(), boxes.tolist(), strict=True):
-            self._add_info(infos, {key: _value(column, box)}, position)
+    def _add_each(self, infos: Infos, key: str, column: Any, positions: np.ndarray, mailboxes: np.ndarray) -> None:
+        for position, mailbox in zip(positions.tolist(), mailboxes.tolist(), strict=True):
+            self._add_info(infos, {key: _value(column, mailbox)}, position)
 
 
 def take_rewards(infos: Infos, count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Remove the rewards that have crossed in the infos. Gives them, with zeros for the rest, and their mask."""
+    """Remove the rewards that have crossed in the infos. Return them, with zeros for the other rows, and their mask."""
     found = [
         (part.pop(REWARDS), part.pop(f"_{REWARDS}")) for part in (infos, infos.get("final_info", {})) if REWARDS in part
     ]
     rewards, given = found[0] if found else (np.zeros((count, *shape)), np.zeros(count, bool))
     for more, mask in found[1:]:
-        rewards[mask], given = more[mask], given | mask
+        rewards[mask] = more[mask]
+        given = given | mask
     return rewards, given
 
 
-def _value(column: Column | Columns, box: int) -> Any:
+def _value(column: Column | Columns, mailbox: int) -> Any:
     if isinstance(column, Column):
-        return column.array[box].copy() if column.kind is np.ndarray else column.kind(column.array[box])
-    return {key: _value(part, box) for key, part in column.items()}
+        return column.array[mailbox].copy() if column.kind is np.ndarray else column.kind(column.array[mailbox])
+    return {key: _value(part, mailbox) for key, part in column.items()}

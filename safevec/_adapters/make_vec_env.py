@@ -27,9 +27,9 @@ def make_vec_env(
     monitor_kwargs: dict[str, Any] | None = None,
     wrapper_kwargs: dict[str, Any] | None = None,
 ) -> VecEnv:
-    """Environments wrapped in ``Monitor``, as SB3's function of this name makes them.
+    """Return environments that are wrapped in ``Monitor``, as SB3's function of this name does.
 
-    ``vec_env_cls`` defaults to :class:`SafeSubprocVecEnv`, whose options go in ``vec_env_kwargs``.
+    ``vec_env_cls`` defaults to ``SafeSubprocVecEnv``, whose options go in ``vec_env_kwargs``.
     """
     ranks = range(start_index, start_index + whole_number(1).check("n_envs", n_envs))
     factories = [

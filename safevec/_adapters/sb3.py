@@ -1,12 +1,13 @@
-"""Stable-Baselines3's ``VecEnv``."""
+"""``SafeSubprocVecEnv``, which follows the conventions of Stable-Baselines3's ``VecEnv``."""
 
 import functools
 import math
 import multiprocessing
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -14,23 +15,21 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 from typing_extensions import Unpack
 
+from safevec._adapters import sb3_wrappers
 from safevec._adapters.base import WorkerOwner
-from safevec._adapters.option_help import AllOptions, with_options
 from safevec._errors import BadValueError, MisuseError
-from safevec._options import Options
+from safevec._options import AllOptions, Options, with_options
 from safevec._public import public
 from safevec._supervisor.blueprint import checked_factories
-from safevec._supervisor.supervisor import Supervisor
 from safevec._transport.layout import Layout, Leaf
 from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Description
 from safevec._vector.actions import require_count
 from safevec._vector.batch import Batch
-from safevec._vector.calls import Calls
-from safevec._vector.checkpoints import Checkpoints
+from safevec._vector.engine import Conventions, Shape, VectorEngine
 from safevec._vector.rows import Rows
-from safevec._vector.start import start_stepping
-from safevec._worker.access import class_name
+from safevec._worker.layers import class_name
 
+_T = TypeVar("_T")
 _NOT_TRUNCATED = {"TimeLimit.truncated": False}
 _DEFAULT_TILE = (64, 64, 3)
 
@@ -38,50 +37,54 @@ _DEFAULT_TILE = (64, 64, 3)
 @public
 @with_options
 class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
-    """In place of ``SubprocVecEnv``: the same results, sooner, and a crash costs only one episode.
+    """Replaces ``SubprocVecEnv``. It gives the same results sooner, and a crash costs only one episode.
 
     :param env_fns: functions that each build one environment. They run in the workers. A PettingZoo
-        ``ParallelEnv`` or a batch has several rows.
-    :param start_method: accepted for compatibility. Workers are always spawned.
+        ``ParallelEnv`` or a batched simulator counts as several environments.
+    :param start_method: is accepted for compatibility. Workers are always spawned.
     """
 
     def __init__(
         self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Unpack[AllOptions]
     ) -> None:
         if start_method is not None:
-            multiprocessing.get_context(start_method)
-        factories, parsed = checked_factories(env_fns), Options.parse(options)
-        self.waiting = False  # the one store that says that step_async returned
-        self._ticket, self._in_step = -1, False
-        self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
-        self._own(functools.partial(Supervisor, factories, parsed), self._start, factories, parsed)
+            multiprocessing.get_context(start_method)  # This refuses a name that the stock class would refuse.
+        conventions = Conventions(Autoreset.SAME_STEP, _choose_shape, _stack_leaf)
+        engine = VectorEngine(checked_factories(env_fns), Options(options), conventions)
+        with engine.closing_on_error():
+            WorkerOwner.__init__(self, engine)
+            self._engine = engine
+            self._steps = engine.steps
+            self._calls = engine.calls
+            self._rows = engine.rows
+            self._action_layout = Layout(engine.action_space)
+            self.waiting = False  # This one store says that ``step_async`` has returned.
+            self._ticket = -1
+            self._is_in_step = False
+            self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
+            VecEnv.__init__(self, engine.rows.count, engine.observation_space, engine.action_space)
 
-    def _start(self) -> None:
-        self._rows = rows = Rows(self._supervisor.build(), Autoreset.SAME_STEP)
-        _require_same_shapes(rows.descriptions)
-        spaces = rows.descriptions[0][:2]
-        self._steps = start_stepping(
-            self._supervisor, self._given_options, rows, spaces, Autoreset.SAME_STEP, _stack_leaf
-        )
-        self._calls, self._action_layout = Calls(self._supervisor), Layout(spaces[1])
-        self._checkpoints = Checkpoints(self._supervisor, self._steps, Autoreset.SAME_STEP)
-        self._nested_actions = self._action_layout.nested
-        VecEnv.__init__(self, rows.count, *spaces)
+    def _for_each_row(self, values: Sequence[_T]) -> list[_T]:
+        return list(self._rows.spread(values))
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
+        """Whether the environments are closed."""
         return self._supervisor.closed
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Set the seeds for the next reset, and return them."""
         self._seeds = list(self._rows.seeds(super().seed(seed)[0] or 0))
         return self._seeds
 
     def reset(self) -> VecEnvObs:
+        """Reset every environment, and return the first observations. A step in flight is dropped."""
         self._supervisor.require_open("reset")
-        self.waiting = False  # as SB3 documents, a step in flight is dropped
-        seeds, all_options = self._rows.gather_seeds(self._seeds), self._rows.gather(self._options, "options")
+        self.waiting = False
+        seeds = self._rows.gather_seeds(self._seeds)
+        all_options = self._rows.gather(self._options, "options")
         arguments = {
-            env: {"seed": seed, **({"options": options} if options else {})}
+            env: {"seed": seed, "options": options} if options else {"seed": seed}
             for env, (seed, options) in enumerate(zip(seeds, all_options, strict=True))
         }
         ticket = self._steps.begin_reset(arguments)
@@ -90,105 +93,133 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         self.reset_infos = batch.infos({})
         self._reset_seeds()
         self._reset_options()
-        self._steps.collect_reset(ticket)
+        self._steps.collect(ticket)
         return observations
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        waiting, self._in_step = self.waiting, True
+        """Step every environment, and return the observations, rewards, dones and infos."""
+        was_waiting = self.waiting
+        self._is_in_step = True
         try:
             self.step_async(actions)
             return self.step_wait()
         except BaseException:
-            self.waiting = waiting  # this step is abandoned, even if it had not come to its wait
+            self.waiting = was_waiting  # This step is abandoned, even if it had not come to its wait.
             raise
         finally:
-            self._in_step = False
+            self._is_in_step = False
 
     def step_async(self, actions: np.ndarray) -> None:
+        """Begin a step of every environment."""
         if self.waiting or not (self._supervisor.usable and self._steps.all_reset):
             self._require_idle("step")
-            if len(self._steps.never_reset()):
+            if self._steps.never_reset():
                 raise MisuseError("cannot step before the first reset. Call reset().")
-        self._ticket = self._steps.begin_step(self._action_columns(actions) if self._nested_actions else actions)
+        self._ticket = self._steps.begin_step(self._action_columns(actions) if self._action_layout.nested else actions)
         self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
-        """If an exception interrupts this, it may be called again. Another step or a reset drops the result."""
-        ticket, steps = self._ticket, self._steps
+        """Wait for the step. If an exception interrupts this, it may be called again, until another step or a reset."""
+        ticket = self._ticket
+        steps = self._steps
         if ticket != steps.current or not self._supervisor.usable:
             self._supervisor.require_open("step")
             raise MisuseError("there is no step to wait for. Call step_async(actions) first.")
         self.waiting = False
         steps.finish(ticket)
         observations, batch = steps.results()
-        rewards, dones, infos = batch.rewards.copy(), batch.from_reset.copy(), batch.infos(_NOT_TRUNCATED)
-        if 1 in dones.tobytes():
-            self._end_episodes(batch, dones, infos)
-        steps.collect_step(ticket)
+        rewards, dones, infos = self._outcomes(batch)
+        steps.collect(ticket)
         return observations, rewards, dones, infos
 
-    def _end_episodes(self, batch: Batch, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
-        """So far these rows have the infos of their resets."""
-        read, terminated = batch.records.read, batch.terminated.data
-        for row in dones.nonzero()[0].tolist():
-            self.reset_infos[row] = read(batch.places.item(row), {})
-            last = {"TimeLimit.truncated": not terminated[row], "terminal_observation": batch.final_observation(row)}
-            info = read(batch.final_infos_at + row, last)
-            infos[row] = _CrashInfo(info) if CRASH_MARKER in info else info
+    def _outcomes(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        """Return the rewards, dones and infos of a step."""
+        dones = batch.from_reset.copy()
+        infos = batch.infos(_NOT_TRUNCATED)
+        for position in dones.nonzero()[0].tolist():  # So far these have the infos of their resets.
+            row = batch.rows.item(position)
+            self.reset_infos[row] = batch.info(position)
+            last_step = {
+                "TimeLimit.truncated": not batch.terminated.item(position),
+                "terminal_observation": batch.final_observation(row),
+            }
+            info = batch.final_info(row, last_step)
+            infos[position] = _CrashInfo(info) if CRASH_MARKER in info else info
+        return batch.rewards.copy(), dones, infos
 
-    def state_dict(self) -> dict[str, Any]:
-        """All that it takes to go on in mid-episode, in another process."""
+    # SB3's wrappers pass unknown attributes on to us. These two are properties so as to see which wrappers have asked.
+
+    @property
+    def state_dict(self) -> Callable[[], dict[str, Any]]:
+        """``state_dict()`` returns all that it takes to go on in mid-episode, in another process.
+
+        Called on one of SB3's wrappers, it includes the wrappers' own state, such as a frame stack.
+        """
+        return functools.partial(self._save, sb3_wrappers.asking_through(self, sys._getframe(1)))
+
+    @property
+    def load_state_dict(self) -> Callable[[Mapping[str, Any]], VecEnvObs]:
+        """``load_state_dict(state)`` goes on from there, and returns the current observations.
+
+        Load only what you trust.
+        """
+        return functools.partial(self._load, sb3_wrappers.asking_through(self, sys._getframe(1)))
+
+    def _save(self, wrappers: list[Any]) -> dict[str, Any]:
         self._require_idle("save a state")
-        return self._checkpoints.save()
+        state = self._engine.save()
+        return {**state, "wrappers": sb3_wrappers.save(wrappers)} if wrappers else state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> VecEnvObs:
-        """Go on from ``state_dict()``, and give the current observations. Load only states that you trust."""
+    def _load(self, wrappers: list[Any], state: Mapping[str, Any]) -> VecEnvObs:
         self._require_idle("load a state")
-        ticket = self._checkpoints.load(state).ticket
+        ticket = self._engine.load(state)
         observations, _ = self._steps.results()
+        observations = sb3_wrappers.load(wrappers, state.get("wrappers"), observations)
         self._reset_seeds()
-        self._steps.collect_step(ticket)
+        self._steps.collect(ticket)
         return observations
 
     def close(self) -> None:
+        """Close every environment, and end the workers and all that they have started."""
         self.waiting = False
-        self._shut_down()
+        WorkerOwner.close(self)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
+        """Return a frame of each environment. One whose rendering keeps crashing gives a black frame."""
         if self.render_mode != "rgb_array":
             warnings.warn(f"render_mode is {self.render_mode!r}, and images need 'rgb_array'.", stacklevel=2)
             return [None] * self.num_envs
         images = self._rows.spread_frames(self._call_envs(Access.METHOD, "render", self._rows.envs))
         self._tile = next((image for image in images if image is not None), self._tile)
-        histories = zip(self._rows.spread(self._supervisor.history.envs), images, strict=True)
-        return [image if env.renders else np.zeros_like(self._tile) for env, image in histories]
+        pairs = zip(self._rows.spread(self._engine.renders()), images, strict=True)
+        return [image if renders else np.zeros_like(self._tile) for renders, image in pairs]
 
     def has_attr(self, attr_name: str) -> bool:
+        """Return whether every environment has this attribute."""
         return all(self._call(Access.HAS, attr_name, None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """Return an attribute of each environment."""
         return self._call(Access.GET, attr_name, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Set an attribute on each environment's outermost wrapper. It is set again after a restart."""
         self._call(Access.SET_OUTERMOST, attr_name, indices, (value,))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
+        """Call a method of each environment, and return the results."""
         return self._call(Access.METHOD, method_name, indices, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        """Return whether each environment has a wrapper of this class."""
         return self._call(Access.IS_WRAPPED, class_name(wrapper_class), indices)
 
     def _call(
-        self,
-        access: Access,
-        name: str,
-        indices: VecEnvIndices,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, access: Access, name: str, indices: VecEnvIndices, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> list[Any]:
-        """It runs once for each environment, and has a result for each row."""
+        """Make a call once on each environment that owns one of these rows, and return a result for each row."""
         rows = self._rows
         chosen = None if indices is None else self._checked_indices(indices)
         if not rows.grouped:
@@ -201,11 +232,10 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
     def _call_envs(
         self, access: Access, name: str, envs: tuple[int, ...], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> list[Any]:
-        if not (self._in_step and self._supervisor.usable):  # then this is a signal handler's, and need not wait
+        # A call in the middle of ``step`` comes from a signal handler, which cannot wait for that step.
+        if not (self._is_in_step and self._supervisor.usable):
             self._require_idle(f"reach {name!r}")
-        ticket = self._calls.begin(access, name, envs, args, kwargs or {})
-        self._calls.finish(ticket)
-        return self._calls.collect(ticket)
+        return self._calls.call(access, name, envs, args, kwargs)
 
     def _checked_indices(self, indices: int | Iterable[int]) -> tuple[int, ...]:
         given = [operator.index(index) for index in (indices if isinstance(indices, Iterable) else [indices])]
@@ -220,7 +250,7 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             raise MisuseError(f"cannot {action} while a step is in flight. Call step_wait() first.")
 
     def _action_columns(self, actions: Any) -> Sequence[Any]:
-        """SB3 takes a list of nested actions, one for each environment."""
+        """Turn SB3's list of nested actions, one for each environment, into a batch for each leaf."""
         layout = self._action_layout
         if isinstance(actions, dict):
             return layout.split(actions, "actions")
@@ -230,11 +260,14 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
 
 
 class _BadIndexError(BadValueError, IndexError):
-    pass
+    """An index names no environment."""
 
 
 class _CrashInfo(dict):
-    """``VecMonitor`` reads its keywords from every last step. A first episode that crashes may lack them."""
+    """The info of a crash step.
+
+    ``VecMonitor`` reads its keywords from every last step, and a first episode may lack them.
+    """
 
     def __missing__(self, key: str) -> Any:
         if key == "episode":
@@ -242,15 +275,17 @@ class _CrashInfo(dict):
         return False if key == "is_success" else math.nan
 
     def copy(self) -> "_CrashInfo":
+        """Keep the class, since ``VecMonitor`` reads from a copy."""
         return _CrashInfo(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)  # a saved replay buffer must not depend on this class
+        return dict, (dict(self),)  # A saved replay buffer must not depend on this class.
 
 
-def _require_same_shapes(descriptions: list[Description]) -> None:
+def _choose_shape(descriptions: list[Description]) -> Shape:
+    rows = Rows(descriptions, Autoreset.SAME_STEP)
     for name in ("observation_space", "action_space"):
-        spaces = [getattr(description, name) for description in descriptions]
+        spaces = [getattr(description, name) for description in rows.descriptions]
         expected = Layout(spaces[0]).shapes()
         for env, space in enumerate(spaces):
             if Layout(space).shapes() != expected:
@@ -258,13 +293,12 @@ def _require_same_shapes(descriptions: list[Description]) -> None:
                     f"environment {env} has the {name} {space}, but environment 0 has {spaces[0]}. "
                     "To be batched, they need the same structure and shapes."
                 )
+    return Shape(rows, rows.descriptions[0].observation_space, rows.descriptions[0].action_space)
 
 
-def _stack_leaf(leaf: Leaf, values: list[Any]) -> np.ndarray:
-    """As ``SubprocVecEnv`` stacks them, or as objects where it could not."""
-    if all(isinstance(value, str) for value in values) or (
-        all(isinstance(value, np.ndarray | np.generic | int | float) for value in values)
-        and len({np.shape(value) for value in values}) == 1
-    ):
+def _stack_leaf(space: gymnasium.Space, leaf: Leaf, values: list[Any]) -> np.ndarray:
+    """Stack values as ``SubprocVecEnv`` does, or as objects where it could not."""
+    are_numbers = all(isinstance(value, np.ndarray | np.generic | int | float) for value in values)
+    if all(isinstance(value, str) for value in values) or (are_numbers and len(set(map(np.shape, values))) == 1):
         return np.stack(values)
     return np.fromiter(values, dtype=object, count=len(values))

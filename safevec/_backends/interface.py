@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from safevec._system.shared_file import Bytes
+from safevec._system.memory.shared_file import Bytes
 from safevec._transport.messages import Phase
 from safevec._transport.requests import Requests
 from safevec._transport.table import Table, TablePlan
@@ -13,37 +13,41 @@ from safevec._transport.table import Table, TablePlan
 class Placement(NamedTuple):
     """What a back end must know about the workers to come."""
 
-    groups: Sequence[range]  # each worker's environments
-    per_machine: int  # how many workers share one machine's cores
+    groups: Sequence[range]  # These are each worker's environments.
+    per_machine: int  # So many workers share one machine's cores.
     inherited_fds: Sequence[int]
 
     @property
     def first_envs(self) -> list[int]:
+        """Each worker's first environment, and then the number of all."""
         return [0, *(envs.stop for envs in self.groups)]
 
 
 class Progress(NamedTuple):
+    """What a worker's status page says. The watchdog takes any change in it for a sign of life."""
+
     pid: int = 0
     phase: Phase = Phase.START
-    position: int = 0
+    local_index: int = 0
     request: int = 0
     ticks: int = 0
+    began_ns: int = 0
 
 
 @dataclass(frozen=True)
 class Death:
     """What a dead worker left."""
 
-    exit_code: int | None = None  # minus the signal, if one killed it
+    exit_code: int | None = None  # This is minus the signal, if one killed it.
     progress: Progress = Progress()  # noqa: RUF009  (immutable)
     call: str = ""
     stack: str = ""
     stderr: str = ""
     ports: Sequence[int] = ()
     stdout: str = ""
-    episodes: Sequence[int] = ()  # as each environment's ``RecordEpisodeStatistics`` had counted them
-    lost: str | None = None  # why there is no exit code
-    hopeless: bool = False  # another try would end the same way
+    episodes: Sequence[int] = ()  # These are the counts of each environment's ``RecordEpisodeStatistics``.
+    lost: str | None = None  # This says why there is no exit code.
+    hopeless: bool = False  # If so, another try would end in the same way.
 
 
 class Link(Protocol):
@@ -52,59 +56,73 @@ class Link(Protocol):
     node: str | None
 
     def assign(self, worker: int) -> None:
-        """From now on it serves this worker's requests. A spare is assigned later than it is launched."""
+        """Have it serve this worker's requests from now on. A spare is assigned later than it is launched."""
 
     def expect_messages(self, expected: bool) -> None:
-        """Whether it is starting or ending. Otherwise it speaks only while it has a request."""
+        """Say whether it is starting or ending. At other times it speaks only while it has a request."""
 
-    def send(self, message: bytes) -> None: ...
+    def send(self, message: bytes) -> None:
+        """Send it a message."""
 
-    def progress(self) -> Progress: ...
+    def progress(self) -> Progress:
+        """Return what it is doing."""
 
     def ports(self) -> Sequence[int]:
-        """The first leased port of each environment, or 0."""
+        """Return the first leased port of each environment, or 0."""
 
-    def request_stack(self) -> None: ...
+    def request_stack(self) -> None:
+        """Have it record its Python stacks."""
 
     def take_stack(self) -> str:
-        """What has come of ``request_stack`` so far."""
+        """Return what has come of ``request_stack`` so far."""
 
-    def ask_to_close(self) -> None: ...
+    def ask_to_close(self) -> None:
+        """Have it close its environments and exit."""
 
     def abort(self) -> None:
-        """Have it record its stack and die."""
+        """Have it record its stack and leave, since it hangs."""
 
-    def terminate(self) -> None: ...
+    def terminate(self) -> None:
+        """Send it SIGTERM."""
 
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """Kill it."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Let go of all that it had. It must be dead or dying."""
 
 
 Events = list[tuple[Link, Bytes | Death]]
 
 
 class Backend(Protocol):
+    """Starts processes somewhere, and carries requests to them. The ``Link`` of each is the supervisor's to release."""
+
     requests: Requests
 
-    def launch(self, variables: dict[str, str]) -> Link: ...
+    def launch(self, variables: dict[str, str]) -> Link:
+        """Start a process with these extra environment variables."""
 
     def share_arrays(self, arrays: Iterable[tuple[int, Bytes]]) -> None:
-        """Before any launch: the factories' large arrays, each with its offset in the file that workers map."""
+        """Before any launch, take the factories' large arrays, each with its offset in the file that workers map."""
 
-    def open_table(self, plan: TablePlan) -> Table: ...
+    def open_table(self, plan: TablePlan) -> Table:
+        """Create the table."""
 
     @property
     def ring(self) -> Callable[[int, int], None]:
-        """``ring(word, workers)`` publishes what was asked up to ``word``, and wakes the workers with those bits."""
+        """The function ``ring(number, workers)``, which publishes all requests below ``number`` and wakes those
+        workers.
+        """
 
     def wait(self, seconds: float) -> Events:
-        """Until a message, a death, a signal, or the answers that an alarm was set for. Signals must be held."""
+        """Wait for a message, a death, a signal, or the answers that an alarm was set for. Signals must be held."""
 
     def memory(self, links: Sequence[Any]) -> list[int]:
-        """The resident bytes of each one's processes, or 0 for None."""
+        """Return the resident bytes of each link's processes, or 0 for None. This also refreshes their progress."""
 
     def disown(self) -> None:
-        """In a fork of the trainer, which must not keep the workers from noticing the trainer's death."""
+        """In a fork of the trainer, let go of whatever would keep the workers from noticing the trainer's death."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Kill what is left, and let go of the shared memory."""

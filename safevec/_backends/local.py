@@ -8,16 +8,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from safevec._backends.interface import Death, Events, Placement, Progress
-from safevec._system import status
-from safevec._system.bell import EVERYONE, bit_of
 from safevec._system.host import usable_cores
 from safevec._system.interrupts import signals_held, until_signal
-from safevec._system.job_signals import handled_here
-from safevec._system.process import WorkerProcess, start_process
-from safevec._system.readiness import Readiness
-from safevec._system.shared_file import Bytes, SharedFile
-from safevec._system.spawn import Surroundings
-from safevec._system.streams import fill_closed_streams, write_all
+from safevec._system.memory.bell import EVERYONE, bit_of
+from safevec._system.memory.shared_file import Bytes, SharedFile
+from safevec._system.process import status
+from safevec._system.process.job_signals import handled_here
+from safevec._system.process.spawn import Surroundings
+from safevec._system.process.streams import fill_closed_streams, write_all
+from safevec._system.process.worker_process import WorkerProcess, start_process
+from safevec._system.waiting import Readiness
 from safevec._transport.codec import encode
 from safevec._transport.connection import Connection
 from safevec._transport.messages import Order, Phase
@@ -36,20 +36,25 @@ _CLOSE = encode(Order.CLOSE)
 
 
 class LocalLink:
+    """The ``Link`` to a process on this machine. That protocol describes its methods."""
+
     node: str | None = None
 
     def __init__(self, backend: "LocalBackend", process: WorkerProcess, envs: int) -> None:
         self.fd = process.socket.fileno()
         self.worker: int | None = None
-        self._backend, self._process, self._envs = backend, process, envs
-        self._connection, self._backed_up = Connection(process.socket, blocking=False), False
+        self._backend = backend
+        self._process = process
+        self._envs = envs
+        self._connection = Connection(process.socket, blocking=False)
+        self._backed_up = False
         self._death: Death | None = None
 
     def assign(self, worker: int) -> None:
         self.worker = worker
 
     def expect_messages(self, expected: bool) -> None:
-        """Its socket is watched all the time."""
+        """Do nothing, since its socket is watched all the time."""
 
     def send(self, message: bytes) -> None:
         self._note_backlog(not self._connection.send(message))
@@ -60,12 +65,13 @@ class LocalLink:
             self._backend.readiness.watch_for_room(self.fd, backed_up)
 
     def events(self, exited: bool = False) -> Events:
-        """Its messages, and after them its death."""
+        """Return its messages, and after them its death."""
         if self._backed_up:
             self._note_backlog(not self._connection.flush())
         events: Events = [(self, message) for message in self._connection.receive() if message]
         if self._death is None and (exited or self._connection.ended):
-            exit_code, page = self._process.finish(), self._process.status
+            exit_code = self._process.finish()
+            page = self._process.status
             write_all(1, page.unwritten())
             self._death = Death(
                 exit_code,
@@ -80,23 +86,33 @@ class LocalLink:
         return events if self._death is None else [*events, (self, self._death)]
 
     def note_handled_signals(self, handled: int) -> None:
-        self._process.status.words[status.TRAINER_HANDLES] = handled
+        """Tell the worker which of the job's signals the trainer handles."""
+        self._process.status.fields[status.TRAINER_HANDLES] = handled
 
     def disown(self) -> None:
+        """Close our end of the socket, in a fork of the trainer."""
         self._process.socket.close()
 
     def has_exited(self) -> bool:
+        """Return whether the process has ended."""
         return self._process.has_exited()
 
     def progress(self) -> Progress:
-        words = self._process.status.words
-        phase = Phase(words[status.PHASE])
-        return Progress(words[status.PID], phase, words[status.POSITION], words[status.REQUEST], words[status.TICKS])
+        fields = self._process.status.fields
+        return Progress(
+            pid=fields[status.PID],
+            phase=Phase(fields[status.PHASE]),
+            local_index=fields[status.LOCAL_INDEX],
+            request=fields[status.REQUEST],
+            ticks=fields[status.TICKS],
+            began_ns=fields[status.BEGAN],
+        )
 
     def ports(self) -> list[int]:
         return self._process.status.ports[: self._envs].tolist()
 
     def memory(self) -> int:
+        """Return the memory of the process and of all that it has started."""
         return self._process.resident_bytes()
 
     def request_stack(self) -> None:
@@ -106,7 +122,7 @@ class LocalLink:
         return self._process.status.new_stacks()
 
     def ask_to_close(self) -> None:
-        self._process.status.words[status.CLOSING] = 1
+        self._process.status.fields[status.CLOSING] = 1
         self.send(_CLOSE)
         self._backend.ring(0, EVERYONE if self.worker is None else bit_of(self.worker))
 
@@ -125,6 +141,8 @@ class LocalLink:
 
 
 class LocalBackend:
+    """The ``Backend`` for this machine. That protocol describes its methods."""
+
     def __init__(self, surroundings: Surroundings, placement: Placement) -> None:
         fill_closed_streams()
         self._files = [SharedFile.create(name) for name in ("requests", "buffers", "arrays")]
@@ -132,19 +150,22 @@ class LocalBackend:
         self.ring = self.requests.bell.ring
         self.readiness = Readiness()
         self._table: Table | None = None
-        self._surroundings, self._placement = surroundings, placement
+        self._surroundings = surroundings
+        self._placement = placement
         self._links: dict[int, LocalLink] = {}
-        self._next_roll_call, self._recently_handled = 0.0, deque([handled_here()], maxlen=8)
+        self._next_roll_call = 0.0
+        self._recently_handled = deque([handled_here()], maxlen=8)
 
     def launch(self, variables: dict[str, str]) -> LocalLink:
         environ = {**self._surroundings.environ, **variables}
-        if "OMP_NUM_THREADS" not in environ:  # the other pools follow it, if the user has set it
+        # Each worker would start a thread for every core. If the user has set this variable, the other pools follow it.
+        if "OMP_NUM_THREADS" not in environ:
             share = str(max(1, usable_cores() // self._placement.per_machine))
             environ = {**dict.fromkeys(_THREAD_POOLS, share), **environ}
         if (threads := environ["OMP_NUM_THREADS"].partition(",")[0]).isdigit():
-            environ.setdefault("OPENCV_FOR_THREADS_NUM", threads)  # but for this one
+            environ.setdefault("OPENCV_FOR_THREADS_NUM", threads)  # OpenCV's does not follow it.
         surroundings = replace(self._surroundings, environ=environ)
-        process = start_process("safevec._worker.main:live", surroundings, self._files, self._placement.inherited_fds)
+        process = start_process("safevec._worker_main:live", surroundings, self._files, self._placement.inherited_fds)
         link = LocalLink(self, process, len(self._placement.groups[0]))
         self._links[link.fd] = link
         self.readiness.add(link.fd)
@@ -169,7 +190,7 @@ class LocalBackend:
         ready = until_signal(lambda: self.readiness.poll(seconds))
         ready = self.readiness.poll(0) if ready is None else ready
         links = {self._links[fd]: False for fd in ready if fd in self._links}
-        if time.monotonic() >= self._next_roll_call:  # some fork may hold a dead worker's socket open
+        if time.monotonic() >= self._next_roll_call:  # Some fork may hold a dead worker's socket open.
             self._next_roll_call = time.monotonic() + _ROLL_CALL_INTERVAL
             # A handler may remove itself before a worker has had the time to look at the very same signal.
             self._recently_handled.append(handled_here())
@@ -183,6 +204,7 @@ class LocalBackend:
         return [0 if link is None else link.memory() for link in links]
 
     def forget(self, link: LocalLink) -> None:
+        """Stop watching a link that is released."""
         if self._links.get(link.fd) is link:
             del self._links[link.fd]
             self.readiness.remove(link.fd)

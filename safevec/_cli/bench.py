@@ -24,7 +24,8 @@ _TIE = 0.95  # within this share of the best, more workers win: a crash then cut
 def run(arguments: argparse.Namespace) -> int:
     from safevec._cli.env_probes import life_cycle
 
-    target, count = Target(arguments.env), arguments.n_envs
+    target = Target(arguments.env)
+    count = arguments.n_envs
     findings = run_probe(functools.partial(life_cycle, target), 300, "Run `safevec doctor` on it.")
     if broken := [finding for finding in findings if finding.status == "broken"]:
         return show(broken, as_json=False)
@@ -76,12 +77,14 @@ def _race(choices: dict[str, Callable[[], Any]], count: int, rounds: int) -> dic
     from tqdm import tqdm
 
     with ExitStack() as stack:
-        running, speeds = {}, {}
+        running = {}
+        speeds = {}
         for name, make in tqdm(choices.items(), "starting", leave=False, disable=None):
             try:
                 envs = make()
                 stack.callback(_close_quietly, envs)
-                running[name], speeds[name] = _stepper(envs, count), list[float]()
+                running[name] = _stepper(envs, count)
+                speeds[name] = list[float]()
             except Exception as error:
                 tqdm.write(f"{name} is left out: {error!r:.300}")
         for name in tqdm(list(running) * rounds, "measuring", leave=False, disable=None):
@@ -113,7 +116,8 @@ def _stepper(envs: Any, count: int) -> Callable[[], int]:
 
 
 def _steps_per_second(step: Callable[[], int]) -> float:
-    steps, began = 0, time.perf_counter()
+    steps = 0
+    began = time.perf_counter()
     while (elapsed := time.perf_counter() - began) < _ROUND_SECONDS:
         steps += step()
     return steps / elapsed
@@ -135,7 +139,8 @@ def _print_table(speeds: dict[str, list[float]], title: str) -> None:
 
     table = Table("", "steps/s", "range", "x SubprocVecEnv", title=Text(title), box=box.SIMPLE_HEAD)
     for name, values in speeds.items():
-        median, stock = statistics.median(values), speeds.get("SubprocVecEnv")
+        median = statistics.median(values)
+        stock = speeds.get("SubprocVecEnv")
         multiple = f"{median / statistics.median(stock):.1f}" if stock else ""
         table.add_row(name, f"{median:,.0f}", f"{min(values):,.0f}-{max(values):,.0f}", multiple)
     Console().print(table)

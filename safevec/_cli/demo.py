@@ -54,7 +54,9 @@ def undo_crashes(steps: int, seed: int) -> tuple[bool, int]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    faults, same, logger = not arguments.no_faults, True, logging.getLogger("safevec")
+    faults = not arguments.no_faults
+    same = True
+    logger = logging.getLogger("safevec")
     print("Training PPO on 8 CartPoles" + (", whose workers really segfault now and then." if faults else "."))
     logger.addHandler(_ToCurrentStderr())
     score, crashes = train(arguments.steps, arguments.seed, faults, progress_bar=True)

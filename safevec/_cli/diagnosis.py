@@ -31,12 +31,14 @@ Frame = tuple[str, str, str]  # file, line, function
 def diagnose(exit_code: int, output: str, libraries: list[str], source: str) -> list[Finding]:
     dumps = [output[found.start() :] for found in re.finditer(FATAL, output, re.MULTILINE)]
     uses_queue = "Queue(" in source
-    interrupted, last_dump = exit_code in INTERRUPTED, dumps[-1] if dumps else ""
+    interrupted = exit_code in INTERRUPTED
+    last_dump = dumps[-1] if dumps else ""
     if is_fault(exit_code, last_dump) and not interrupted:
         return _fatal_signal(exit_code, last_dump, output, libraries, uses_queue)
     findings = []
     if dumps:
-        frames, cause = _frames(dumps[0]), dumps[0].splitlines()[0].partition(": ")[2]
+        frames = _frames(dumps[0])
+        cause = dumps[0].splitlines()[0].partition(": ")[2]
         fix = f"{hints.hint_from_text(output) or ''} {_USE_POOL if uses_queue else _USE_SAFEVEC}".strip()
         detail = f"an environment's worker process died, not the learner: {cause} at {_place(frames)}"
         findings.append(Finding("worker", "broken", detail, fix))
@@ -57,21 +59,28 @@ def _fatal_signal(exit_code: int, dump: str, output: str, libraries: list[str], 
     frames = _frames(dump)
     in_env = _in_an_environment(frames)
     who = "an environment that lives in the learner's process" if in_env else "the learner, not an environment"
-    runtimes, shown = native.openmp_runtimes(libraries), native.notable(libraries)
+    runtimes = native.openmp_runtimes(libraries)
+    shown = native.notable(libraries)
     simulators = sorted({os.path.basename(path) for path in libraries if _SIMULATORS.search(os.path.basename(path))})
     known = hints.hint_from_text(output[-len(dump) - 4000 :])
     if known == hints.OPENMP or (not known and not in_env and native.runtimes_clash(runtimes)):
-        cause, fix = "two OpenMP runtimes:\n" + "\n".join(runtimes), hints.OPENMP
+        cause = "two OpenMP runtimes:\n" + "\n".join(runtimes)
+        fix = hints.OPENMP
     elif known or exit_code == -9:
-        cause, fix = "a known one", known or hints.KILLED
+        cause = "a known one"
+        fix = known or hints.KILLED
     elif in_env:
-        cause, fix = "a fault in the simulator's native code", _MOVE_OUT
+        cause = "a fault in the simulator's native code"
+        fix = _MOVE_OUT
     elif uses_queue:
-        cause, fix = "a tensor that came through a Queue", _USE_POOL
+        cause = "a tensor that came through a Queue"
+        fix = _USE_POOL
     elif simulators:
-        cause, fix = f"a simulator's libraries beside torch's: {', '.join(simulators[:4])}", f"{_MOVE_OUT} {_LEARNER}"
+        cause = f"a simulator's libraries beside torch's: {', '.join(simulators[:4])}"
+        fix = f"{_MOVE_OUT} {_LEARNER}"
     else:
-        cause, fix = "a fault in native code that the line above calls", _LEARNER
+        cause = "a fault in native code that the line above calls"
+        fix = _LEARNER
     findings = [
         Finding("script", "broken", describe_exit(exit_code, dump)),
         Finding("where", "broken", f"{who}: {_place(frames)}" if frames else "unknown: it left no Python stack"),

@@ -15,14 +15,15 @@ from gymnasium.utils.env_checker import data_equivalence
 from safevec._cli.findings import Finding
 from safevec._cli.probing import Begin
 from safevec._cli.target import Target
-from safevec._system import tree
+from safevec._system.process import tree
 from safevec._transport.casting import cast, fit_shape
 from safevec._transport.codec import decode, encode
 from safevec._transport.layout import Layout, leaf_space
-from safevec._worker.returns import checked_reset, checked_step, explain_old_step
+from safevec._worker.drivers.returns import checked_reset, checked_step, explain_old_step
 
 Findings = Iterator[Begin | Finding]
-_STEPS, _SECONDS = 200, 5.0
+_STEPS = 200
+_SECONDS = 5.0
 _LEAK_BYTES = 10 * 2**20
 
 
@@ -44,7 +45,8 @@ def _play(env: gymnasium.Env, steps: int = _STEPS, seconds: float = _SECONDS) ->
 
 def life_cycle(target: Target) -> Findings:
     yield Begin("build")
-    before, began = _relatives(), time.monotonic()
+    before = _relatives()
+    began = time.monotonic()
     env = target()
     yield Finding("build", "ok", f"{env.observation_space}, {env.action_space}; {time.monotonic() - began:.2f} s")
     yield Begin("reset")
@@ -141,7 +143,8 @@ def two_copies(target: Target) -> Findings:
 
 def same_seed(target: Target) -> Findings:
     yield Begin("the same seed twice")
-    env, runs = target(), []
+    env = target()
+    runs = []
     for _ in range(2):
         first = encode(env.reset(seed=1)[0])  # a snapshot, since the environment may reuse its arrays
         runs.append([first, *(encode(step[:4]) for step in _play(env, 30))])
@@ -181,7 +184,8 @@ def memory(target: Target) -> Findings:
     yield Begin("memory growth")
     env = target()
     env.reset(seed=0)
-    sizes, steps = [], 0
+    sizes = []
+    steps = 0
     for _ in range(3):  # the first stretch only fills caches
         steps = sum(1 for _ in _play(env, 5000, 2.0))
         env.reset()

@@ -12,38 +12,48 @@ from safevec._errors import BadValueError
 from safevec._reports.exit_codes import is_fault, name_of_exit
 from safevec._reports.hints import hint_from_text
 from safevec._reports.report import users_frames
-from safevec._system.process import Endpoints, WorkerProcess, start_process
-from safevec._system.readiness import Readiness
-from safevec._system.shared_file import SharedFile
-from safevec._system.spawn import Surroundings
-from safevec._system.waiting import wait_until
+from safevec._system.memory.shared_file import SharedFile
+from safevec._system.process.spawn import Surroundings
+from safevec._system.process.worker_process import Endpoints, WorkerProcess, start_process
+from safevec._system.waiting import Readiness, wait_until
 from safevec._transport.codec import decode, encode
 from safevec._transport.connection import Connection
 
 
 class Begin(str):
-    """Yielded by a probe: the check that a crash from here on belongs to."""
+    """A probe yields this with the name of its next check, to which any crash from then on belongs."""
 
 
 class Mistyped(str):
-    """The command named something that does not exist."""
+    """A probe's process sends this if the command named something that does not exist."""
 
 
 Probe = Callable[[], Iterator[Begin | Finding]]
 
 
 def run_probe(
-    probe: Probe, timeout: float, fix: str, timeout_of: Callable[[Begin], float] | None = None
+    probe: Probe,
+    timeout: float,
+    fix: str,
+    timeout_of: Callable[[Begin], float] | None = None,
+    variables: dict[str, str] | None = None,
 ) -> list[Finding]:
-    """``fix`` is the advice for a crash whose cause is not a known one. ``timeout_of`` gives each check its own."""
+    """Run a probe, and return its findings, with one more if it crashed or hung.
+
+    ``fix`` is the advice for a crash of no known cause. ``timeout_of`` gives each check a time-out of its own, and the
+    process gets the environment ``variables``.
+    """
     with closing(SharedFile.create("requests")) as unused, closing(Readiness()) as readiness:
-        process = start_process(f"{__name__}:serve", Surroundings.capture(), [unused])
+        surroundings = Surroundings.capture()
+        surroundings.environ.update(variables or {})
+        process = start_process(f"{__name__}:serve", surroundings, [unused])
         try:
             connection = Connection(process.socket, blocking=False)
             readiness.add(process.socket.fileno())
             connection.send(encode(probe))
             items: list[Any] = []
-            deadline, running = time.monotonic() + timeout, True
+            deadline = time.monotonic() + timeout
+            running = True
             while running and not (items and items[-1] is None) and time.monotonic() < deadline:
                 readiness.poll(0.2)
                 running = not process.has_exited()
@@ -51,7 +61,8 @@ def run_probe(
                 for message in connection.receive():
                     items += decode(message)
                     if timeout_of is not None and isinstance(items[-1], Begin):
-                        deadline = time.monotonic() + (timeout := timeout_of(items[-1]))
+                        timeout = timeout_of(items[-1])
+                        deadline = time.monotonic() + timeout
                 running &= not connection.ended
             return _findings(process, items, f"hung for {timeout:g} s" if running else None, fix)
         finally:
@@ -59,7 +70,7 @@ def run_probe(
 
 
 def _findings(process: WorkerProcess, items: list[Any], hang: str | None, fix: str) -> list[Finding]:
-    """A probe that came to its end has sent None."""
+    """Sort out what a probe has sent. One that came to its end has sent None last."""
     for item in items:
         if isinstance(item, Mistyped):
             raise BadValueError(item)
@@ -79,13 +90,15 @@ def _findings(process: WorkerProcess, items: list[Any], hang: str | None, fix: s
 
 
 def describe_exit(code: int | None, stack: str = "") -> str:
+    """Return how a process ended, in words."""
     if code is not None and is_fault(code, stack):
         return f"killed by {name_of_exit(code, stack)}"
     return f"exited with code {code}"
 
 
 def serve(endpoints: Endpoints) -> None:
-    os.dup2(2, 1)  # the doctor's own output may be JSON
+    """In the new process, run the probe, and send each item as it comes."""
+    os.dup2(2, 1)  # The environment's output must not get into the doctor's, which may be JSON.
     connection = Connection(endpoints.socket, blocking=True)
     while not (messages := connection.receive()):
         if connection.ended:

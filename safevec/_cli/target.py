@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from safevec._errors import BadValueError
-from safevec._worker.kinds import as_gymnasium
+from safevec._worker.drivers.kinds import as_gymnasium
 
 
 @dataclass(frozen=True)

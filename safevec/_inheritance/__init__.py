@@ -1,1 +1,11 @@
-"""What of the trainer's script and settings reaches a worker."""
+"""What of the trainer's script, settings and logging reaches a worker.
+
+A spawned worker starts with none of it. ``capture.py`` gathers it in the trainer, once, and ``apply.py`` applies it in
+each new process. The other files each have both halves of one kind of setting:
+
+    the script      script.py decides whether its top level runs again; rerun.py runs it, and file_guard.py spares files
+    modules         modules.py (``inherit=``), values.py and lost_settings.py (the warning of what workers lack)
+    libraries       settings.py, registry.py, absl_flags.py, gin_bindings.py, logs.py
+    the factories   factories.py, late_binding.py
+    restarts        copies.py keeps a copy of a file that a restarted environment overwrites
+"""

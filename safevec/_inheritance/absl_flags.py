@@ -1,18 +1,18 @@
-"""The values of absl's flags."""
+"""Carries the values of absl's flags to workers."""
 
 import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from safevec._inheritance.registry import parcel
+from safevec._inheritance.registry import Parcel, parcel
 from safevec._inheritance.settings import Setting
 from safevec._system.imports import when_imported
-from safevec._worker.registry import Parcel
 from safevec.stored import _stored
 
 
 def absl_settings() -> Iterator[Setting]:
+    """Yield a setting with every flag but absl's own, if the trainer has parsed any."""
     flags = sys.modules.get("absl.flags")
     if flags is None or not flags.FLAGS.is_parsed():
         return
@@ -23,36 +23,65 @@ def absl_settings() -> Iterator[Setting]:
         for each in some
     ]
     values = {
-        each.name: (parcel(each.value, f"the flag --{each.name}", "Pass the factory plain data."), each.present)
+        each.name: (
+            parcel(each.value, f"the flag --{each.name}", "Pass the factory plain data."),
+            each.present,
+            _text_of(each),
+        )
         for each in own
         if each.name in flags.FLAGS and flags.FLAGS[each.name] is each
     }
     yield partial(when_imported, "absl.flags", partial(_set_flags, values))
 
 
+def _text_of(flag: Any) -> str:
+    """Return the flag as it would stand on a command line. Some types of flag cannot say."""
+    try:
+        return flag.serialize()
+    except Exception:
+        return f"--{flag.name}={flag.value}"
+
+
 @_stored
-def _set_flags(values: dict[str, tuple[Parcel, int]], flags: Any) -> None:
-    """The script's flags are never defined in a worker, and a module's only later. A definition yields to these."""
+def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
+    """Define each flag with the trainer's value. A module that defines it later leaves that value as it is."""
 
     class Carried(flags.Flag):  # type: ignore[misc]
-        """Its value is unpickled when it is read, since that may import the learner."""
+        """A flag whose value is unpickled only when it is read, since that may import the learner."""
 
         waiting: Parcel | None = None
+        text: str | None = None  # This is the trainer's serialised form, until the worker sets another value.
+
+        def serialize(self) -> str:
+            """Return the flag as it would stand on a command line."""
+            return super().serialize() if self.text is None else self.text
 
         @property
         def value(self) -> Any:
             if self.waiting is not None:
-                self.value = self.waiting.open()
+                self._value = self.waiting.open()
+                self.waiting = None
             return self._value
 
         @value.setter
         def value(self, value: Any) -> None:
-            self._value, self.waiting = value, None
+            self._value = value
+            self.waiting = None
+            self.text = None
 
-    for name, (value, present) in values.items():
+    for name, (value, present, *text) in values.items():  # A recording of version 1 has no text.
         carried = Carried(
-            flags.ArgumentParser(), None, name, None, "", allow_override=True, allow_using_method_names=True
+            flags.ArgumentParser(),
+            flags.ArgumentSerializer(),
+            name,
+            None,
+            "",
+            allow_override=True,
+            allow_using_method_names=True,
         )
-        carried.waiting, carried.present, carried.using_default_value = value, present, False
+        carried.waiting = value
+        carried.text = text[0] if text else None
+        carried.present = present
+        carried.using_default_value = False
         flags.FLAGS[name] = carried
     flags.FLAGS.mark_as_parsed()

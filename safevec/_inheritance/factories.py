@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from safevec._errors import BadTypeError
-from safevec._system.spawn import as_if_spawning, spawning_reducers
+from safevec._inheritance.script import in_import_order
+from safevec._system.process.spawn import as_if_spawning, spawning_reducers
 from safevec._transport.code_pickler import CodePickler
 from safevec._transport.codec import USE_A_MANAGER
 from safevec._transport.memory import round_up
@@ -19,27 +20,39 @@ _LARGE = 1 << 20
 
 
 class _CannotCrossError(Exception):
+    """A factory holds a lock, a queue or the like that cannot reach a spawned worker."""
+
     pass
 
 
 class _Pickler(CodePickler):
+    """Refuses a lock that only a fork could use."""
+
     def reducer_override(self, value: Any) -> Any:
+        """See the class."""
         lock = vars(value).get("_semlock") if type(value).__module__.endswith(".synchronize") else None
-        if lock is not None and lock.name is None:  # made for a fork, so no other process can open it
+        if lock is not None and lock.name is None:  # It was made for a fork, so no other process can open it.
             raise _CannotCrossError
         return super().reducer_override(value)
 
 
 class PickledFactories:
-    """One pickle for each worker, so that neighbours share what they would share in one process.
+    """Has one pickle for each worker, so that neighbours share what they would share in one process.
 
     Large arrays stay out of the pickles. Each is written once to a file that all workers map.
     """
 
-    def __init__(self, factories: Sequence[Callable[[], Any]], groups: list[range], passes_descriptors: bool) -> None:
-        self.modules: dict[str, None] = {}  # that the pickles import
-        self._factories, self._passes_descriptors = factories, passes_descriptors
-        self._arrays: dict[tuple[int, int], tuple[slice, memoryview]] = {}  # by address and size
+    def __init__(
+        self,
+        factories: Sequence[Callable[[], Any]],
+        groups: list[range],
+        passes_descriptors: bool,
+        imports_for_effect: list[str],
+    ) -> None:
+        self._imports_for_effect = imports_for_effect
+        self._factories = factories
+        self._passes_descriptors = passes_descriptors
+        self._arrays: dict[tuple[int, int], tuple[slice, memoryview]] = {}  # These go by address and size.
         self._end = 0
         known: dict[tuple[int, ...], Factories] = {}
         keys = [tuple(id(factories[index]) for index in group) for group in groups]
@@ -48,30 +61,35 @@ class PickledFactories:
                 if key not in known:
                     known[key] = self._pickle(group)
         self.by_worker = [known[key] for key in keys]
-        self._factories = ()  # a bound method among them would keep its owner alive
+        self._factories = ()  # A bound method among them would keep its owner alive.
 
     def take_arrays(self) -> list[tuple[int, memoryview]]:
-        arrays, self._arrays = self._arrays, {}
+        """Return each large array with its offset in that file, and forget them."""
+        arrays = self._arrays
+        self._arrays = {}
         return [(span.start, content) for span, content in arrays.values()]
 
     def _pickle(self, group: range) -> Factories:
-        file, spans = io.BytesIO(), []
+        file = io.BytesIO()
+        spans = []
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             if (raw := buffer.raw()).nbytes >= _LARGE:
                 spans.append(self._place(raw))
             return raw.nbytes < _LARGE
 
+        modules = dict.fromkeys(self._imports_for_effect)
         try:
-            pickler = _Pickler(file, keep_in_band, refresh=True, reducers=spawning_reducers(), modules=self.modules)
+            pickler = _Pickler(file, keep_in_band, refresh=True, reducers=spawning_reducers(), modules=modules)
             before = len(self.descriptors)
             pickler.dump([self._factories[index] for index in group])
             if len(self.descriptors) > before and not self._passes_descriptors:
                 raise _CannotCrossError
-            return Factories(file.getvalue(), spans)
+            return Factories(file.getvalue(), spans, in_import_order(modules))
         except Exception as error:
-            for index in group if len(group) > 1 else ():
-                self._pickle(range(index, index + 1))
+            if len(group) > 1:  # Find out which factory it is.
+                for index in group:
+                    self._pickle(range(index, index + 1))
             raise _explain(group[0], error) from error
 
     def _place(self, raw: memoryview) -> slice:

@@ -1,4 +1,7 @@
-"""gin's bindings. Its text form cannot name a configurable that is not imported yet, so this uses private tables."""
+"""Carries gin's bindings to workers.
+
+gin's text form cannot name a configurable that is not imported yet, so this uses its private tables.
+"""
 
 import importlib
 import sys
@@ -6,16 +9,16 @@ from collections.abc import Iterator, MutableMapping
 from functools import cached_property, partial
 from typing import Any
 
-from safevec._inheritance.registry import parcel
+from safevec._inheritance.registry import Parcel, parcel
 from safevec._inheritance.settings import Setting
 from safevec._system.imports import when_imported
-from safevec._worker.registry import Parcel
 from safevec.stored import _stored
 
 _FIX = "Bind it inside the factory."
 
 
 def gin_settings() -> Iterator[Setting]:
+    """Yield a setting with every binding, if the trainer has any."""
     if (config := sys.modules.get("gin.config")) is not None and config._CONFIG:
         reducers = {config.ConfigurableReference: partial(_reduce_reference, config)}
         bindings = {
@@ -26,7 +29,8 @@ def gin_settings() -> Iterator[Setting]:
 
 
 def _reduce_reference(config: Any, reference: Any) -> Any:
-    target, scope = reference.configurable, "/".join(reference.scopes)
+    target = reference.configurable
+    scope = "/".join(reference.scopes)
     if target.selector == "gin.constant" and scope != "gin.REQUIRED":
         return _itself, (config._CONSTANTS[scope],)
     wrapped = parcel(target.wrapped, f"the configurable {target.selector}", _FIX)
@@ -40,9 +44,10 @@ def _itself(value: Any) -> Any:
 
 @_stored
 def _reference(scope: str, evaluate: bool, module: str, name: str, home: str, wrapped: Parcel) -> Any:
-    config, selector = sys.modules["gin.config"], f"{module}.{name}" if module else name
+    config = sys.modules["gin.config"]
+    selector = f"{module}.{name}" if module else name
     importlib.import_module(home)
-    if selector not in config._REGISTRY:  # the script registered it
+    if selector not in config._REGISTRY:  # The script has registered it.
         config.external_configurable(wrapped.open(), name, module)
     return config.ConfigurableReference(f"{scope}/{selector}" if scope else selector, evaluate)
 
@@ -50,10 +55,31 @@ def _reference(scope: str, evaluate: bool, module: str, name: str, home: str, wr
 @_stored
 def _bind(bindings: dict[tuple[str, str], Parcel], config: Any) -> None:
     config._CONFIG.update({key: _Bindings(own) for key, own in bindings.items()})
+    if not isinstance(config._config_str, partial):
+        config._config_str = partial(_config_str_with_stand_ins, config, config._config_str)
+
+
+def _config_str_with_stand_ins(config: Any, config_str: Any, bindings: Any, *args: Any, **kwargs: Any) -> str:
+    """gin can print only the bindings of what is registered, and the learner's configurables are not, in a worker."""
+    for values in bindings.values():
+        dict(values)  # Unpickling a binding registers what it refers to.
+    missing = {selector for _, selector in bindings if selector not in config._REGISTRY}
+    with config.unlock_config():
+        for selector in missing:
+            module, _, name = selector.rpartition(".")
+            config.external_configurable(lambda **kwargs: None, name, module or None)
+    try:
+        return config_str(bindings, *args, **kwargs)
+    finally:
+        for selector in missing:
+            config._REGISTRY.pop(selector)
 
 
 class _Bindings(MutableMapping):
-    """Those of one configurable. They are unpickled when it is called, since the learner's would import torch."""
+    """The bindings of one configurable.
+
+    They are unpickled when it is called, since the learner's would import torch.
+    """
 
     def __init__(self, waiting: Parcel) -> None:
         self._waiting = waiting

@@ -18,6 +18,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 
 
 def warn_of_late_binding(factories: Sequence[Any]) -> None:
+    """Warn if several factories share their code and a variable that the loop around them changes."""
     by_code: dict[types.CodeType, dict[int, types.FunctionType]] = {}
     for factory in factories:
         while isinstance(factory, functools.partial):
@@ -36,6 +37,7 @@ def warn_of_late_binding(factories: Sequence[Any]) -> None:
 
 
 def _shared_variables(code: types.CodeType, functions: list[types.FunctionType]) -> set[str]:
+    """Return the variables that all these functions read from one and the same place."""
     cells = zip(*(function.__closure__ or () for function in functions), strict=True)
     enclosed = {name for name, own in zip(code.co_freevars, cells, strict=True) if len(set(map(id, own))) < len(own)}
     return enclosed | (_global_names(code) & functions[0].__globals__.keys())
@@ -47,7 +49,7 @@ def _global_names(code: types.CodeType) -> set[str]:
 
 
 def _loop_variables(code: types.CodeType) -> set[str]:
-    """What changes on each turn of the innermost loop around the function. An outer loop may rightly be shared."""
+    """Return what changes on each turn of the innermost loop around a function. An outer loop's may be shared."""
     source = "".join(linecache.getlines(code.co_filename))
     if code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
         source = sys.orig_argv[sys.orig_argv.index("-c") + 1]
@@ -58,6 +60,7 @@ def _loop_variables(code: types.CodeType) -> set[str]:
 
 
 def _find(node: ast.AST, line: int, variables: set[str]) -> Iterator[set[str]]:
+    """Yield the loop variables around each function that is defined on this line."""
     if isinstance(node, _FUNCTIONS):
         if line in (node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))):
             yield variables

@@ -4,14 +4,17 @@ import sys
 from collections.abc import Collection
 
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, lies_in
-from safevec._transport.messages import Difference
-from safevec._worker.values import fingerprints
+from safevec._inheritance.values import Difference, fingerprints
+from safevec._inheritance.volatile import volatile_names
 
 _MOST_SHOWN = 12
 
 
 class LostSettings:
-    """``effects`` were read from the script. The rest is found by the workers, which compare ``values`` with theirs."""
+    """Gathers what workers lack. ``effects`` were read from the script, and workers find the rest.
+
+    They compare ``values`` with their own.
+    """
 
     def __init__(self, own: Collection[str], effects: list[tuple[str, Effect]], inherited: Collection[str]) -> None:
         compared = {name for name in own if not lies_in(name, LEARNERS_AND_TOOLS)}
@@ -21,14 +24,21 @@ class LostSettings:
         self._differences: list[Difference] = []
 
     def add(self, differences: list[Difference]) -> None:
+        """Add what a worker has found, unless it has been named already or is no setting."""
+        volatile = {module: volatile_names(module) for module in {each.module for each in differences}}
         for each in differences:
-            # The script's line may have named it, or the dict that it is in.
-            if each.name not in self._named and not lies_in(each.name.partition("[")[0], self._named):
+            holder = each.name.partition("[")[0]  # The script's line may have named the dict that the value is in.
+            is_named = each.name in self._named or lies_in(holder, self._named)
+            if not is_named and not lies_in(holder.removeprefix(f"{each.module}."), volatile[each.module]):
                 self._differences.append(each)
                 self._named.add(each.name)
 
     def take_warning(self) -> str:
-        effects, differences, self._effects, self._differences = self._effects, self._differences, [], []
+        """Return one warning for all that has been added since the last, or "" if there is nothing."""
+        effects = self._effects
+        differences = self._differences
+        self._effects = []
+        self._differences = []
         lines = [f"{where}, line {each.line}: `{each.text}` changes an imported module" for where, each in effects]
         lines += map(_describe, differences)
         if not lines:

@@ -16,8 +16,8 @@ import numpy as np
 
 from safevec._errors import BadValueError
 from safevec._inheritance.settings import Setting
+from safevec._inheritance.values import attributes, is_settings_object
 from safevec._transport.codec import decode, encode
-from safevec._worker.values import attributes, is_settings_object
 from safevec.stored import _stored
 
 _ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, enum.Enum, os.PathLike)
@@ -28,12 +28,13 @@ _DEEPEST = 8
 
 @_stored
 class _Parts(NamedTuple):
-    """Of something that is not plain as a whole, such as a class."""
+    """The plain parts of something that is not plain as a whole, such as a class."""
 
     parts: dict[Any, Any]
 
 
 def checked_modules(given: Collection[str | types.ModuleType]) -> list[str]:
+    """Return the names of the modules in ``inherit``, which are imported if they are not yet."""
     names = [each if isinstance(each, str) else each.__name__ for each in given]
     for name in names:
         if name == "__main__":
@@ -48,6 +49,8 @@ def checked_modules(given: Collection[str | types.ModuleType]) -> list[str]:
 
 
 def module_setting(name: str, own: Collection[str]) -> Setting:
+    """Return a setting that gives a worker's module the plain data that it has here. ``own`` are the user's modules."""
+
     def is_plain(value: Any, depth: int) -> bool:
         kind = type(value)
         if issubclass(kind, _ATOMS) or kind.__module__.startswith(_CONFIG_LIBRARIES):
@@ -94,7 +97,7 @@ def _fill_module(name: str, parts: bytes) -> None:
 
 
 def _fill(holder: Any, parts: dict[Any, Any]) -> None:
-    """In place where that can be done, since other modules may have imported the very object."""
+    """Set each part, in place where that can be done, since other modules may have imported the very object."""
     current = holder if isinstance(holder, dict) else attributes(holder)
     for key, value in parts.items():
         old = current.get(key)
@@ -106,6 +109,7 @@ def _fill(holder: Any, parts: dict[Any, Any]) -> None:
 
 
 def _refill(old: Any, value: Any) -> bool:
+    """Give an object the content of another of its type. Return False if it cannot be changed in place."""
     if isinstance(old, dict):
         for key in old.keys() - value.keys():
             del old[key]
@@ -130,4 +134,4 @@ def _set(holder: Any, key: Any, value: Any) -> None:
     elif isinstance(holder, type):
         setattr(holder, key, value)
     else:
-        object.__setattr__(holder, key, value)  # a dataclass may be frozen
+        object.__setattr__(holder, key, value)  # A dataclass may be frozen.

@@ -1,37 +1,113 @@
-"""Gymnasium's registry, for workers that do not run the script that filled it."""
+"""Carries Gymnasium's registry to workers, which do not run the script that filled it."""
 
 import copy
+import dataclasses
 import sys
+from functools import cached_property
 from typing import Any
 
 import gymnasium
 
-from safevec._transport.codec import encode
-from safevec._worker.registry import Parcel
+from safevec._errors import BadTypeError
+from safevec._transport.codec import decode, encode
+from safevec.stored import _stored
+
+_ENTRY_POINTS = ("entry_point", "vector_entry_point")
+
+
+@_stored
+@dataclasses.dataclass
+class Parcel:
+    """An object that is unpickled only if it is used, since that may import a heavy module."""
+
+    encoded: bytes | None
+    problem: str = ""
+
+    def open(self) -> Any:
+        """Return the object, or raise the error that pickling it met."""
+        if self.encoded is None:
+            raise BadTypeError(self.problem)
+        return decode(self.encoded)[0]
+
+
+def parcel(value: Any, name: str, fix: str = "Register it inside the factory.", **settings: Any) -> Parcel:
+    """Wrap a value. If it cannot be pickled, only a worker that uses it gets an error, with ``name`` and ``fix``."""
+    try:
+        return Parcel(encode(value, **settings))
+    except Exception as error:
+        return Parcel(None, f"{name} cannot be pickled ({error}). {fix}")
+
+
+# In the trainer
 
 
 def encode_registry() -> bytes:
-    """Gymnasium's registry, and the script's objects that it names."""
-    specs, script_objects = {}, {}
+    """Encode Gymnasium's registry, and the script's objects that it names as ``__main__:name``."""
+    specs = {}
+    script_objects = {}
     for env_id, original in gymnasium.registry.items():
-        spec = specs[env_id] = copy.copy(original)
-        for field in ("entry_point", "vector_entry_point"):
+        spec = copy.copy(original)
+        specs[env_id] = spec
+        for field in _ENTRY_POINTS:
             entry = getattr(spec, field)
             if callable(entry):
                 setattr(spec, field, parcel(entry, f"the entry point of {env_id!r}"))
-            elif entry and entry.startswith("__main__:") and hasattr(sys.modules["__main__"], entry[9:]):
-                script_objects[entry[9:]] = parcel(getattr(sys.modules["__main__"], entry[9:]), repr(entry))
+            elif entry and entry.startswith("__main__:"):
+                name = entry.removeprefix("__main__:")
+                if hasattr(sys.modules["__main__"], name):
+                    script_objects[name] = parcel(getattr(sys.modules["__main__"], name), repr(entry))
     try:
         return encode((specs, script_objects))
-    except Exception:  # only an environment that is really made may fail for this
+    except (
+        Exception
+    ):  # Some spec's arguments cannot be pickled. Only an environment that is really made may fail for it.
         for env_id, spec in specs.items():
             if (whole := parcel(spec, f"the registration of {env_id!r}")).encoded is None:
                 specs[env_id] = type(spec)(env_id, entry_point=whole)  # type: ignore[arg-type]
         return encode((specs, script_objects))
 
 
-def parcel(value: Any, name: str, fix: str = "Register it inside the factory.", **settings: Any) -> Parcel:
-    try:
-        return Parcel(encode(value, **settings))
-    except Exception as error:
-        return Parcel(None, f"{name} cannot be pickled ({error}). {fix}")
+# In a worker
+
+
+class _LazyEntryPoint:
+    """Stands for an environment's class or function, until it is called."""
+
+    def __init__(self, parcel: Parcel) -> None:
+        self._parcel = parcel
+
+    @cached_property
+    def _target(self) -> Any:
+        return self._parcel.open()
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self._target(**kwargs)
+
+    @property
+    def metadata(self) -> Any:
+        """The class's metadata, from which ``gymnasium.make`` reads the render modes."""
+        return self._target.metadata
+
+    def __deepcopy__(self, memo: dict) -> "_LazyEntryPoint":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel.open, (self._parcel,)
+
+
+def install_registry(encoded: bytes) -> None:
+    """Add what ``encode_registry`` returned to this process's registry."""
+    specs, script_objects = decode(encoded)[0]
+    for spec in specs.values():
+        for name in _ENTRY_POINTS:
+            if isinstance(getattr(spec, name), Parcel):
+                setattr(spec, name, _LazyEntryPoint(getattr(spec, name)))
+    gymnasium.registry.update(specs)
+    main = vars(sys.modules["__main__"])
+
+    def load_script_object(name: str) -> Any:
+        if name not in script_objects:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return main.setdefault(name, script_objects[name].open())
+
+    main["__getattr__"] = load_script_object

@@ -1,59 +1,96 @@
-"""Decides how the user's script reaches the workers: whole, in part, or only by its imports."""
+"""Decides how the user's script reaches the workers: run whole, by its top level, or only by its imports."""
 
+import ast
+import dataclasses
 import importlib.util
 import linecache
+import marshal
 import os
+import pickle
 import sys
 import threading
 import warnings
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import PurePath
+from typing import Any
 
 from safevec._errors import BadValueError
-from safevec._inheritance.script_analysis import Effect, Findings, analyse
-from safevec._inheritance.script_part import choose_part
-from safevec._system.modules import is_own
-from safevec._transport.messages import ScriptPart
+from safevec._inheritance.harmless import makes_no_setting
+from safevec._inheritance.own_modules import is_own
+from safevec._inheritance.rerun import Statement, TopLevel
+from safevec._inheritance.script_analysis import (
+    LEARNERS_AND_TOOLS,
+    Effect,
+    Findings,
+    analyse,
+    executed,
+    is_guard,
+    package_of,
+)
+
+_PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
+_LONGEST_VALUE = 64 * 1024
 
 
-class ScriptPlan(NamedTuple):
-    rerun: ScriptPart | dict[str, str] | None
-    imports: list[str]  # for their effect
-    lost: list[tuple[str, Effect]]  # changes that workers will not see, each with the file that it is in
+@dataclasses.dataclass
+class ScriptPlan:
+    """What workers do about the script. See ``Inheritance`` for the first three fields."""
+
+    rerun: TopLevel | dict[str, str] | None = None
+    imports: list[str] = dataclasses.field(default_factory=list)
+    imports_before: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # Workers will not see these changes. Each comes with the name of its file.
+    lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
 
 
 def plan_script(rerun_main: bool | str) -> ScriptPlan:
+    """Read the running script, and decide."""
     main, line = _running_script()
     path = main.get("__file__") or ""
-    name = getattr(main.get("__spec__"), "name", None)
-    name = None if name == "__main__" and not main.get("__package__") else name  # as a profiler names it
+    package = main.get("__package__")
     is_file = os.path.isfile(path)
     if rerun_main is True:
         if not is_file:
             raise BadValueError("rerun_main=True needs a script file, and this is a notebook, a prompt or stdin.")
-        return ScriptPlan(
-            {"init_main_from_name": name} if name else {"init_main_from_path": os.path.abspath(path)}, [], []
-        )
+        name = getattr(main.get("__spec__"), "name", None)
+        if name is None or (name == "__main__" and not package):  # A profiler gives a script that name.
+            return ScriptPlan({"init_main_from_path": os.path.abspath(path)})
+        return ScriptPlan({"init_main_from_name": name})
     where, source = _read(main, path if is_file else None)
-    if (is_file and not is_own(path)) or not _parses(source):  # a launcher such as pytest's is not the user's code
-        return ScriptPlan(None, [], [])
-    findings = analyse(source)
-    imports = _loaded(findings.effect_imports, main.get("__package__"))
+    tree = _parse(source)
+    if tree is None or (is_file and not is_own(path)):  # A launcher such as pytest's is not the user's code.
+        return ScriptPlan()
+    findings = analyse(tree)
+    plan = ScriptPlan(None, _loaded(findings.effect_imports, package), _imports_before(findings.imports, package))
     if rerun_main is False:
-        return ScriptPlan(None, imports, [])
-    guarded = any(line in guard for guard in findings.guards) or (line is None and findings.guards)
-    # A package's __main__ is never run again, by multiprocessing either.
-    can_rerun = is_file and guarded and not (name or "").endswith("__main__")
-    will_rerun = bool(can_rerun) and any(not each.guarded for each in findings.effects)
-    part = choose_part(source, os.path.abspath(path), main.get("__package__"), line) if will_rerun else None
-    return ScriptPlan(part, imports, [(where, each) for each in _lost(findings, will_rerun, line if is_file else None)])
+        return plan
+    reached = [node for node in tree.body if line is None or node.lineno <= line]
+    is_guarded = any(line is None or line in guard for guard in findings.guards)
+    if is_file and is_guarded and not makes_no_setting(reached):
+        plan.rerun = _top_level(tree, reached, os.path.abspath(path), main)
+    lost = _lost(findings, plan.rerun is not None, line if is_file else None)
+    plan.lost = [(where, each) for each in lost]
+    return plan
+
+
+def in_import_order(names: Iterable[str]) -> list[str]:
+    """Return those of these modules that the trainer has imported, in the order in which it did."""
+    wanted = set(names) - {"__main__", "__mp_main__"}
+    return [name for name, module in list(sys.modules.items()) if name in wanted and module is not None]
 
 
 def _running_script() -> tuple[dict[str, Any], int | None]:
-    """The script's globals, and the line that its top level has reached. Under a profiler it is not ``__main__``."""
-    frame, found = sys._current_frames().get(threading.main_thread().ident or 0), []
+    """Return the script's globals, and the line that its top level has reached.
+
+    Under a profiler it is not ``__main__``.
+    """
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    found = []
     while frame is not None:
-        names, file = frame.f_globals, frame.f_code.co_filename
+        names = frame.f_globals
+        file = frame.f_code.co_filename
         is_top_level = frame.f_code.co_name == "<module>" and names.get("__name__") == "__main__"
         # A debugger runs code of its own in the script's globals.
         if is_top_level and is_own(file) and os.path.basename(names.get("__file__") or file) == os.path.basename(file):
@@ -64,20 +101,63 @@ def _running_script() -> tuple[dict[str, Any], int | None]:
 
 
 def _read(main: dict[str, Any], path: str | None) -> tuple[str, str]:
+    """Return what to call the script, and its source."""
     if path is not None:
         return path, "".join(linecache.getlines(path))
     if "_ih" not in main and "-c" in sys.orig_argv[:-1] and sys.argv[:1] == ["-c"]:
         return "<string>", sys.orig_argv[sys.orig_argv.index("-c") + 1]
-    # IPython keeps the cells that have run; a prompt and stdin keep nothing.
-    return "<the notebook's cells>", "\n".join(filter(_parses, main.get("_ih", ())))
+    # IPython keeps the cells that have run, in ``_ih``. A prompt and stdin keep nothing.
+    return "<the notebook's cells>", "\n".join(filter(_parse, main.get("_ih", ())))
 
 
-def _parses(source: str) -> bool:
+def _parse(source: str) -> ast.Module | None:
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.simplefilter("ignore")  # Python has given the script's warnings already.
         compile(source, "", "exec", dont_inherit=True)
-        return True
-    return False
+        return ast.parse(source)
+    return None
+
+
+def _top_level(tree: ast.Module, reached: list[ast.stmt], path: str, main: dict[str, Any]) -> TopLevel:
+    futures = [node for node in reached if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    times_bound = Counter(_names_bound_by(ast.walk(tree)))
+    statements = []
+    for node in reached:
+        for part in node.orelse if isinstance(node, ast.If) and is_guard(node.test) else [node]:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                code = compile(ast.Module([*futures, part], []), path, "exec", dont_inherit=True)
+            is_assignment = isinstance(part, ast.Assign | ast.AnnAssign)
+            binds = tuple(
+                name for name in _names_bound_by(executed([part])) if is_assignment and times_bound[name] == 1
+            )
+            statements.append(Statement(part.lineno, marshal.dumps(code), _assigns_call_to(part), binds))
+    wanted = {name for each in statements for name in (*each.binds, *(each.assigns_call_to or ()))}
+    values = {name: pickle.dumps(main[name]) for name in wanted if name in main and _is_simple(main[name])}
+    values = {name: pickled for name, pickled in values.items() if len(pickled) <= _LONGEST_VALUE}
+    return TopLevel(path, main.get("__package__"), statements, values)
+
+
+def _names_bound_by(nodes: Iterable[ast.AST]) -> list[str]:
+    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def _assigns_call_to(node: ast.stmt) -> tuple[str, ...] | None:
+    """See ``Statement.assigns_call_to``."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return ()
+    if isinstance(node, ast.Assign) and all(isinstance(target, ast.Name) for target in node.targets):
+        return tuple(_names_bound_by(node.targets))
+    return None
+
+
+def _is_simple(value: Any) -> bool:
+    is_path = isinstance(value, PurePath) and type(value).__module__.startswith("pathlib")
+    if is_path or type(value) in (type(None), bool, int, float) or type(value).__module__ == "datetime":
+        return not isinstance(value, type)
+    if type(value) is tuple:
+        return len(value) < 100 and all(map(_is_simple, value))
+    return type(value) in (str, bytes) and len(value) <= _LONGEST_VALUE
 
 
 def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect]:
@@ -86,9 +166,22 @@ def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect
 
 
 def _loaded(modules: list[str], package: str | None) -> list[str]:
-    """Those that the script did import: the others lie on a branch that was not taken."""
+    """Return those that the script did import. The others lie on a branch that was not taken."""
     names = []
     for module in modules:
         with suppress(ImportError):
             names.append(importlib.util.resolve_name(module, package))
     return [name for name in names if sys.modules.get(name) is not None]
+
+
+def _imports_before(modules: list[str], package: str | None) -> dict[str, list[str]]:
+    """For each learner's package that the trainer has, return the script's imports that came before it."""
+    light = LEARNERS_AND_TOOLS | sys.stdlib_module_names
+    own = [name for name in _loaded(modules, package) if package_of(name) not in light]
+    order = in_import_order([*own, *_PARTICULAR_ABOUT_ORDER])
+    before = {
+        name: [each for each in order[: order.index(name)] if each in own]
+        for name in _PARTICULAR_ABOUT_ORDER
+        if name in order
+    }
+    return {name: earlier for name, earlier in before.items() if earlier}

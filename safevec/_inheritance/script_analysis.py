@@ -1,4 +1,8 @@
-"""Reads the user's script to find what a worker would miss by not running it. Pure: source in, findings out."""
+"""Reads the user's script to find the settings that a worker will not see. It is pure: a tree in, findings out.
+
+Whether the top level runs again is not decided here, but in ``harmless.py``. This finds what is set in a main block, a
+notebook or a script with no guard, none of which runs again, so that the user can be warned.
+"""
 
 import ast
 import builtins
@@ -6,11 +10,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-# Never imported in a worker only because the script does.
+# A worker never imports these only because the script does.
 _LEARNERS = frozenset({"torch", "stable_baselines3", "sb3_contrib", "safevec"})
-# Their settings concern only the learner.
+# The settings of these concern only the learner.
 LEARNERS_AND_TOOLS = _LEARNERS | {"rl_zoo3", "sbx", "optuna", "wandb", "mlflow", "tensorboard", "tensorboardX"}
-# Libraries whose calls are known not to change an environment when their result is kept.
+# A call into these libraries is known not to change an environment if its result is kept.
 FAMILIAR = frozenset({"numpy", "gymnasium", "gym", *_LEARNERS, *sys.stdlib_module_names})
 # These reach the worker by another way, or mean nothing to it.
 _CARRIED = (
@@ -30,7 +34,7 @@ _CARRIED = (
     "gymnasium.envs.registration.register",
     "safevec",
 )
-# These too, but they may stand for other settings beside them, and so still count towards running the script again.
+# These reach the worker as settings.
 _CARRIED_SETTINGS = ("numpy.seterr", "logging", "absl", "gin")
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
@@ -38,23 +42,28 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 @dataclass(frozen=True)
 class Effect:
+    """A place where the script changes something that it has imported."""
+
     line: int
     text: str
-    certain: bool  # an assignment or a setter, as against a call that only may change something
-    guarded: bool
-    path: str
+    certain: bool  # It is an assignment or a setter, and not a call that only may change something.
+    guarded: bool  # It lies in the main block.
+    path: str  # This is the dotted name of what it changes.
 
 
 @dataclass
 class Findings:
-    guards: list[range] = field(default_factory=list)  # the lines under `if __name__ == "__main__":`
+    """All that was read from a script."""
+
+    guards: list[range] = field(default_factory=list)  # These are the lines under `if __name__ == "__main__":`.
+    imports: list[str] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
-    effect_imports: list[str] = field(default_factory=list)
+    effect_imports: list[str] = field(default_factory=list)  # The script uses no name of these.
 
 
-def analyse(source: str) -> Findings:
-    tree = ast.parse(source)
-    reader = Reader(tree)
+def analyse(tree: ast.Module) -> Findings:
+    """Read a script."""
+    reader = _Reader(tree)
     for statement in tree.body:
         if isinstance(statement, ast.If) and is_guard(statement.test):
             reader.findings.guards.append(range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1))
@@ -65,10 +74,12 @@ def analyse(source: str) -> Findings:
     return reader.findings
 
 
-class Reader:
+class _Reader:
+    """Follows imported names through aliases and into the script's own functions."""
+
     def __init__(self, tree: ast.Module) -> None:
         self.findings = Findings()
-        self._origins: dict[str, str] = {}  # a name in the script -> the dotted path that it stands for
+        self._origins: dict[str, str] = {}  # This has the dotted path that each name stands for.
         self._functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
         self._followed: set[tuple[str, str, bool]] = set()
         self._own = {*dir(builtins), *filter(None, map(_name_bound_by, ast.walk(tree)))}
@@ -81,6 +92,7 @@ class Reader:
         self._used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and id(node) not in registered}
 
     def read(self, statements: list[ast.stmt], guarded: bool) -> None:
+        """Add what these statements do to the findings."""
         bare_calls = set()
         for node in executed(statements):
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -108,9 +120,11 @@ class Reader:
                 # `import pkg.plugins` beside a use of `pkg` is for its effect too.
                 modules = [alias.name] if name not in self._used or name != (alias.asname or alias.name) else []
             else:
-                name, module = alias.asname or alias.name, "." * node.level + (node.module or "")
+                name = alias.asname or alias.name
+                module = "." * node.level + (node.module or "")
                 self._origins[name] = f"{module}{'.' if node.module else ''}{alias.name}"
                 modules = [] if name in self._used else [module, self._origins[name]]
+            self.findings.imports += [alias.name] if isinstance(node, ast.Import) else [module, self._origins[name]]
             light = _LEARNERS | sys.stdlib_module_names
             self.findings.effect_imports += [module for module in modules if package_of(module) not in light]
 
@@ -120,12 +134,14 @@ class Reader:
             self._note(call, self.path(call.args[0]), certain=True, guarded=guarded)
         elif name in self._functions and (name, ast.dump(call), guarded) not in self._followed:
             self._followed.add((name, ast.dump(call), guarded))
-            function, outside = self._functions.pop(name), dict(self._origins)
+            function = self._functions.pop(name)
+            outside = dict(self._origins)
             passed = [*zip((each.arg for each in function.args.args), call.args, strict=False)]
             passed += [(keyword.arg or "", keyword.value) for keyword in call.keywords]
             self._origins.update({key: path for key, value in passed if (path := self.path(value))})
             self.read(function.body, guarded)
-            self._origins, self._functions[name] = outside, function
+            self._origins = outside
+            self._functions[name] = function
         elif path := self.path(call.func):
             foreign = package_of(path) not in FAMILIAR
             if bare or foreign:
@@ -140,7 +156,7 @@ class Reader:
             self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path))
 
     def path(self, node: ast.expr) -> str | None:
-        """The dotted path of something that was imported, or that lies inside such a thing."""
+        """Return the dotted path of something that was imported, or that lies inside such a thing."""
         if isinstance(node, ast.Name):
             if node.id in self._origins or node.id in self._own or "*" not in self._origins:
                 return self._origins.get(node.id)
@@ -153,7 +169,7 @@ class Reader:
 
 
 def executed(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.AST]:
-    """In order, the nodes that run now. A function's body runs later."""
+    """Yield, in order, the nodes that run now. A function's body runs later."""
     for node in nodes:
         yield node
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
@@ -169,14 +185,17 @@ def _name_bound_by(node: ast.AST) -> str | None:
 
 
 def is_guard(test: ast.expr) -> bool:
+    """Return whether this condition holds only in the script's own process."""
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return any(map(is_guard, test.values))
     return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 def lies_in(path: str, places: Iterable[str]) -> bool:
+    """Return whether a dotted path is one of these, or lies inside one."""
     return any(f"{path}.".startswith(f"{place}.") for place in places)
 
 
 def package_of(path: str) -> str:
+    """Return the first part of a dotted path."""
     return path.partition(".")[0]

@@ -9,35 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from safevec._inheritance.logs import all_loggers
 from safevec._system.imports import when_imported
 from safevec._transport.codec import decode, encode
-from safevec._worker.logs import describe
 from safevec.stored import _stored
 
 Setting = Callable[[], object]
 
 
 def standard_settings() -> Iterator[Setting]:
-    with suppress(Exception):  # without its function, numpy's "call" mode could only fail
+    """Yield numpy's error handling, multiprocessing's start method, and the levels of the loggers."""
+    with suppress(Exception):  # If its function cannot be pickled, numpy's "call" mode could only fail.
         yield partial(_set_numpy_errors, np.geterr(), encode(np.geterrcall()))
     if (method := multiprocessing.get_start_method(allow_none=True)) is not None:
         yield partial(_set_start_method, method)
     if (logging := sys.modules.get("logging")) is not None:
-        levels = {own.name: (own.level, own.propagate, own.disabled) for own in _loggers(logging)}
+        levels = {own.name: (own.level, own.propagate, own.disabled) for own in all_loggers(logging)}
         changed = {name: state for name, state in levels.items() if state != (logging.NOTSET, True, False)}
         yield partial(when_imported, "logging", partial(_set_levels, changed, logging.root.manager.disable))
-
-
-def log_handlers() -> dict[str, frozenset[tuple[str, str]]]:
-    loggers = _loggers(sys.modules["logging"]) if "logging" in sys.modules else []
-    return {own.name: frozenset(map(describe, own.handlers)) for own in loggers if own.handlers}
-
-
-def _loggers(logging: Any) -> list[Any]:
-    return [
-        logging.root,
-        *(own for own in list(logging.root.manager.loggerDict.values()) if isinstance(own, logging.Logger)),
-    ]
 
 
 @_stored
@@ -54,15 +43,17 @@ def _set_start_method(method: str) -> None:
 @_stored
 def _set_levels(levels: dict[str, tuple[int, bool, bool]], disabled_up_to: int, logging: Any) -> None:
     def apply(own: Any) -> Any:
-        for name in [name for name in levels if f"{own.name}.".startswith(f"{name}.")]:  # its ancestors too
-            state, each = levels.pop(name, None), logging.getLogger(name)
+        for name in [name for name in levels if f"{own.name}.".startswith(f"{name}.")]:  # This includes its ancestors.
+            state = levels.pop(name, None)
+            each = logging.getLogger(name)
             if state is not None:
                 each.setLevel(state[0])
                 each.propagate, each.disabled = state[1:]
         return own
 
-    # The others get theirs when they are made, since a library may want to make its logger of a class of its own.
-    for own in _loggers(logging):
+    # Other loggers get their levels when they are made, since a library may want to make its logger of a class of its
+    # own.
+    for own in all_loggers(logging):
         apply(own)
     manager = logging.root.manager
     manager.getLogger = lambda name: apply(type(manager).getLogger(manager, name))

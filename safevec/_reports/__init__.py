@@ -1,1 +1,1 @@
-"""Tells a crash from a bug, and reports it."""
+"""Tells a crash from a bug, and reports it. ``faults.py`` decides, and ``reporter.py`` tells the user."""

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-INTERRUPTED = (-2, 0xC000013A)  # by Ctrl-C
+INTERRUPTED = (-2, 0xC000013A)  # These are the codes of a process that Ctrl-C has ended.
 
 _LOWEST_STATUS = 0x80000000
 _WINDOWS = {
@@ -29,7 +29,7 @@ _SIGNALS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Illegal inst
 
 
 def is_fault(code: int, stack: str = "") -> bool:
-    """A signal, or on Windows an exception of the system's."""
+    """Return whether a process was ended by a signal or, on Windows, by an exception of the system's."""
     return code < 0 or code >= _LOWEST_STATUS or _raised(code, stack) is not None
 
 
@@ -40,6 +40,7 @@ def _raised(code: int, stack: str) -> str | None:
 
 
 def name_of_exit(code: int, stack: str = "") -> str:
+    """Return a name for an exit code, such as "SIGSEGV" or "exit code 3"."""
     if code < 0:
         try:
             return signal.Signals(-code).name

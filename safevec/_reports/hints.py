@@ -1,16 +1,23 @@
 """Known causes of crashes, recognised from what a process left behind."""
 
 import re
+import sys
 
 OPENMP = (
     "Two OpenMP runtimes are loaded in one process. Install numpy, torch and the simulator from one source "
     "(all pip, or all conda-forge); `safevec doctor` lists the runtimes. KMP_DUPLICATE_LIB_OK=TRUE only "
     "hides the clash."
 )
-NO_DISPLAY = (
-    "There is no display or OpenGL context. Render off screen with env_vars={'MUJOCO_GL': 'egl'} (or "
-    "'osmesa'; for pygame, {'SDL_VIDEODRIVER': 'dummy'}), or run under `xvfb-run -a`."
-)
+if sys.platform == "linux":
+    NO_DISPLAY = (
+        "There is no display or OpenGL context. Render off screen with env_vars={'MUJOCO_GL': 'egl'} (or "
+        "'osmesa'; for pygame, {'SDL_VIDEODRIVER': 'dummy'}), or run under `xvfb-run -a`."
+    )
+else:  # MuJoCo refuses EGL and OSMesa on macOS and Windows.
+    NO_DISPLAY = (
+        "There is no display or OpenGL context. Run it in a desktop session, with MUJOCO_GL unset. pygame can do "
+        "without one, given env_vars={'SDL_VIDEODRIVER': 'dummy'}."
+    )
 OUT_OF_MEMORY = (
     "It ran out of memory. Use fewer environments, or replace workers that leak with max_memory= or recycle_after=."
 )
@@ -41,10 +48,12 @@ _BY_TEXT = (
 
 
 def hint_from_text(text: str) -> str | None:
+    """Return the advice for a known error message, if this text has one."""
     return next((hint for pattern, hint in _BY_TEXT if re.search(pattern, text, re.IGNORECASE)), None)
 
 
 def hint_for(cause: str, operation: str, stderr: str) -> str | None:
+    """Return the advice for a crash, if there is any."""
     if known := hint_from_text(cause) or hint_from_text(stderr):
         return known
     if cause == "SIGKILL":

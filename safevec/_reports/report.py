@@ -10,15 +10,19 @@ from typing import Any
 from safevec._errors import SafeVecError
 from safevec._public import Stored, public
 
-_SHOWN_STDOUT_LINES, _SHOWN_STDERR_LINES = 5, 15
-# All but tab and newline, and the marks that reorder text.
+_SHOWN_STDOUT_LINES = 5
+_SHOWN_STDERR_LINES = 15
+# These are the control characters but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @public
 @dataclass(frozen=True, kw_only=True)
 class CrashReport(Stored):
-    """One crash. ``str()`` is for people. Seeds and ports are in the order of ``envs``."""
+    """All that is known about one crash.
+
+    ``str(report)`` is for people. Seeds and ports are in the order of ``envs``.
+    """
 
     envs: tuple[int, ...]
     """All environments of the worker."""
@@ -57,24 +61,22 @@ class CrashReport(Stored):
     """Only with ``on_crash="resume"``."""
     recording: str | None = None
     """With ``recordings=``, the file for ``safevec reproduce``."""
+    not_carried: tuple[str, ...] = ()
+    """Attributes that outlive a reset and that a resume could not bring back, so that later numbers may differ."""
 
     def __str__(self) -> str:
-        who = name_envs(self.envs if self.env is None else (self.env,))
-        if self.task is not None:
-            who = f"task {self.task} ({who})"
-        who = who if self.name is None else f"{self.name}: {who}"
         steps = "" if self.episode_step is None else f", after step {self.episode_step} of its episode"
         node = f", node {self.node}" if self.node else ""
         lines = [
-            f"{who} crashed during {self.operation}: {self.cause}",
+            f"{self._who()} crashed during {self.operation}: {self.cause}",
             f"  at {self.time:%Y-%m-%d %H:%M:%S}, pid {self.pid}{node}{steps}",
         ]
         if self.env is not None and len(self.envs) > 1:
             lines.append(f"  the process held {name_envs(self.envs)}")
         if self.new_seeds:
             lines.append(f"  restart: {self._changes()}")
-        if self.resumed or self.why_not_resumed:
-            lines.append("  resumed: nothing is lost" if self.resumed else f"  not resumed: {self.why_not_resumed}")
+        if outcome := self._outcome():
+            lines.append(f"  {outcome}")
         if self.recording:
             lines.append(f"  to make it happen again: safevec reproduce {shlex.quote(self.recording)}")
         if self.not_replayed:
@@ -90,6 +92,24 @@ class CrashReport(Stored):
             lines.append(f"  hint: {self.hint}")
         return harmless("\n".join(lines))
 
+    def _who(self) -> str:
+        who = name_envs(self.envs if self.env is None else (self.env,))
+        if self.task is not None:
+            who = f"task {self.task} ({who})"
+        return who if self.name is None else f"{self.name}: {who}"
+
+    def _outcome(self) -> str:
+        """Say whether the episode was resumed, or nothing if that was not tried."""
+        if not self.resumed:
+            return f"not resumed: {self.why_not_resumed}" if self.why_not_resumed else ""
+        if self.not_carried:
+            return (
+                f"resumed, but later numbers may differ, since this was not carried over: {', '.join(self.not_carried)}"
+            )
+        if self.not_replayed:
+            return "resumed, with the plain data that methods had set, but not with what they did to a simulator"
+        return "resumed: nothing is lost"
+
     def _changes(self) -> str:
         shown = 0 if self.env is None else self.envs.index(self.env)
         text = f"seed {self.old_seeds[shown]} -> {self.new_seeds[shown]}"
@@ -101,27 +121,32 @@ class CrashReport(Stored):
 
 @public
 class CrashLoopError(SafeVecError):
-    """An environment crashed more than ``max_consecutive_restarts`` times in a row."""
+    """An environment crashed more than ``max_consecutive_restarts`` times in a row.
+
+    ``report`` is that of the last crash. From an ``EpisodePool``, ``results`` has all that was finished, by index.
+    """
 
     def __init__(self, message: str, report: CrashReport) -> None:
         super().__init__(message)
         self.report = report
+        self.results: dict[int, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.report)
+        return type(self), (str(self), self.report), {"results": self.results}
 
 
 def name_envs(envs: tuple[int, ...] | range) -> str:
+    """Return "environment 3", or "environments 0 to 3"."""
     return f"environment {envs[0]}" if len(envs) == 1 else f"environments {envs[0]} to {envs[-1]}"
 
 
 def harmless(text: str) -> str:
-    """Control characters spelt out, so that a simulator's output cannot drive the terminal."""
+    """Spell out control characters, so that a simulator's output cannot drive the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found.group())[1:-1], text.replace("\r\n", "\n"))
 
 
 def users_frames(stack: str) -> str:
-    """faulthandler's dump without the frames that are the same in every worker."""
-    ours = r'File "(<string>|.*[/\\](safevec[/\\]_(worker|system|transport)|multiprocess)[/\\]\w+\.py)", line \d+ in'
+    """Return faulthandler's dump without the frames that are the same in every worker."""
+    ours = r'File "(<string>|.*[/\\](safevec[/\\](?!_cli)_|multiprocess[/\\])[\w/\\]+\.py)", line \d+ in'
     lines = [line for line in stack.splitlines() if not re.search(ours, line)]
     return "\n".join(line for line in lines if line and not line.startswith("Extension modules:"))

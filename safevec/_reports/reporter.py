@@ -1,99 +1,145 @@
-"""Tells the user about each crash, once, and gives each warning once."""
+"""Tells the user about each crash, and gives each warning once.
+
+A report is *open* from the crash until the successor is about to give its first answer. Meanwhile it is amended, with
+the new seed and port and with whether the episode was resumed. Its line in the crash log is written at once, and kept
+up to date. It is printed when it is finished, or sooner if the restart is slow.
+"""
 
 import logging
-import os
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from safevec._reports import crash_log
 from safevec._reports.report import CrashReport, harmless
-from safevec._transport.messages import Logged
 
 logger = logging.getLogger("safevec")
-_LONGEST_HOLD = 5.0
+_LONGEST_SILENCE = 5.0
 
 
 @dataclass
 class _Open:
+    """One open report, and which of its versions the user has been given."""
+
     number: int
     since: float
-    published: bool = False
+    printed: CrashReport | None = None
+    logged: CrashReport | None = None
+    line: crash_log.Line | None = None
 
 
 class Reporter:
-    """A report is held briefly, so that it can name the new ports. A slow restart does not delay it.
+    """Keeps the reports. A worker has several open ones if its successors crash before they answer."""
 
-    ``worker`` is only a key here: each has one open report at most.
-    """
-
-    def __init__(self, path: str | os.PathLike | None, name: str | None = None) -> None:
-        self.name, self.prefix = name, "" if name is None else f"{harmless(name)}: "
+    def __init__(self, log_path: str | None, name: str | None = None) -> None:
+        self.name = name
+        self.prefix = "" if name is None else f"{harmless(name)}: "
         self.crashes: list[CrashReport] = []
-        self.open_reports: dict[int, _Open] = {}
-        self._path = None if path is None else os.fspath(path)
-        self._log_failed = False
+        self._open: dict[int, list[_Open]] = {}
+        self._log_path = log_path
+        self._log_has_failed = False
         self._topics: set[str] = set()
         self._warnings: list[str] = []
 
+    # Crashes
+
     def open(self, worker: int, report: CrashReport) -> None:
-        self.close(worker)
-        self.open_reports[worker] = _Open(len(self.crashes), time.monotonic())
+        """Add the report of a new crash."""
+        self._open.setdefault(worker, []).append(_Open(len(self.crashes), time.monotonic()))
         self.crashes.append(replace(report, name=self.name))
 
-    def amend(self, worker: int, **changes: Any) -> None:
-        if entry := self.open_reports.get(worker):
-            self.amend_earlier(entry.number, **changes)
+    def workers_with_open_reports(self) -> list[int]:
+        """Return the workers that are recovering from a crash."""
+        return list(self._open)
 
-    def amend_earlier(self, number: int, **changes: Any) -> None:
-        self.crashes[number] = replace(self.crashes[number], **changes)
+    def latest(self, worker: int) -> CrashReport | None:
+        """Return the worker's latest report, if that is open."""
+        return self.crashes[self._open[worker][-1].number] if worker in self._open else None
+
+    def amend(self, worker: int, **changes: Any) -> None:
+        """Change the worker's latest report, if that is open."""
+        if worker in self._open:
+            number = self._open[worker][-1].number
+            self.crashes[number] = replace(self.crashes[number], **changes)
+
+    def amend_each(self, worker: int, changes_of: Callable[[CrashReport], dict[str, Any]]) -> None:
+        """Change all open reports of a worker."""
+        for entry in self._open.get(worker, ()):
+            report = self.crashes[entry.number]
+            self.crashes[entry.number] = replace(report, **changes_of(report))
 
     def note_ports(self, worker: int, ports: tuple[int | None, ...]) -> None:
-        if (entry := self.open_reports.get(worker)) and self.crashes[entry.number].new_seeds:
+        """Add the ports that the successor has leased so far."""
+        report = self.latest(worker)
+        if report is not None and report.new_seeds and report.new_ports != ports:
             self.amend(worker, new_ports=ports)
 
-    def recovered(self, worker: int) -> None:
-        if entry := self.open_reports.get(worker):
-            self.amend(worker, recovery_seconds=time.monotonic() - entry.since)
+    def note_recovery(self, worker: int) -> None:
+        """Add how long it took until the successor was ready."""
+        if worker in self._open:
+            self.amend(worker, recovery_seconds=time.monotonic() - self._open[worker][-1].since)
 
-    def close(self, worker: int) -> None:
-        if entry := self.open_reports.pop(worker, None):
-            self._publish(entry)
+    def finish(self, worker: int) -> None:
+        """Give the user the last word on each open report of this worker."""
+        for entry in self._open.pop(worker, ()):
+            self._print(entry)
+            self._log(entry, is_final=True)
 
-    def publish_overdue(self) -> None:
-        for entry in self.open_reports.values():
-            if time.monotonic() - entry.since > _LONGEST_HOLD:
-                self._publish(entry)
+    def print_overdue(self) -> None:
+        """Print the reports whose restart is slow, so that the user knows what the run is waiting for."""
+        for entries in self._open.values():
+            for entry in entries:
+                if entry.printed is None and time.monotonic() - entry.since > _LONGEST_SILENCE:
+                    self._print(entry)
 
-    def _publish(self, entry: _Open) -> None:
-        if entry.published:
-            return
-        entry.published = True
+    def update_log(self) -> None:
+        """Bring the lines of all open reports up to date, since the trainer may die at any moment."""
+        for entries in self._open.values():
+            for entry in entries:
+                self._log(entry, is_final=False)
+
+    def _print(self, entry: _Open) -> None:
         report = self.crashes[entry.number]
-        logger.warning("safevec: %s", report)
-        if self._path is None:
+        if entry.printed is None:
+            logger.warning("safevec: %s", report)
+        elif (outcome := report._outcome()) != entry.printed._outcome():
+            logger.warning(
+                "safevec: %s", harmless(f"the crash of {report._who()} at {report.time:%H:%M:%S} was {outcome}")
+            )
+        entry.printed = report
+
+    def _log(self, entry: _Open, is_final: bool) -> None:
+        report = self.crashes[entry.number]
+        if self._log_path is None or report is entry.logged:
             return
         try:
-            crash_log.append(self._path, report)
+            if is_final or crash_log.can_be_amended(self._log_path):
+                entry.logged = report
+                entry.line = crash_log.write(self._log_path, report, entry.line)
         except (OSError, ValueError) as error:
-            if not self._log_failed:
-                logger.warning("safevec: cannot write crash_log %r (%s). Training goes on.", self._path, error)
-            self._log_failed = True
+            if not self._log_has_failed:
+                logger.warning("safevec: cannot write crash_log %r (%s). Training goes on.", self._log_path, error)
+            self._log_has_failed = True
 
-    @staticmethod
-    def log(logged: Logged) -> None:
-        """An environment's record, which has passed its logger's level in the worker."""
-        own = logging.getLogger(logged.fields["name"])
-        if own.hasHandlers() or not logged.shown:
-            own.handle(logging.makeLogRecord(logged.fields))
+    # Warnings
 
     def warn_once(self, topic: str, text: str) -> None:
+        """Queue a warning, unless one on this topic has been queued before."""
         if topic not in self._topics:
             self._topics.add(topic)
             self._warnings.append(self.prefix + text)
 
+    def warn(self, text: str) -> None:
+        """Give a warning now."""
+        self._warnings.append(self.prefix + text)
+        self.give_warnings()
+
     def give_warnings(self) -> None:
-        """Apart from ``warn_once``, since a filter may turn one into an exception."""
+        """Give the queued warnings.
+
+        A filter may turn one into an exception, so this is done only where that is safe.
+        """
         while self._warnings:
             warnings.warn(self._warnings.pop(0), stacklevel=1)

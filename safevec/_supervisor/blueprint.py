@@ -1,4 +1,7 @@
-"""All that is needed to start a worker, fixed at construction so that every life is built alike."""
+"""All that is needed to start a worker.
+
+It is fixed at construction, so that a restart builds what the first start did.
+"""
 
 import math
 import sys
@@ -11,22 +14,26 @@ from safevec._errors import BadTypeError, BadValueError
 from safevec._inheritance.capture import capture
 from safevec._inheritance.factories import PickledFactories
 from safevec._inheritance.late_binding import warn_of_late_binding
+from safevec._inheritance.rerun import refuse_if_rerunning
+from safevec._inheritance.script import in_import_order
 from safevec._options import Options
-from safevec._supervisor.history import EnvHistory
+from safevec._supervisor.policy import derive_seed
+from safevec._supervisor.worker import SPARE
 from safevec._system.affinity import homes
 from safevec._system.host import portable
-from safevec._system.spawn import Surroundings
+from safevec._system.process.spawn import Surroundings
 from safevec._transport.codec import encode
-from safevec._transport.messages import Build, Built, Limit, Setup
+from safevec._transport.messages import Build, Built, Identity, Limit, Setup
 from safevec._transport.spin import may_spin
 from safevec._worker.monitored import MonitoredFactory
-from safevec._worker.script import refuse_if_rerunning
 
 Factory = Callable[[], Any]
 _EXAMPLE = "`lambda: gymnasium.make('CartPole-v1')`"
+_HASH_SEED = "PYTHONHASHSEED"
 
 
 def checked_factories(env_fns: Any) -> list[Factory]:
+    """Return the factories as a list, or raise an error for the usual mistakes."""
     if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
         raise BadTypeError(f"env_fns must be a list of factories, such as `[make_env] * 8`, not {env_fns!r:.80}.")
     factories = list(env_fns)
@@ -43,82 +50,126 @@ def checked_factories(env_fns: Any) -> list[Factory]:
 
 
 def _first_seed(factory: Factory, env: int, seed: int | None) -> int | None:
-    """For the global generators of the worker whose first environment this is."""
+    """Return the seed for the global generators of the worker whose first environment this is."""
     if seed is None and isinstance(factory, MonitoredFactory) and factory.seed is not None:
         return int(factory.seed) + factory.rank
     return None if seed is None else seed + env
 
 
 class Blueprint:
+    """Makes the messages that a new process gets. ``groups`` has each worker's environments."""
+
     def __init__(
-        self, factories: Sequence[Factory], groups: list[range], options: Options, limits: Mapping[Limit, int | None]
+        self,
+        factories: Sequence[Factory],
+        groups: list[range],
+        options: Options,
+        limits: Mapping[Limit, int | None],
+        for_pool: bool,
     ) -> None:
         refuse_if_rerunning()
+        is_local = options.backend == "local"
+        self.groups = groups
         self.surroundings = Surroundings.capture()
         self.limits = {limit: most for limit, most in limits.items() if most is not None and most < len(groups)}
-        self._options = options.plain()
-        self._source_files: dict[tuple[int, str], int] = {}
-        local = options.backend == "local"
-        self.factories = PickledFactories(factories, groups, passes_descriptors=local and not portable())
-        warn_of_late_binding(factories)
-        self.placement = Placement(groups, len(groups), self.factories.descriptors)
         self.variables = [options.variables_for(worker) for worker in range(len(groups))]
-        self.spins = local and may_spin(len(groups))
-        self._homes = homes(len(groups)) if local else None
+        self.spins = is_local and may_spin(len(groups))
+        self._inheritance, self.lost_settings = capture(options.rerun_main, options.inherit, same_machine=is_local)
+        self._factories = PickledFactories(factories, groups, is_local and not portable(), self._inheritance.imports)
+        warn_of_late_binding(factories)
+        self.placement = Placement(groups, len(groups), self._factories.descriptors)
+        self._options = options.plain()
+        self._for_pool = for_pool
+        self._homes = homes(len(groups)) if is_local else None
         self._seeds = [_first_seed(factories[envs.start], envs.start, options.seed) for envs in groups]
-        self._early_imports = self.factories.modules
-        inheritance, self.lost_settings = capture(options.rerun_main, options.inherit, same_machine=local)
-        self._setup = Setup(self.placement.first_envs, inheritance, [], self.spins, None, None)
+        # Python hashes strings differently in each interpreter, and so a set of strings has another order. Workers
+        # share one seed for that, or else they would differ from each other, and from the process that they replay.
+        self.hash_seed = self.surroundings.environ.get(_HASH_SEED) or str(derive_seed(self._seeds[0] or 0, 0, 0))
+        needed = (name for each in self._factories.by_worker for name in each.imports)
+        self._early_imports = dict.fromkeys(in_import_order(needed))
+        self._source_files: dict[tuple[int, str], int] = {}
+        self._arrays = dict(self._factories.take_arrays())
         self._began = time.time()
-        self._arrays = dict(self.factories.take_arrays())
+
+    def with_hash_seed(self, variables: dict[str, str]) -> dict[str, str]:
+        """Add the hash seed to a worker's environment variables, unless they have one."""
+        return {_HASH_SEED: self.hash_seed, **variables}
+
+    def adopt_hash_seed(self, hash_seed: str) -> bool:
+        """Take on a checkpoint's hash seed, unless the user has set one. Return whether it has changed."""
+        if self.surroundings.environ.get(_HASH_SEED) or hash_seed == self.hash_seed:
+            return False
+        self.hash_seed = hash_seed
+        return True
 
     def take_arrays(self) -> list[tuple[int, memoryview]]:
-        """The factories' large ones. Recordings need them again."""
-        arrays, self._arrays = self._arrays, self._arrays if self._options.recordings else {}
-        return list(arrays.items())
+        """Return the factories' large arrays by offset, and forget them unless recordings will need them."""
+        arrays = list(self._arrays.items())
+        if not self._options.recordings:
+            self._arrays = {}
+        return arrays
 
-    def stored(self, worker: int, env: int) -> dict[str, Any]:
-        """How this environment is built, as plain data."""
-        (pickled, spans), (rerun, *rest, _) = self.factories.by_worker[worker], self._setup.inheritance
-        arrays, around = [bytes(self._arrays[span.start]) for span in spans], self.surroundings
+    def for_recording(self, worker: int, env: int) -> dict[str, Any]:
+        """Return how this environment is built, as fields of a recording's file."""
+        factories = self._factories.by_worker[worker]
+        arrays = [bytes(self._arrays[span.start]) for span in factories.arrays]
+        around = self.surroundings
         return {
-            "factories": (pickled, arrays, env - self.placement.groups[worker].start),
-            "inheritance": (tuple(rerun) if isinstance(rerun, tuple) else rerun, *rest),
+            "factories": (factories.pickled, arrays, env - self.groups[worker].start),
+            "imports": factories.imports,
+            "inheritance": self._inheritance.plain(),
             "python": sys.implementation.cache_tag,
-            "surroundings": (around.directory, around.sys_path, around.argv, self.variables[worker]),
+            "surroundings": (
+                around.directory,
+                around.sys_path,
+                around.argv,
+                self.with_hash_seed(self.variables[worker]),
+            ),
         }
 
-    def setup(self, worker: int, later: bool) -> bytes:
-        """A spare, whose index is -1, imports what the factories are known to need, without running them."""
-        if not later:
-            return encode(self._setup._replace(seed=self._seeds[worker]))
-        early_imports = list(self._early_imports) if worker < 0 else []
-        return encode(self._setup._replace(early_imports=early_imports, run_began=self._began))
+    def setup(self, worker: int, is_first: bool) -> bytes:
+        """Return the encoded ``Setup``. A spare imports what the factories are known to need, but runs none."""
+        setup = Setup(
+            self.placement.first_envs,
+            self._inheritance,
+            early_imports=list(self._early_imports) if worker == SPARE else [],
+            spin=self.spins,
+            seed=self._seeds[worker] if is_first else None,
+            run_began=None if is_first else self._began,
+        )
+        return encode(setup)
 
-    def build(self, worker: int, envs: Sequence[EnvHistory], describe: bool) -> bytes:
+    def build(
+        self, worker: int, identities: list[Identity], is_restart: bool, after_crash: bool, describe: bool
+    ) -> bytes:
+        """Return the encoded ``Build``."""
         options = self._options
         build = Build(
-            worker,
-            self.factories.by_worker[worker],
-            self.lost_settings.values if describe else {},
-            [env.identity() for env in envs],
-            first_life=not envs[0].lives,
-            after_crash=envs[0].crashed,
-            describe=describe,
+            worker=worker,
+            factories=self._factories.by_worker[worker],
+            identities=identities,
             base_port=options.base_port,
             ports_per_env=options.ports_per_env,
+            on_nan=options.on_nan,
+            first_life=not is_restart,
+            after_crash=after_crash,
+            for_pool=self._for_pool,
+            describe=describe,
+            trainers_values=self.lost_settings.values if describe else None,
             recycle_after=options.recycle_after,
             max_memory=options.max_memory,
-            replay_methods=frozenset(options.replay_methods),
+            replay_methods=options.replay_methods,
             limits=frozenset(self.limits),
             home=None if self._homes is None else self._homes[worker],
-            on_nan=options.on_nan,
             replay_seconds=options.start_timeout or math.inf,
         )
         return encode(build)
 
-    def learn(self, worker: int, built: Built) -> list[tuple[str, int]]:
-        """Note what a worker imported. Gives the files that have changed since its first life, with their times."""
+    def note_imports(self, worker: int, built: Built) -> list[tuple[str, int]]:
+        """Remember what a worker imported.
+
+        Return the files that have changed since its first start, with their times.
+        """
         self._early_imports.update(dict.fromkeys(built.stock_modules))
         files = built.source_files.items()
         return [(path, when) for path, when in files if self._source_files.setdefault((worker, path), when) != when]

@@ -8,22 +8,24 @@ from safevec._reports.faults import Cause
 from safevec._system.ports import LAST_PORT
 from safevec._transport.messages import Phase
 
-CRASHES_AT_ONE_STEP = 3  # after which it is not resumed
+CRASHES_AT_ONE_STEP = 3  # After so many, an episode is not resumed again.
 _LONGEST_PAUSE = 30.0
-_PORTS_IN_ROTATION = 10_000  # keeps the default range clear of the system's ephemeral ports
+_PORTS_IN_ROTATION = 10_000  # This keeps the default range clear of the system's ephemeral ports.
 
 
 @dataclass(frozen=True)
 class Crash:
+    """The facts that decide whether and when a worker is restarted."""
+
     cause: Cause
     phase: Phase
-    in_a_row: int  # this one included
+    in_a_row: int  # This one is included.
     ever_built: bool
-    served: bool  # whether this life of the worker finished any of the user's calls
+    served: bool  # If so, the process that crashed had answered a request.
 
 
 def restart_time(crash: Crash, max_consecutive_restarts: int, now: float) -> float | None:
-    """When to start the next worker, or None to give up."""
+    """Return when to start the next process, or None to give up."""
     if crash.in_a_row > max_consecutive_restarts:
         return None
     if crash.in_a_row == 1 or not _looks_like_an_outage(crash):
@@ -33,7 +35,7 @@ def restart_time(crash: Crash, max_consecutive_restarts: int, now: float) -> flo
 
 
 def _looks_like_an_outage(crash: Crash) -> bool:
-    """Waiting helps a licence server or a port to come back. It does not mend a bug."""
+    """Return whether waiting may help. It lets a licence server or a port come back, but mends no bug."""
     if crash.phase in (Phase.START, Phase.BUILD):
         return crash.cause is not Cause.TIMEOUT and (crash.ever_built or crash.cause is Cause.EXCEPTION)
     connecting = crash.phase in (Phase.RESET, Phase.AUTORESET, Phase.REPLAY) and not crash.served
@@ -41,11 +43,15 @@ def _looks_like_an_outage(crash: Crash) -> bool:
 
 
 def derive_seed(base: int, index: int, life: int) -> int:
+    """Return a seed that follows from its arguments alone, and that fits a simulator's signed 32-bit integer."""
     return int(np.random.SeedSequence([abs(base), index, life]).generate_state(1)[0]) >> 1
 
 
 def next_port_search(after: int, base: int, first_spare: int, count: int) -> int:
-    """Where a rebuilt environment starts to look, given the highest port that was handed out."""
+    """Return where a rebuilt environment starts to look for ports, given the highest that was handed out.
+
+    It gets ports that nobody has had, since the old simulator may still hold its own.
+    """
     start = max(after + count, first_spare)
     limit = min(first_spare + _PORTS_IN_ROTATION, LAST_PORT - count + 1)
     return start if start <= limit else base

@@ -1,4 +1,8 @@
-"""Keeps a worker in every place, from the first start to the close. All waiting happens here."""
+"""Keeps every worker running, from the first start to the close. All of the trainer's waiting happens here.
+
+A crash is no separate path. The trainer waits for an answer; when that is slow to come, ``poll`` finds the death and
+has the worker replaced; the successor then answers the same request, and the wait ends as usual.
+"""
 
 import math
 import os
@@ -6,7 +10,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
-from typing import Any
+
+import numpy as np
 
 from safevec._backends.interface import Backend, Link
 from safevec._backends.local import LocalBackend
@@ -17,23 +22,24 @@ from safevec._reports.reporter import Reporter
 from safevec._reports.stats import EnvStats, stats_of
 from safevec._supervisor.blueprint import Blueprint, Factory
 from safevec._supervisor.history import History
-from safevec._supervisor.lives import Lives, OnEnd
+from safevec._supervisor.manager import WorkerManager
 from safevec._supervisor.packing import pack
 from safevec._supervisor.states import Event, State
+from safevec._supervisor.workload import Workload
 from safevec._system.interrupts import ending_on_interrupt, signals_held
-from safevec._system.ordering import WEAK_ORDER, fence
+from safevec._system.memory.ordering import WEAK_ORDER, fence
 from safevec._transport.codec import encode
-from safevec._transport.messages import Description, Limit, Typed
+from safevec._transport.messages import Description, Limit, StepPlan, Typed
 from safevec._transport.requests import ATTENTION, Counters
-from safevec._transport.spin import Spinner
+from safevec._transport.spin import Spinner, never_spin
 
-_CLOSE_AFTER_INTERRUPT = 3.0
+_CLOSE_AFTER_INTERRUPT = 3.0  # A user who has pressed Ctrl-C does not wait for a slow close.
 _TURN_PATIENCE = 0.05
 _supervisors: weakref.WeakSet["Supervisor"] = weakref.WeakSet()
 
 
 def _disown_all() -> None:
-    """A fork shares the trainer's counters, and would take its answers."""
+    """Make a fork of the trainer unable to use the workers. It shares the counters, and would take the answers."""
     for supervisor in _supervisors:
         if supervisor.usable:
             supervisor.usable = False
@@ -47,171 +53,205 @@ if hasattr(os, "register_at_fork"):
 def _connect(blueprint: Blueprint, options: Options) -> Backend:
     if options.backend == "local":
         return LocalBackend(blueprint.surroundings, blueprint.placement)
-    from safevec._backends.ray_backend import RayBackend
+    from safevec._backends.ray.backend import RayBackend
 
     return RayBackend(blueprint.placement, options.plain())
 
 
 class Supervisor:
-    """It refers to ``options`` only weakly: a function in them may refer back to whoever owns it."""
+    """Is used in three steps: ``build`` the environments, ``serve`` a workload, and ``close``.
+
+    It keeps no strong reference to ``options`` or ``factories``. A function among them may refer back to the user's
+    environments, which would then never be collected, and so never closed.
+    """
 
     def __init__(
-        self,
-        factories: Sequence[Factory],
-        options: Options,
-        limits: Mapping[Limit, int | None] = {},
-        on_end: OnEnd = lambda worker, fault: {},
+        self, factories: Sequence[Factory], options: Options, limits: Mapping[Limit, int | None], for_pool: bool
     ) -> None:
-        groups = pack(len(factories), options)
-        blueprint = Blueprint(factories, groups, options, {Limit.STARTING: options.start_concurrency, **limits})
+        self.groups = pack(len(factories), options)
+        limits = {Limit.STARTING: options.start_concurrency, **limits}
+        self.blueprint = Blueprint(factories, self.groups, options, limits, for_pool)
         self.reporter = Reporter(options.plain().crash_log, options.name)
-        self.backend = _connect(blueprint, options)
-        self.history = History(self.backend.requests.tallies, options, self.reporter)
-        self.backend.share_arrays(blueprint.take_arrays())
-        self.requests, self.groups = self.backend.requests, groups
-        self._lives = Lives(blueprint, self.backend, options, self.reporter, self.history, on_end)
-        self.step_bugs, self.call_bugs = self._lives.step_bugs, self._lives.call_bugs
-        self.archive, self.env_names = self._lives.archive, list[str]()
-        self.waited = 0.0  # seconds, for answers
-        self.closed, self._closed_because, self._ended = False, "it is closed", False
-        self._owner, self._next_check = os.getpid(), 0.0
+        self.backend = _connect(self.blueprint, options)
+        self.backend.share_arrays(self.blueprint.take_arrays())
+        self.requests = self.backend.requests
+        self.history = History(self.requests.tallies, options, self.reporter)
+        self._manager = WorkerManager(self.blueprint, self.backend, options, self.reporter, self.history)
+        self.step_bugs = self._manager.step_bugs
+        self.call_bugs = self._manager.call_bugs
+        self.waited = 0.0  # The trainer has waited so many seconds for answers.
+        self.closed = False
+        self.usable = True  # It is neither closed, nor in a fork.
+        self._closed_because = "it is closed"
+        self._has_ended = False
+        self._owner_pid = os.getpid()
+        self._next_check = 0.0
         self._before_release: list[Callable[[], None]] = [self.history.release]
-        # Workers that take turns would wait out each spin.
-        self._spin = (
-            Spinner().until if blueprint.spins and Limit.STEPPING not in blueprint.limits else lambda done: False
-        )
-        self.ring = self._ring_and_give_turns if Limit.STEPPING in blueprint.limits else self.backend.ring
-        self.usable = True  # neither closed, nor in a fork
+        takes_turns = Limit.STEPPING in self.blueprint.limits  # Such workers would have to wait out each spin.
+        self._spin = Spinner().until if self.blueprint.spins and not takes_turns else never_spin
+        self.ring = self._ring_and_give_turns if takes_turns else self.backend.ring
         _supervisors.add(self)
 
-    def build(self) -> list[Description]:
-        """Build every environment. The caller closes us if this fails."""
-        lives = self._lives
-        for worker in lives.workers:
+    def build(self, workload: Workload) -> list[Description]:
+        """Start the workers, wait until they have built every environment, and return the descriptions."""
+        self._manager.assign(workload)
+        for worker in self._manager.workers:
             with signals_held():
                 try:
-                    lives.launch(worker)
+                    self._manager.launch(worker)
                 except OSError as error:
                     raise SafeVecError(
                         f"cannot start the worker of {name_envs(worker.envs)}: {error}. Raise the limit that was "
                         "reached (`ulimit -n`, `ulimit -u`), or pack environments with n_workers='auto'."
                     ) from error
-        while not all(worker.state is State.READY for worker in lives.workers):
-            self.attend(math.inf)
+        self.wait_until_ready()
         with signals_held():
-            lives.warn_of_settings()
+            self._manager.warn_of_lost_settings()
             self.reporter.give_warnings()
-        descriptions = [lives.descriptions.pop(index) for index in range(len(self.history.envs))]
-        self.env_names = [each.name for each in descriptions]
-        return descriptions
+        return [self._manager.descriptions.pop(index) for index in range(len(self.history.envs))]
 
-    def begin_serving(self, plan: Any) -> None:
+    def serve(self, workload: Workload, plan: StepPlan | None = None) -> None:
+        """Set the built workers to work."""
         with signals_held():
-            self._lives.set_plan(plan)
-            self._lives.stock_spares()
+            self._manager.assign(workload, plan)
+            self._manager.stock_spares()
 
     def require_open(self, action: str) -> None:
+        """Raise an error that names ``action``, unless the workers can be used."""
         if self.closed:
             raise MisuseError(f"cannot {action}: {self._closed_because}. Create new environments.")
         if not self.usable:
             raise MisuseError(
-                f"cannot {action}: these environments belong to process {self._owner}, and this is a fork of it. "
+                f"cannot {action}: these environments belong to process {self._owner_pid}, and this is a fork of it. "
                 "Use them only there, and create others here."
             )
 
-    # Waiting. Crashes, hangs and restarts are no other path: they are what ``attend`` finds once the spin has run out.
+    # Waiting
 
     def wait(self, counters: Counters, deadline: float = math.inf, at_most: int = 0, briefly: bool = False) -> bool:
-        """Until no more than ``at_most`` cells are unanswered.
+        """Wait until no more than ``at_most`` requests are unanswered.
 
-        False if the deadline came first or, with ``briefly``, if anything else happened first.
+        Return False if the deadline came first or, with ``briefly``, if anything else happened first.
         """
-        done = partial(counters.at_most_unanswered, at_most) if at_most else counters.all_answered
+        is_done = partial(counters.at_most_unanswered, at_most) if at_most else counters.all_answered
         began = monotonic()
-        if not self._spin(done):
-            while not done():
-                left = deadline - monotonic()
-                self.attend(left, counters, at_most)
-                if (briefly or left <= 0) and not done():
+        if not self._spin(is_done):
+            while not is_done():
+                seconds_left = deadline - monotonic()
+                self.poll(seconds_left, counters, at_most)
+                if (briefly or seconds_left <= 0) and not is_done():
+                    self.waited += monotonic() - began
                     return False
-        if WEAK_ORDER:  # results are read after their answer
+        if WEAK_ORDER:  # Results must be read after their answer.
             fence()
         now = monotonic()
         self.waited += now - began
-        # Whatever a worker said before it answered is heard before its answer is used.
-        if self.requests.words[ATTENTION] or now >= self._next_check:
-            self.attend(0)
+        # Whatever a worker said before it answered, such as an exception, is heard before its answer is used.
+        if self.requests.control[ATTENTION] or now >= self._next_check:
+            self.poll(0)
         return True
 
-    def _ring_and_give_turns(self, word: int, workers: int) -> None:
-        """Or no worker would begin before the trainer waits."""
-        self.backend.ring(word, workers)
-        self.attend(_TURN_PATIENCE)
+    def has_news(self) -> bool:
+        """Return whether ``poll`` has something to do, so that a caller who must not wait can ask cheaply."""
+        return bool(self.requests.control[ATTENTION]) or monotonic() >= self._next_check
 
-    def attend(self, seconds: float, counters: Counters | None = None, at_most: int = 0) -> None:
-        """Sleep until something happens, at most ``seconds``, and deal with it."""
-        lives = self._lives
-        while lives.prompts and not self.closed:
-            self._ask_user(*lives.prompts[0])
+    def wait_until_ready(self) -> None:
+        """Wait until no worker is starting or ending."""
+        while not self._manager.all_ready():
+            self.poll(math.inf)
+
+    def _ring_and_give_turns(self, number: int, workers: int) -> None:
+        """Hand out the first turns at once, or no worker would begin before the trainer waits."""
+        self.backend.ring(number, workers)
+        self.poll(_TURN_PATIENCE)
+
+    def poll(self, seconds: float, counters: Counters | None = None, at_most: int = 0) -> None:
+        """Sleep until something happens, for ``seconds`` at most, and deal with it.
+
+        With ``counters``, the sleep also ends once no more than ``at_most`` of their requests are unanswered.
+        """
+        manager = self._manager
+        while manager.prompts and not self.closed:
+            self._ask_user(*manager.prompts[0])
         with signals_held():
-            self.requests.words[ATTENTION] = 0
-            self._hear_events(max(0.0, min(seconds, self._next_check - monotonic())), counters, at_most)
+            self.requests.control[ATTENTION] = 0
+            self._handle_events(max(0.0, min(seconds, self._next_check - monotonic())), counters, at_most)
             if monotonic() >= self._next_check:
-                lives.check()
-                self._next_check = monotonic() + lives.watchdog.interval
+                manager.check()
+                self._next_check = monotonic() + manager.check_interval
+            self.reporter.update_log()
             if self.closed:
                 return
-            if lives.fatal is None:
-                return self.reporter.give_warnings()
-            self._next_check = 0.0  # so that we come here again, if a handler's exception gets in first
-            self._closed_because = f"it was closed by a {type(lives.fatal).__name__}"
-        fatal = lives.fatal
+            if manager.fatal is None:
+                self.reporter.give_warnings()
+                return
+            self._next_check = 0.0  # Then we come here again, if a signal handler's exception gets in before the close.
+            self._closed_because = f"it was closed by a {type(manager.fatal).__name__}"
+        fatal = manager.fatal
         self.close(quietly=True)
         raise fatal
 
-    def _hear_events(self, seconds: float, counters: Counters | None, at_most: int) -> None:
-        """A dead worker's objects go with this frame, inside the hold: their finalisers would swallow an interrupt."""
-        events = self.backend.wait(seconds if counters is None or counters.set_alarm(at_most) else 0)
+    def _handle_events(self, seconds: float, counters: Counters | None, at_most: int) -> None:
+        """This has a frame of its own so that a dead worker's objects are freed while signals are still held.
+
+        Their finalisers would otherwise swallow an interrupt.
+        """
+        must_sleep = counters is None or counters.set_alarm(at_most)
+        events = self.backend.wait(seconds if must_sleep else 0)
         if counters is not None:
             counters.clear_alarm()
-        self._lives.clock.tick()
-        for link, event in events:
-            self._lives.hear(link, event)
+        self._manager.on_events(events)
 
-    def _ask_user(self, link: Link, prompt: str) -> None:
-        """For a worker's debugger. If this is interrupted, the next wait asks again."""
-        *shown, prompt = prompt.split("\n")
+    def _ask_user(self, link: Link, text: str) -> None:
+        """Pass on a prompt of a worker's debugger. If this is interrupted, the next wait asks again."""
+        *shown, prompt = text.split("\n")
         try:
-            print(*shown, sep="\n", end="\n" * bool(shown), flush=True)
+            if shown:
+                print("\n".join(shown), flush=True)
             line = input(prompt)
-        except (EOFError, OSError, RuntimeError, ValueError):  # a batch job has nobody to ask
+        except (EOFError, OSError, RuntimeError, ValueError):  # A batch job has nobody to ask.
             line = "continue"
         with signals_held():
-            self._lives.prompts.popleft()
-            if any(worker.link is link for worker in self._lives.workers):
+            self._manager.prompts.popleft()
+            if any(worker.link is link for worker in self._manager.workers):
                 link.send(encode(Typed(line)))
 
     # Single workers
 
     def stats(self) -> list[EnvStats]:
+        """Return each environment's figures."""
         self.require_open("read stats")
         with signals_held():
-            memory = self.backend.memory([worker.link for worker in self._lives.workers])
-        return stats_of(self.requests.tallies, self.groups, memory)
+            links = [worker.link for worker in self._manager.workers]
+            memory = self.backend.memory(links)
+            progress = [None if link is None else link.progress() for link in links]
+        return stats_of(self.requests, self.groups, memory, progress)
+
+    def tallies(self) -> np.ndarray:
+        """Return every environment's running totals, which can be read even after the close."""
+        return self.history.totals
 
     def pids(self) -> list[int | None]:
-        return [worker.link.progress().pid or None if worker.link else None for worker in self._lives.workers]
+        """Return the id of each worker's process, or None while it has none."""
+        return [worker.link.progress().pid or None if worker.link else None for worker in self._manager.workers]
 
     def nodes(self) -> list[str | None]:
-        return [worker.link.node if worker.link else None for worker in self._lives.workers]
+        """Return each worker's node on Ray."""
+        return [worker.link.node if worker.link else None for worker in self._manager.workers]
 
     def is_ready(self, worker: int) -> bool:
-        return self._lives.workers[worker].state is State.READY
+        """Return whether this worker has a process that has built its environments."""
+        return self._manager.workers[worker].state is State.READY
 
     def dismiss(self, worker: int) -> None:
-        """Replace it at once, with no report."""
+        """Replace a worker at once, with no report."""
         with signals_held():
-            self._lives.tell(self._lives.workers[worker], Event.DISMISS)
+            self._manager.dispatch(self._manager.workers[worker], Event.DISMISS)
+
+    def use_hash_seed(self, hash_seed: str) -> None:
+        """Start every later process with this seed for the hashes of strings, unless the user has set one."""
+        if self.blueprint.adopt_hash_seed(hash_seed):
+            self._manager.dismiss_spares()
 
     # Closing
 
@@ -222,37 +262,50 @@ class Supervisor:
     def close(self, seconds: float | None = None, *, quietly: bool = False) -> None:
         """End everything. Unless ``quietly``, an exception from an environment's ``close`` is then raised.
 
-        If this is interrupted, it kills what is left. If even that is, the next call does.
+        If this is interrupted, it kills what is left. If even that is interrupted, the next call does.
         """
-        if self._ended or os.getpid() != self._owner:  # a fork of the trainer owns no worker
+        if self._has_ended or os.getpid() != self._owner_pid:  # A fork of the trainer owns no worker.
             return
-        lives = self._lives
-        limits = [seconds, _CLOSE_AFTER_INTERRUPT if ending_on_interrupt() else None]
+        seconds = math.inf if seconds is None else seconds
+        if ending_on_interrupt():
+            seconds = min(seconds, _CLOSE_AFTER_INTERRUPT)
         try:
             with signals_held():
-                self.closed, self.usable = True, False
-                lives.stop_restarts()
-                self.attend(0)  # a death that came before is a crash
-                lives.close(min((limit for limit in limits if limit is not None), default=math.inf))
-            while lives.any_alive():
-                self.attend(math.inf)
+                self._mark_closed()
+                self._manager.stop_restarts()
+                self.poll(0)  # A death that came before the close is reported as a crash.
+                self._manager.close(seconds)
+            while self._manager.any_alive():
+                self.poll(math.inf)
         finally:
             with signals_held():
-                self._end()
-        bugs, lives.close_bugs = lives.close_bugs, []
-        for number, error in enumerate(bug.error() for bug in bugs[not quietly :]):
+                self._release()
+        self._raise_close_bugs(quietly)
+
+    def _mark_closed(self) -> None:
+        self.closed = True
+        self.usable = False
+
+    def _release(self) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
+        self._mark_closed()
+        self._manager.let_go()
+        try:
+            for callback in self._before_release:
+                callback()
+        finally:
+            self.backend.close()
+
+    def _raise_close_bugs(self, quietly: bool) -> None:
+        """Raise the first exception from an environment's ``close``, and warn of the others."""
+        bugs = list(self._manager.close_bugs)
+        self._manager.close_bugs.clear()
+        raised = None if quietly or not bugs else bugs.pop(0)
+        for number, bug in enumerate(bugs):
+            error = bug.error()
             self.reporter.warn_once(f"bug {number}", f"an environment's close raised {error!r}, {error.__cause__}")
         self.reporter.give_warnings()
-        if bugs and not quietly:
-            raise bugs[0].error()
-
-    def _end(self) -> None:
-        if not self._ended:
-            self.closed, self.usable, self._ended = True, False, True
-            self._lives.let_go()
-            self._lives.fatal = None  # its traceback would keep our owner alive
-            try:
-                for callback in self._before_release:
-                    callback()
-            finally:
-                self.backend.close()
+        if raised is not None:
+            raise raised.error()

@@ -17,18 +17,27 @@ WARN_AFTER = 60.0
 
 
 class Clock:
-    """Seconds that the trainer has spent watching. A busy learner, or a job that was stopped, adds next to none."""
+    """Counts the seconds that the trainer has spent watching.
+
+    A learner that is busy, or a job that was suspended, adds next to none. So no time-out fires on a healthy worker.
+    """
 
     def __init__(self, longest_gap: float) -> None:
-        self.now, self._longest_gap, self._real = 0.0, longest_gap, time.monotonic()
+        self.now = 0.0
+        self._longest_gap = longest_gap
+        self._real = time.monotonic()
 
     def tick(self) -> None:
-        before, self._real = self._real, time.monotonic()
+        """Add the time since the last tick, but no more than ``longest_gap``."""
+        before = self._real
+        self._real = time.monotonic()
         self.now += min(self._real - before, self._longest_gap)
 
 
 @dataclass
 class _Sighting:
+    """What a worker was doing when the watchdog first saw it doing that."""
+
     link: Link
     progress: Progress
     since: float
@@ -36,6 +45,8 @@ class _Sighting:
 
 
 class Watchdog:
+    """Applies ``step_timeout`` and ``start_timeout`` to each thing that a worker does, and warns of a long wait."""
+
     def __init__(self, options: Options, prefix: str) -> None:
         self._prefix = prefix
         self._step_limit = options.step_timeout or math.inf
@@ -44,7 +55,9 @@ class Watchdog:
         self._sightings: dict[int, _Sighting] = {}
 
     def inspect(self, worker: Worker, has_work: bool, now: float) -> Fault | None:
-        seen, link = self._sightings.pop(worker.index, None), worker.link
+        """Look at a worker, and return a fault if it has been at the same thing for too long."""
+        seen = self._sightings.pop(worker.index, None)
+        link = worker.link
         if link is None or not has_work:
             return None
         progress = link.progress()
@@ -60,7 +73,7 @@ class Watchdog:
         if now - seen.since >= WARN_AFTER:
             seen.looks_since_warning_time += 1
             if seen.looks_since_warning_time == 1:
-                link.request_stack()  # and read it at the next look, since a stopped worker would never answer
+                link.request_stack()  # It is read at the next look, since a stopped worker would never answer.
             elif seen.looks_since_warning_time == 2:
                 _warn(self._prefix, worker.envs, seen, now, limit)
         return None
@@ -70,7 +83,7 @@ def _warn(prefix: str, envs: range, seen: _Sighting, now: float, limit: float) -
     logger.warning(
         "safevec: %s%s has been in one %s for %.0f s, and %s:\n%s",
         prefix,
-        name_envs(envs[seen.progress.position : seen.progress.position + 1] or envs),
+        name_envs(envs[seen.progress.local_index : seen.progress.local_index + 1] or envs),
         seen.progress.phase.name.lower(),
         now - seen.since,
         "no time-out is set" if limit == math.inf else f"is restarted at {limit:g} s",

@@ -6,18 +6,24 @@ from safevec._backends.interface import Link
 from safevec._reports.faults import Fault
 from safevec._supervisor.states import SECONDS, Effect, Event, State, transition
 
+SPARE = -1  # This is the index of every spare.
+
 
 class Worker:
-    """A place in the vector, through all the processes that fill it. A spare has no environments."""
+    """One worker, through all the processes that serve as it. A spare is a worker with no environments."""
 
     def __init__(self, index: int, envs: range, variables: dict[str, str], close_timeout: float | None) -> None:
-        self.index, self.envs, self.variables = index, envs, variables
-        self.state, self.deadline = State.WAITING, 0.0
+        self.index = index
+        self.envs = envs
+        self.variables = variables
+        self.state = State.WAITING
+        self.deadline = 0.0
         self.link: Link | None = None
-        self.fault: Fault | None = None  # the crash that ends, or ended, the latest process
+        self.fault: Fault | None = None  # This crash ends, or has ended, the latest process.
         self.close_fault: Fault | None = None
         self.ever_built = False
-        self.served = False  # whether the latest process has answered a request
+        self.built = False  # The latest process has built its environments.
+        self.served = False  # The latest process has answered a request.
         self._close_seconds = math.inf if close_timeout is None else close_timeout
 
     def handle(
@@ -29,11 +35,12 @@ class Worker:
         link: Link | None = None,
         seconds: float = math.inf,
     ) -> tuple[Effect, ...]:
-        """Change state, and signal the process. Gives the effects, since some are the supervisor's to carry out.
+        """Change state, and signal the process. Return the effects, since some are the manager's to carry out.
 
         ``seconds`` is the pause before a restart, or the most that a close may take.
         """
-        before, (self.state, effects) = self.state, transition(self.state, event)
+        before = self.state
+        self.state, effects = transition(self.state, event)
         if event in (Event.CLOSE, Event.CLOSE_WHILE_BUSY):
             self._close_seconds = min(self._close_seconds, seconds)
         if self.state is not before:
@@ -44,23 +51,31 @@ class Worker:
         return tuple(each for each in effects if each is not Effect.WARN_OF_SLOW_CLOSE or self._close_seconds)
 
     def note_served(self) -> None:
+        """Note that the latest process is about to give its first answer."""
         self.served = True
 
     def _enter(self, now: float, link: Link | None, seconds: float) -> None:
-        state, lasts = self.state, SECONDS.get(self.state, math.inf)
+        state = self.state
+        lasts = SECONDS.get(state, math.inf)
         if state is State.WAITING:
-            lasts, self.fault, self.close_fault = seconds, None, None
+            lasts = seconds
+            self.fault = None
+            self.close_fault = None
+            self.built = False
         elif state is State.STARTING:
-            self.link, self.served = link, False
+            self.link = link
+            self.served = False
         elif state is State.READY:
             self.ever_built = True
+            self.built = True
         elif state in (State.FINISHING, State.CLOSING):
             lasts = min(lasts, self._close_seconds)
         elif state is State.DEAD:
             self.link = None
         self.deadline = now + lasts
         if self.link is not None:
-            self.link.expect_messages(state is not State.READY and (bool(self.envs) or state is not State.STARTING))
+            is_idle_spare = state is State.STARTING and not self.envs
+            self.link.expect_messages(state is not State.READY and not is_idle_spare)
 
     def _carry_out(self, effect: Effect, now: float, fault: Fault | None) -> None:
         if effect is Effect.BLAME:

@@ -1,1 +1,1 @@
-"""Processes, ports and memory: all that differs by operating system."""
+"""All that differs by operating system. A file that is for one system is named for it."""

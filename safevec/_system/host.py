@@ -1,11 +1,11 @@
-"""What this machine offers."""
+"""What this machine offers: its cores, its memory and its system calls."""
 
 import math
 import os
 import sys
 from collections.abc import Iterator
 
-_SYSTEM_CALLS = {  # on Linux. All of these are little-endian.
+_SYSTEM_CALLS = {  # These are Linux's numbers. All of these machines are little-endian.
     "x86_64": {"futex": 202, "memfd_create": 319},
     "aarch64": {"futex": 98, "memfd_create": 279},
     "riscv64": {"futex": 98, "memfd_create": 279},
@@ -14,33 +14,35 @@ _SYSTEM_CALLS = {  # on Linux. All of these are little-endian.
 
 
 def portable() -> bool:
-    """Whether to do without Linux-only features. Tests force this on Linux."""
+    """Return whether to do without what only Linux has. Tests force this on Linux."""
     return sys.platform != "linux" or os.environ.get("SAFEVEC_PORTABLE") == "1"
 
 
 def machine() -> str:
-    if sys.platform == "win32":  # the real one, also where this Python is emulated
+    """Return the name of the processor's architecture."""
+    if sys.platform == "win32":  # These give the real one, also where this Python is emulated.
         return (os.environ.get("PROCESSOR_ARCHITEW6432") or os.environ.get("PROCESSOR_ARCHITECTURE", "")).lower()
     return os.uname().machine
 
 
 def system_call(name: str) -> int | None:
+    """Return the number of one of Linux's system calls, or None if it is not known for this machine."""
     return _SYSTEM_CALLS.get(machine(), {}).get(name) if sys.maxsize > 2**32 else None
 
 
 def orders_stores() -> bool:
-    """Whether other cores see stores in the order that they were made. Tests force the other case."""
+    """Return whether other cores see stores in the order in which they were made. Tests force the other case."""
     return machine() in ("x86_64", "amd64", "i686") and os.environ.get("SAFEVEC_PORTABLE") != "1"
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, counting its affinity and any cgroup quota."""
+    """Return how many cores this process may use, by its affinity and any cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.ceil(min(cores, cgroup_quota())))
 
 
 def cgroup_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
-    """The tightest CPU quota, in cores, on this process's cgroup or one above it."""
+    """Return the tightest CPU quota, in cores, on this process's cgroup or one above it."""
     quotas = (
         _words(f"{folder}/cpu.max") or _words(f"{folder}/cpu.cfs_quota_us") + _words(f"{folder}/cpu.cfs_period_us")
         for folder in _cgroups("cpu", root, membership)
@@ -49,7 +51,7 @@ def cgroup_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgr
 
 
 def available_memory(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
-    """Linux: the most bytes that could be had, with swap, and within any cgroup's limit."""
+    """Return the most bytes that could be had on Linux, with swap, and within any cgroup's limit."""
     words = _words("/proc/meminfo")
     free = [1024 * int(words[words.index(name) + 1]) for name in ("MemAvailable:", "SwapFree:") if name in words]
     limits = (
@@ -60,7 +62,10 @@ def available_memory(root: str = "/sys/fs/cgroup", membership: str = "/proc/self
 
 
 def _cgroups(controller: str, root: str, membership: str) -> Iterator[str]:
-    """The folders of our cgroup and of all above it, in either version. In a container, only the top one exists."""
+    """Yield the folders of our cgroup and of all above it, in either version.
+
+    In a container, only the top one exists.
+    """
     for line in ["0::", f"0:{controller}:", *_words(membership)]:
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):

@@ -1,22 +1,26 @@
 """Acts on a module once it is imported, without importing it, and finds modules that lie on no path."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from safevec.stored import _stored
 
+T = TypeVar("T")
+
 _callbacks: dict[str, list[Callable[[Any], object]]] = {}
+_preparations: dict[str, Callable[[], None]] = {}
 _files: dict[str, str | None] = {}
 
 
 @_stored
 def when_imported(name: str, callback: Callable[[Any], object]) -> None:
-    """``callback(module)`` runs now, or at the end of the import, before whoever imported it goes on."""
+    """Call ``callback(module)`` now, or else at the end of the module's import, before the importing code goes on."""
     if name in sys.modules:
         callback(sys.modules[name])
     else:
@@ -24,11 +28,19 @@ def when_imported(name: str, callback: Callable[[Any], object]) -> None:
         _install()
 
 
+def before_import(name: str, prepare: Callable[[], None]) -> None:
+    """Call ``prepare`` just before a module is imported, if it ever is."""
+    _preparations[name] = prepare
+    _install()
+
+
 def find_in_files(files: dict[str, str]) -> None:
-    """These modules come from these files, as pytest's importlib mode and ``spec_from_file_location`` load them."""
+    """Have these modules come from these files, as they do under pytest's importlib mode or
+    ``spec_from_file_location``.
+    """
     for name in files:
         while name := name.rpartition(".")[0]:
-            _files.setdefault(name, None)  # a package that may exist in name only
+            _files.setdefault(name, None)  # This package may exist in name only.
     _files.update(files)
     _install()
 
@@ -39,8 +51,13 @@ def _install() -> None:
 
 
 class _Finder:
+    """An entry of ``sys.meta_path``. It lets the other finders do the finding, and only amends their answer."""
+
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        """Return the module's spec, or None to leave a module alone."""
+        if name in _preparations:
+            _preparations.pop(name)()
         if name not in _callbacks and name not in _files:
             return None
         others: list[Any] = [finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")]  # type: ignore[comparison-overlap]
@@ -55,6 +72,8 @@ class _Finder:
 
 
 class _Announcing:
+    """Wraps a module's loader, and calls the callbacks when the module has run."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -62,8 +81,14 @@ class _Announcing:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        """Run the module, which sees only its real loader."""
         spec: Any = module.__spec__
         module.__loader__ = spec.loader = self._loader
         self._loader.exec_module(module)
         for callback in _callbacks.pop(spec.name, ()):
             callback(sys.modules.get(spec.name, module))
+
+
+def once_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Cache a function of one class. Unlike ``functools.cache``, this keeps a signature that mypy accepts."""
+    return functools.cache(function)

@@ -18,19 +18,22 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 _NUMBERS = range(1, _signal.NSIG)
 
-_handlers: dict[int, Any] = {}  # the user's own, while they are swapped out
-_actions: dict[int, Any] = {}  # what the system is to do on each, which a native library may have set over Python's
+_handlers: dict[int, Any] = {}  # These are the user's own, while they are swapped out.
+_actions: dict[int, Any] = {}  # This is what the system does on each signal. A native library may have set its own.
 _arrived: list[tuple[int, Any]] = []
 _holder: object = None
 _sleeping = False
 
 
-_Action = ctypes.c_long * 32  # room for any system's ``struct sigaction``, which is only saved and put back
+_Action = ctypes.c_long * 32  # This has room for any system's ``struct sigaction``, which is only saved and put back.
 _sigaction: Any = (lambda *_: 0) if sys.platform == "win32" else ctypes.CDLL(None).sigaction
 
 
 def _swap(numbers: list[int], handlers: Iterable[Any]) -> Iterator[Any]:
-    """Changes only Python's side. Gives the handlers before."""
+    """Replace Python's handlers, put the system's actions back as they were, and yield the earlier handlers.
+
+    It is made of iterators over C functions, so that all of it runs in one call into C, where no handler can run.
+    """
     restoring = map(_sigaction, numbers, map(_actions.get, numbers), itertools.repeat(None))
     return map(operator.itemgetter(0), zip(map(_signal.signal, numbers, handlers), restoring, strict=False))
 
@@ -41,9 +44,10 @@ def _swap_back() -> None:
 
 
 def _after_fork() -> None:
-    """Another thread may fork in the middle of a hold, which then never ends in the child."""
+    """End any hold in a child. Another thread may fork in the middle of one, which would then never end there."""
     global _holder, _sleeping
-    _holder, _sleeping = None, False
+    _holder = None
+    _sleeping = False
     _arrived.clear()
     _swap_back()
 
@@ -53,12 +57,14 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Woken(BaseException):
+    """Ends a sleep in ``until_signal``."""
+
     pass
 
 
 def _take_note(number: int, frame: Any) -> None:
     global _sleeping
-    if _holder is None:  # a second signal cut the swap back short. The next hold completes it.
+    if _holder is None:  # A second signal has cut the swap back short. The next hold completes it.
         _handlers[number](number, frame)
         return
     _arrived.append((number, _handlers[number]))
@@ -80,7 +86,7 @@ class signals_held:
             numbers = [number for number in handled if _signal.getsignal(number) is not _take_note]
             for number in numbers:
                 _sigaction(number, None, _actions.get(number) or _actions.setdefault(number, _Action()))
-            # One call into C, so that no handler is swapped out and not yet saved.
+            # This is one call into C, so that no handler is swapped out and not yet saved.
             _handlers.update(zip(numbers, _swap(numbers, itertools.repeat(_take_note)), strict=True))
         except BaseException:
             self.__exit__()
@@ -99,6 +105,7 @@ class signals_held:
 
 
 def _run_handlers() -> None:
+    """Run the handler of each signal that arrived, even if an earlier one raises."""
     number, handler = _arrived.pop(0)
     try:
         handler(number, sys._getframe())
@@ -108,7 +115,7 @@ def _run_handlers() -> None:
 
 
 def until_signal(sleep: Callable[[], _T]) -> _T | None:
-    """While signals are held: ``sleep()``, cut short by one. It must be harmless to lose its result."""
+    """While signals are held, call ``sleep``, and return None if a signal cuts it short."""
     global _sleeping
     if _holder is None or threading.current_thread() is not threading.main_thread():
         return sleep()
@@ -123,6 +130,6 @@ def until_signal(sleep: Callable[[], _T]) -> _T | None:
 
 
 def ending_on_interrupt() -> bool:
-    """Whether a ``KeyboardInterrupt`` is being handled, or has just ended the script."""
+    """Return whether a ``KeyboardInterrupt`` is being handled, or has just ended the script."""
     ended_script = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     return isinstance(sys.exc_info()[1] or ended_script, KeyboardInterrupt)

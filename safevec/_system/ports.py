@@ -19,9 +19,9 @@ LAST_PORT = 65535
 
 
 def lease_ports(base: int, start: int, count: int, avoid: Collection[int] = ()) -> tuple[int, ExitStack]:
-    """Lease ``count`` consecutive free ports, looking from ``start`` up and then from ``base``.
+    """Lease ``count`` free ports in a row, looking from ``start`` up and then from ``base``.
 
-    Gives the first port, and the lease: closing it releases them.
+    Return the first port, and the lease. Closing the lease releases them.
     """
     end = LAST_PORT - count + 2
     for first in itertools.chain(range(start, end), range(base, min(start, end))):
@@ -64,7 +64,10 @@ def _claim_by_file(port: int, lease: ExitStack) -> bool:
 
 
 def _is_free(port: int) -> bool:
-    """Without SO_REUSEADDR, so that a port in TIME_WAIT counts as taken: some simulators cannot bind it."""
+    """Try to bind without SO_REUSEADDR, so that a port in TIME_WAIT counts as taken.
+
+    Some simulators cannot bind one.
+    """
     # Windows lets us bind to all addresses beside someone who has bound to loopback alone.
     addresses = [(socket.AF_INET, ""), (socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, ""), (socket.AF_INET6, "::1")]
     for address, kind in itertools.product(addresses, (socket.SOCK_STREAM, socket.SOCK_DGRAM)):
@@ -72,6 +75,6 @@ def _is_free(port: int) -> bool:
             with socket.socket(address[0], kind) as probe:
                 probe.bind((address[1], port))
         except OSError as error:
-            if address == addresses[0] or error.errno == errno.EADDRINUSE:  # IPv6 or loopback may be absent
+            if address == addresses[0] or error.errno == errno.EADDRINUSE:  # IPv6 or loopback may be absent.
                 return False
     return True

@@ -11,15 +11,16 @@ _SCALARS = (int, float, np.floating, np.integer, np.bool_)
 
 
 def untensor(value: Any) -> Any:
-    """A torch tensor on any device as a numpy array; anything else as it is. torch is never imported."""
+    """Return a torch tensor on any device as a numpy array, and anything else as it is. torch is never imported."""
     if not (hasattr(value, "detach") and hasattr(value, "cpu")):
         return value
     value = value.detach().cpu()
     dtype = str(value.dtype)
-    return (value.float() if "bfloat" in dtype or "float8" in dtype else value).numpy()  # numpy lacks those
+    return (value.float() if "bfloat" in dtype or "float8" in dtype else value).numpy()  # numpy lacks those types.
 
 
 def as_numbers(value: Any, name: str) -> np.ndarray:
+    """Return a value as an array of real numbers. ``name`` is what an error calls it."""
     try:
         array = np.asarray(untensor(value))
         if array.dtype.kind == "O":
@@ -32,7 +33,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
 
 
 def fit_shape(value: Any, leaf: Leaf, name: str) -> np.ndarray:
-    """Length-1 axes may come and go. Nothing is broadcast or rearranged."""
+    """Return a value in a leaf's shape. Axes of length 1 may come and go, but nothing is broadcast or rearranged."""
     assert leaf.shape is not None
     array = as_numbers(value, name)
     if array.shape == leaf.shape:
@@ -45,7 +46,7 @@ def fit_shape(value: Any, leaf: Leaf, name: str) -> np.ndarray:
 
 
 def cast(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]:
-    """The array as ``dtype``, and a value that lost more than rounding on the way, or None."""
+    """Return the array as ``dtype``, and a value that lost more than rounding on the way, or None if none did."""
     if np.can_cast(array.dtype, dtype):
         return array.astype(dtype, copy=False), None
     with np.errstate(all="ignore"):
@@ -60,7 +61,7 @@ def cast(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, Any]:
 
 
 def as_scalar(value: Any, name: str) -> Any:
-    """A reward or a flag."""
+    """Return a reward or a flag as one number."""
     if isinstance(value, _SCALARS):
         return value
     array = as_numbers(value, name)

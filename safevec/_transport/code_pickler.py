@@ -15,7 +15,7 @@ import gymnasium
 
 from safevec.stored import _stored
 
-# Modules that need no torch themselves, in packages whose ``__init__`` imports it.
+# These modules need no torch themselves, but lie in packages whose ``__init__`` imports it.
 _STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
@@ -25,10 +25,11 @@ _received: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """
-    cloudpickle overwrites a class each time that an instance of it arrives. Here a class is filled in
-    once, unless ``refresh`` is set, and a worker that is ``replying`` names its parent's classes by token.
-    ``modules`` collects the names of the modules that the pickle will import.
+    """A pickler for values that may hold the script's own functions and classes.
+
+    cloudpickle overwrites a class each time that an instance of it arrives. Here a class is filled in once, unless
+    ``refresh`` is set, and a worker that is ``replying`` names the trainer's classes by a token. ``modules`` collects
+    the names of the modules that the pickle will import.
     """
 
     def __init__(
@@ -42,21 +43,23 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         modules: dict[str, None] | None = None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
-        self._replying, self._refresh = replying, refresh
+        self._replying = replying
+        self._refresh = refresh
         self._reducers = reducers or {}
         self._modules = {} if modules is None else modules
 
     def reducer_override(self, value: Any) -> Any:
+        """Return how to pickle a value for which cloudpickle's way will not do."""
         if isinstance(value, type):
             return self._reduce_class(value)
         if type(value) in self._reducers:
             return self._reducers[type(value)](value)
-        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which every stack needs
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which every stack needs.
             return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
-        if isinstance(value, _CACHED_FUNCTION) and not _importable(value):
+        if isinstance(value, _CACHED_FUNCTION) and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value).__name__ == "FlagValues" and value is getattr(sys.modules.get("absl.flags"), "FLAGS", None):
-            return _from_module, ("absl.flags", "FLAGS")  # it refuses to be pickled, and the worker has its values
+            return _from_module, ("absl.flags", "FLAGS")  # It refuses to be pickled, and the worker has its values.
         reduced = super().reducer_override(value)
         if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
             return _with_own_globals(value, reduced)
@@ -76,6 +79,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._modules[cls.__module__] = None
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
+        # cloudpickle makes an empty class, and then fills it in with ``set_state``. ``_fill_class`` goes in between.
         make, arguments, state, _, _, set_state = reduced
         token = _tokens.setdefault(cls, uuid.uuid4().hex)
         _classes[token] = cls
@@ -88,12 +92,13 @@ def _fill_class(cls: type, delivery: tuple[str, bool, Callable[[type, Any], Any]
     # An environment is alive here, and new methods would part it from the globals that it has set.
     if cls not in _tokens or (refresh and cls in _received and not issubclass(cls, gymnasium.Env)):
         set_state(cls, state)
-        _tokens[cls], _classes[token] = token, cls
+        _tokens[cls] = token
+        _classes[token] = cls
         _received.add(cls)
 
 
 def _with_own_globals(function: types.FunctionType, reduced: Any) -> Any:
-    """gin wraps the script's functions in one of its own, which must see the worker's gin and not a copy."""
+    """Make a wrapper that gin has put around the script's function see the worker's gin, and not a copy."""
     if function.__globals__.get("__name__") != "gin.config":
         return reduced
     make, (code, _, *rest), (attributes, slots), *end = reduced
@@ -111,6 +116,7 @@ def _from_module(module: str, name: str) -> Any:
 
 
 def came_by_value(cls: type) -> bool:
+    """Return whether this class was sent here in a pickle, and was not imported."""
     return cls in _received
 
 
@@ -118,11 +124,18 @@ def _known_class(token: str) -> type:
     return _classes[token]
 
 
-def _importable(function: Any) -> bool:
-    found = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
+def received_class(qualified_name: str) -> type:
+    """Return the class of this name that came here by value, or else the script's own."""
+    received = (cls for cls in _received if cls.__qualname__ == qualified_name)
+    return next(received, None) or getattr(sys.modules["__main__"], qualified_name)
+
+
+def is_importable(thing: Any) -> bool:
+    """Return whether another process can find this function or class by its name."""
+    found = sys.modules.get(getattr(thing, "__module__", ""))
+    for name in getattr(thing, "__qualname__", "").split("."):
         found = getattr(found, name, None)
-    return function.__module__ != "__main__" and found is function
+    return found is thing and getattr(thing, "__module__", "") not in ("__main__", "__mp_main__")
 
 
 @_stored
@@ -137,6 +150,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 @_stored
 def _from_standalone_module(module: str, name: str) -> Any:
+    """Return a name from a module, which is loaded without its package if that is not imported yet."""
     package, *rest = module.split(".")
     found = None if package in sys.modules or module in sys.modules else importlib.util.find_spec(package)
     if found is not None and found.submodule_search_locations:
@@ -145,5 +159,5 @@ def _from_standalone_module(module: str, name: str) -> Any:
         if spec is not None and spec.loader is not None and os.path.exists(path):
             loaded = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(loaded)
-            sys.modules.setdefault(module, loaded)  # so that a later full import finds these classes
+            sys.modules.setdefault(module, loaded)  # A later import of the package then finds these classes.
     return _from_module(module, name)

@@ -14,10 +14,10 @@ import numpy as np
 
 from safevec._errors import BadTypeError, SafeVecError
 from safevec._system.interrupts import signals_held
-from safevec._system.shared_file import Bytes
+from safevec._system.memory.shared_file import Bytes
 from safevec._transport.code_pickler import CodePickler
 
-_HEADER = struct.Struct("<QQ")  # size of the pickle, number of buffers after it
+_HEADER = struct.Struct("<QQ")  # This has the size of the pickle, and the number of buffers after it.
 USE_A_MANAGER = (
     "Use a multiprocessing.Manager's in its place: `manager = multiprocessing.Manager()`, and then `manager.Queue()`, "
     "`.Value()`, `.Event()` or `.Lock()`. Those also survive a worker that dies while it uses them."
@@ -44,22 +44,25 @@ _QUICK_REDUCERS: dict[type, Callable[[Any], Any]] = {
 
 
 class Encoder:
-    """Collects what a pickler makes of one object."""
+    """Collects what a pickler makes of one object: a header, the pickle, the sizes of its buffers, and the buffers."""
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
         self._buffers: list[memoryview] = []
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """Keep a large buffer out of the pickle. This is the pickler's ``buffer_callback``."""
         raw = buffer.raw()
         if raw.nbytes >= _LARGE:
             self._buffers.append(raw)
         return raw.nbytes < _LARGE
 
     def encode(self, pickler: pickle.Pickler, value: Any) -> list[Bytes]:
+        """Return the chunks of one value. ``pickler`` must write to this encoder's file."""
         try:
             pickler.dump(value)
-            data, buffers = self.file.getvalue(), self._buffers
+            data = self.file.getvalue()
+            buffers = self._buffers
         finally:
             pickler.clear_memo()
             self.file.seek(0)
@@ -75,7 +78,7 @@ class Encoder:
 
 
 class ReplyEncoder:
-    """For a worker's replies: plain pickle where that works, since it is the quickest."""
+    """Encodes what a worker sends. It uses plain pickle where that works, since that is the quickest."""
 
     def __init__(self) -> None:
         self._encoder = Encoder()
@@ -87,7 +90,7 @@ class ReplyEncoder:
         self._pickler.dispatch_table = {**copyreg.dispatch_table, **_QUICK_REDUCERS}
 
     def encode(self, value: Any, name: str) -> list[Bytes]:
-        """An error names the part of the value that is to blame, starting from ``name``."""
+        """Return the chunks of one value. An error names the part that is to blame, starting from ``name``."""
         try:
             return self._encoder.encode(self._pickler, value)
         except Exception:
@@ -95,9 +98,10 @@ class ReplyEncoder:
         try:
             return encode_chunks(value, replying=True)
         except Exception as error:
-            for key, part in value.items() if isinstance(value, dict) else ():
-                if part is not value:
-                    self.encode(part, f"{name}[{key!r}]")
+            if isinstance(value, dict):
+                for key, part in value.items():
+                    if part is not value:
+                        self.encode(part, f"{name}[{key!r}]")
             raise BadTypeError(
                 f"{name} cannot be pickled ({error}), so it cannot leave the worker. "
                 "Leave it out, or return plain data in its place."
@@ -105,22 +109,24 @@ class ReplyEncoder:
 
 
 def encode_chunks(value: Any, pickler: type[CodePickler] = CodePickler, **settings: Any) -> list[Bytes]:
+    """Return the chunks of one value, which may hold the script's functions and classes."""
     encoder = Encoder()
     return encoder.encode(pickler(encoder.file, encoder.keep_in_band, **settings), value)
 
 
 def encode(value: Any, **settings: Any) -> bytes:
-    """For a request, which may hold the script's functions and classes."""
+    """Return those chunks joined."""
     return b"".join(encode_chunks(value, **settings))
 
 
 def advice_for(error: Exception) -> str:
+    """Return advice for a pickling error that comes of a ``multiprocessing`` object, or else nothing."""
     return USE_A_MANAGER if "through inheritance" in str(error) else ""
 
 
 def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
-    """For what the user passed to ``name``."""
-    with signals_held():  # or a handler's exception would be taken for the pickler's
+    """Encode each value that the user passed to the method ``name``."""
+    with signals_held():  # Otherwise a signal handler's exception would be taken for the pickler's.
         encoder = Encoder()
         pickler = CodePickler(encoder.file, encoder.keep_in_band)
         try:
@@ -133,9 +139,11 @@ def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
 
 
 def decode(payload: Bytes) -> list[Any]:
-    """Large arrays in the result use ``payload``'s memory, unless that is read-only."""
+    """Return every value in the payload. Large arrays use the payload's own memory, unless that is read-only."""
     view = memoryview(payload)
-    values, offset, end = [], 0, len(view)
+    values = []
+    offset = 0
+    end = len(view)
     while offset < end:
         size, count = _HEADER.unpack_from(view, offset)
         offset += _HEADER.size + size
@@ -154,11 +162,13 @@ def decode(payload: Bytes) -> list[Any]:
 
 
 class UnreadableError(SafeVecError):
+    """What an environment returned cannot be unpickled in the trainer."""
+
     env: int
 
 
 def decode_reply(payload: Bytes, env: int) -> list[Any]:
-    """``decode``, for what ``env`` or a neighbour returned."""
+    """Do as ``decode`` does, for what ``env`` or a neighbour of it returned."""
     try:
         return decode(payload)
     except Exception as first:

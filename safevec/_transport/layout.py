@@ -14,13 +14,14 @@ _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 @dataclass(frozen=True)
 class Leaf:
-    """A *fixed* leaf has one shape and lives in shared memory. Any other is pickled."""
+    """A part of a space that is no ``Dict`` or ``Tuple``. A *fixed* leaf has a shape, and any other is pickled."""
 
     path: tuple[Any, ...]
     shape: tuple[int, ...] | None
     dtype: np.dtype
 
     def name(self, root: str) -> str:
+        """Return what an error calls this leaf, such as ``observation['image']``."""
         return root + "".join(f"[{key!r}]" for key in self.path)
 
 
@@ -28,12 +29,14 @@ Tree = Leaf | dict[Any, "Tree"] | tuple["Tree", ...]
 
 
 class Layout:
+    """The leaves of one space, in order."""
+
     def __init__(self, space: spaces.Space) -> None:
         self.leaves: list[Leaf] = []
         self._tree = self._grow(space, ())
         self.nested = not isinstance(self._tree, Leaf)
         self.fixed = all(leaf.shape is not None for leaf in self.leaves)
-        self.plain = self.fixed and not self.nested  # one array is all there is
+        self.plain = self.fixed and not self.nested  # Then a value is just one array.
 
     def _grow(self, space: spaces.Space, path: tuple[Any, ...]) -> Tree:
         if isinstance(space, spaces.Dict):
@@ -47,10 +50,11 @@ class Layout:
         return self.leaves[-1]
 
     def shapes(self) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
+        """Return each leaf's shape, by its path."""
         return {leaf.path: leaf.shape for leaf in self.leaves}
 
     def split(self, value: Any, root: str) -> list[Any]:
-        """The value's leaves. ``root`` is what an error calls the value."""
+        """Return a value's leaves. ``root`` is what an error calls the value."""
         if isinstance(self._tree, Leaf):
             return [value]
         parts: list[Any] = []
@@ -58,14 +62,16 @@ class Layout:
         return parts
 
     def join(self, parts: Sequence[Any]) -> Any:
+        """Return the value that has these leaves."""
         return parts[0] if isinstance(self._tree, Leaf) else _join(self._tree, iter(parts))
 
     def row(self, columns: Sequence[Any], row: int) -> Any:
-        """One value, from the leaves of a batch."""
+        """Return one value, from the leaves of a batch."""
         return self.join([column[row] for column in columns])
 
 
 def leaf_space(space: Any, leaf: Leaf) -> spaces.Space:
+    """Return the part of a space that a leaf stands for."""
     for key in leaf.path:
         space = space[key]
     return space

@@ -1,66 +1,103 @@
-"""Numbered boxes in a shared file, each for one message of any size. They outlive whoever wrote to them.
+"""Numbered mailboxes in a shared file, each for one message of any size. They outlive whoever wrote to them.
 
-A message begins in mapped memory. What does not fit goes on in segments that double in size. Each segment of each box
-has a fixed place in the file, so no process allocates, and the file is sparse, so only what is written takes memory.
+A message begins in mapped memory, in its mailbox's *head*. What does not fit goes on in *segments* that double in size.
+A mailbox gets a segment when it first needs it, at the end of the file, and keeps it.
 """
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from safevec._system.shared_file import Bytes, SharedFile
+from safevec._system.memory.shared_file import Bytes, SharedFile
 
 _FIRST_SEGMENT = 64 * 1024
+SEGMENTS = 24  # Together they hold a terabyte.
+LARGE_MESSAGE = 2**20  # The memory of a larger message is given back when a much smaller one follows.
 
 
 class Mailboxes:
-    """``heads`` has a row for the beginning of each message. The file is free from ``tails_at`` on."""
+    """``heads`` and ``segments`` have a row for each mailbox. The file is free from ``free_from`` on."""
 
-    def __init__(self, file: SharedFile, sizes: np.ndarray, heads: np.ndarray, tails_at: int) -> None:
-        self.heads, self.sizes, self.memory = heads, sizes.data, heads.reshape(-1).data
-        self._file, self._tails_at = file, tails_at
-        self._count, self._room = heads.shape
+    def __init__(
+        self, file: SharedFile, sizes: np.ndarray, heads: np.ndarray, segments: np.ndarray, free_from: int
+    ) -> None:
+        self.heads = heads
+        self.sizes = sizes.data
+        self.memory = heads.reshape(-1).data
+        self._file = file
+        self._segments = segments  # This has each segment's offset in the file, or 0 until it is needed.
+        self._free_from = free_from
+        self._room = heads.shape[1]
 
-    def write(self, box: int, chunks: Iterable[Bytes]) -> None:
-        self.sizes[box] = 0
-        self.append(box, chunks)
+    def write(self, mailbox: int, chunks: Iterable[Bytes]) -> None:
+        """Replace a mailbox's message by these chunks, joined."""
+        size_before = self.sizes[mailbox]
+        self.sizes[mailbox] = 0
+        self.append(mailbox, chunks)
+        if size_before > LARGE_MESSAGE and size_before > 4 * self.sizes[mailbox]:
+            self._give_back_memory(mailbox)
 
-    def put(self, box: int, message: bytes) -> None:
-        """``write``, for a box that nobody reads before some other store says so."""
+    def put(self, mailbox: int, message: bytes) -> None:
+        """Do as ``write`` does, but more quickly, for a mailbox that nobody reads before some later store says so."""
         if len(message) > self._room:
-            return self.write(box, [message])
-        self.memory[box * self._room : box * self._room + len(message)], self.sizes[box] = message, len(message)
+            self.write(mailbox, [message])
+            return
+        head = mailbox * self._room
+        self.memory[head : head + len(message)] = message
+        self.sizes[mailbox] = len(message)
 
-    def append(self, box: int, chunks: Iterable[Bytes]) -> None:
-        """The size is stored last, so a writer that dies leaves the message as it was."""
-        end, head = self.sizes[box], box * self._room
+    def append(self, mailbox: int, chunks: Iterable[Bytes]) -> None:
+        """Add to a message. The size is stored last, so a writer that dies leaves the message as it was."""
+        head = mailbox * self._room
+        end = self.sizes[mailbox]
         for chunk in chunks:
-            start, end = end, end + len(chunk)
+            start = end
+            end += len(chunk)
             if end <= self._room:
                 self.memory[head + start : head + end] = chunk
                 continue
-            data, fits = memoryview(chunk), max(0, self._room - start)
+            data = memoryview(chunk)
+            fits = max(0, self._room - start)
             self.memory[head + self._room - fits : head + self._room] = data[:fits]
-            for offset, piece in self._segments(box, start + fits, data[fits:]):
+            for offset, piece in self._pieces(mailbox, start + fits, data[fits:]):
                 self._file.write(offset, piece)
-        self.sizes[box] = end
+        self.sizes[mailbox] = end
 
-    def read(self, box: int) -> bytearray:
-        size, head = self.sizes[box], box * self._room
+    def read(self, mailbox: int) -> bytearray:
+        """Return a copy of a mailbox's message."""
+        head = mailbox * self._room
+        size = self.sizes[mailbox]
         if size <= self._room:
             return bytearray(self.memory[head : head + size])
         message = bytearray(size)
         message[: self._room] = self.memory[head : head + self._room]
-        for offset, piece in self._segments(box, self._room, memoryview(message)[self._room :]):
+        for offset, piece in self._pieces(mailbox, self._room, memoryview(message)[self._room :]):
             self._file.read_into(offset, piece)
         return message
 
-    def _segments(self, box: int, start: int, data: memoryview) -> Iterator[tuple[int, memoryview]]:
-        """Where in the file each piece of ``data`` lies, if it begins at byte ``start`` of the box's message."""
+    def _pieces(self, mailbox: int, start: int, data: memoryview) -> Iterator[tuple[int, memoryview]]:
+        """Yield where in the file each piece of ``data`` lies, if it begins at byte ``start`` of the message."""
         position = start - self._room
         while data:
-            size = _FIRST_SEGMENT << (position // _FIRST_SEGMENT + 1).bit_length() - 1
-            before = size - _FIRST_SEGMENT  # all smaller segments together
-            piece, data = data[: before + size - position], data[before + size - position :]
-            yield self._tails_at + self._count * before + box * size + position - before, piece
+            segment = (position // _FIRST_SEGMENT + 1).bit_length() - 1
+            size = _FIRST_SEGMENT << segment
+            inside = position - (
+                size - _FIRST_SEGMENT
+            )  # All smaller segments together are that much shorter than this.
+            if not self._segments[mailbox, segment]:
+                self._segments[mailbox, segment] = self._free_from + self._allocate(mailbox, size)
+            piece = data[: size - inside]
+            yield self._segments.item(mailbox, segment) + inside, piece
+            data = data[len(piece) :]
             position += len(piece)
+
+    def _allocate(self, mailbox: int, size: int) -> int:
+        # Where processes cannot allocate together, every segment of every mailbox has a place of its own, far apart.
+        smaller_segments = len(self.heads) * (size - _FIRST_SEGMENT)
+        return self._file.allocate(size, otherwise=smaller_segments + mailbox * size)
+
+    def _give_back_memory(self, mailbox: int) -> None:
+        for segment, offset in enumerate(self._segments[mailbox].tolist()):
+            size = _FIRST_SEGMENT << segment
+            if offset and self._room + size - _FIRST_SEGMENT >= self.sizes[mailbox]:
+                self._file.discard(offset, size)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from safevec._errors import MisuseError
-from safevec._system.shared_file import SharedFile
+from safevec._system.memory.shared_file import SharedFile
 
 _CACHE_LINE = 64
 
@@ -17,11 +17,12 @@ _CACHE_LINE = 64
 def map_arrays(
     file: SharedFile, wanted: Mapping[Any, tuple[tuple[int, ...], DTypeLike]]
 ) -> tuple[dict[Any, np.ndarray], int]:
-    """An array for each shape and dtype, and the first page after them.
+    """Return an array for each shape and dtype, and the offset of the first page after them.
 
     Every process that asks for the same gets the same memory. Only the pages that are touched take any.
     """
-    spans, end = {}, 0
+    spans = {}
+    end = 0
     for name, (shape, dtype) in wanted.items():
         spans[name] = slice(end, end + math.prod(shape) * np.dtype(dtype).itemsize)
         end = round_up(spans[name].stop, _CACHE_LINE)
@@ -32,10 +33,13 @@ def map_arrays(
 
 
 def round_up(size: int, multiple: int) -> int:
+    """Return the least multiple that is not below ``size``."""
     return size + -size % multiple
 
 
 class _Released:
+    """What an object becomes when it is released."""
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)

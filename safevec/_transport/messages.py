@@ -1,4 +1,8 @@
-"""What the trainer and a worker tell each other, beside the counters."""
+"""What the trainer and a worker tell each other over their socket, and the method calls in a worker's mailbox.
+
+A new worker gets ``Setup``, then ``Build``, and then, unless it belongs to a pool, ``StepPlan``. Steps and resets
+need no message. A feature's own messages lie in its folder, such as those of resuming in ``_replay/recording.py``.
+"""
 
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
@@ -6,16 +10,15 @@ from typing import Any, NamedTuple
 from safevec._errors import BadTypeError
 from safevec._system.affinity import Home
 from safevec._transport.codec import decode
-from safevec._transport.recording import Recording
 from safevec._transport.table import TablePlan
 
-CRASH_MARKER = "safevec.crash"
-ABSENT = "safevec.absent"
-ALIVE = "safevec.alive"  # beside the observations of agents that go by name. It never reaches the user.
+CRASH_MARKER = "safevec.crash"  # This key of an info marks the step that shows a crash.
+ABSENT = "safevec.absent"  # This key of an info marks an agent that is not in the game.
+ALIVE = "safevec.alive"  # This lies beside the observations of agents that go by name. It never reaches the user.
 
 
 class Phase(IntEnum):
-    """What a worker is doing. It is kept in its status page."""
+    """What a worker is doing. Its status page has this, so the trainer knows it even after the worker's death."""
 
     START = 0
     IDLE = 1
@@ -31,40 +34,11 @@ class Phase(IntEnum):
 
 
 class Autoreset(Enum):
+    """When an environment is reset after its episode. The values are those of Gymnasium's ``AutoresetMode``."""
+
     NEXT_STEP = "NextStep"
     SAME_STEP = "SameStep"
     DISABLED = "Disabled"
-
-
-class Kind(Enum):
-    """What a factory returns."""
-
-    SINGLE = "a Gymnasium environment"
-    AGENTS = "a PettingZoo ParallelEnv"
-    BATCH = "a batch of environments"
-
-    def refusal(self, source: str) -> BadTypeError:
-        """For where only a Gymnasium environment will do."""
-        named = ", or to SafeParallelVecEnv" if self is Kind.AGENTS else ""
-        return BadTypeError(
-            f"{source} returned {self.value}, where one gymnasium.Env is needed. Pass such factories to "
-            f"SafeSubprocVecEnv or SafeVectorEnv{named}."
-        )
-
-
-class Access(Enum):
-    """The ways in which the frameworks reach into an environment."""
-
-    __hash__ = object.__hash__  # an enum's own is written in Python, and these are cache keys on a hot path
-
-    GET = "get"
-    HAS = "has"
-    SET_OUTERMOST = "set the outermost wrapper's"
-    SET_WHERE_FOUND = "set where it is found"
-    METHOD = "call"
-    METHOD_OR_GET = "call if callable"
-    GET_UNLESS_METHOD = "get, unless it is a method"
-    IS_WRAPPED = "is wrapped"
 
 
 class Limit(Enum):
@@ -75,108 +49,91 @@ class Limit(Enum):
     DEBUGGING = auto()
 
 
-# Over the socket, to a worker: Setup, Build and a plan, in that order.
-
-
-class ScriptPart(NamedTuple):
-    """Some of the script's top-level statements. Each goes by its line and column."""
-
-    path: str
-    package: str | None
-    statements: dict[tuple[int, int], bytes]  # compiled
-    needed: list[tuple[int, int]]
-    definitions: dict[str, list[tuple[int, int]]]  # what it takes to define each class and function
-
-
-class Inheritance(NamedTuple):
-    """What a worker gets of the trainer, as it was at construction."""
-
-    rerun: ScriptPart | dict[str, str] | None  # a dict tells ``multiprocess`` how to run the whole script
-    imports: list[str]
-    registry: bytes
-    settings: bytes  # a list of functions
-    module_files: dict[str, str]
-    log_handlers: dict[str, frozenset[tuple[str, str]]]
+# From the trainer to a worker
 
 
 class Setup(NamedTuple):
-    """Spares get this far."""
+    """What a process needs before it has environments. A spare gets only this."""
 
     first_envs: list[int]
-    inheritance: Inheritance
+    inheritance: Any  # This is an ``Inheritance``.
     early_imports: list[str]
     spin: bool
-    seed: int | None  # for the global generators, in a first life
-    run_began: float | None  # in a later life
-
-
-class Loaded(NamedTuple):
-    """What a checkpoint has of one environment, beside its recording."""
-
-    results: bytes  # encoded: each row's observation, reward, flags and info
-    wrapper_state: bytes | None
+    seed: int | None  # A first process seeds the global generators with this.
+    run_began: float | None  # A later process has this time, by which it knows the files that the run has written.
 
 
 class Identity(NamedTuple):
-    """What one environment has from its earlier lives."""
+    """What one environment takes over from its earlier processes."""
 
     env: int
     seed: int | None
     restarts: int
     port_search_start: int
-    previous_port: int | None
-    wrapper_state: bytes | None
-    replays: list[bytes]  # each an encoded ``Call``
-    crashed_reset: int  # the request whose seed may be what crashed it
-    render_crashes: int
-    renders: bool
-    episodes: int  # as its ``RecordEpisodeStatistics`` has counted them
-    recording: Recording | None  # to be played, so that its episode goes on
-    loaded: Loaded | None
-    monitor_sizes_at_load: list[int] | None
-    episodes_of_life: int  # that count towards its recycling, since a life that is resumed goes on
+    previous_port: int | None = None
+    wrapper_state: bytes | None = None
+    settings: tuple[bytes, ...] = ()  # These are encoded calls, to be made again after the build.
+    crashed_reset: int = 0  # The seed of this request may be what crashed it, and is not used again.
+    render_crashes: int = 0
+    renders: bool = True
+    episode_count: int = 0  # This is the count of its ``RecordEpisodeStatistics``.
+    episodes_towards_recycling: int = 0
+    was_loaded: bool = False  # If so, its settings may be those of another run, and of other code.
+    handover: Any = None  # This is a ``Handover`` of ``_replay``, if an episode or a checkpoint is to go on.
 
 
 class Factories(NamedTuple):
+    """The pickled list of one worker's factories."""
+
     pickled: bytes
-    arrays: list[slice]  # where their large arrays lie, in a file that all workers map
+    arrays: list[slice]  # Their large arrays lie here, in a file that all workers map.
+    imports: list[str]  # These are imported first, in this order, which is the trainer's.
 
 
 class Build(NamedTuple):
+    """The order to build environments."""
+
     worker: int
     factories: Factories
-    values: dict[str, dict[str, Any]]  # of the user's own modules, to compare
     identities: list[Identity]
-    first_life: bool
-    after_crash: bool
-    describe: bool
     base_port: int
     ports_per_env: int
-    recycle_after: int | None
-    max_memory: int | None
-    replay_methods: frozenset[str]
-    limits: frozenset[Limit]
-    home: Home | None
     on_nan: str
-    replay_seconds: float
+    first_life: bool = False  # A *life* is the time that an environment spends in one process.
+    after_crash: bool = False
+    for_pool: bool = False  # If so, the worker runs tasks, and gets no ``StepPlan``.
+    describe: bool = False  # If so, the trainer has yet to learn the spaces.
+    trainers_values: Any = None  # These are of the user's own modules, for the worker to compare with its own.
+    recycle_after: int | None = None
+    max_memory: int | None = None
+    replay_methods: frozenset[str] = frozenset()
+    limits: frozenset[Limit] = frozenset()
+    home: Home | None = None
+    replay_seconds: float = float("inf")
+
+    @property
+    def envs(self) -> range:
+        """The indices of the worker's environments."""
+        return range(self.identities[0].env, self.identities[-1].env + 1)
 
 
 class StepPlan(NamedTuple):
+    """How a vector's environments are stepped."""
+
     table: TablePlan
     autoreset: Autoreset
     crash_reward: float
-    vector_rewards: bool  # whether the adapter can take them
+    vector_rewards: bool  # If so, the adapter can take a reward that is not one number.
 
     def for_one(self, env: int) -> "StepPlan":
+        """Return the plan for a private table that holds only this environment."""
         return self._replace(table=self.table._replace(rows=self.table.rows[env : env + 1], lends=False))
 
 
-class TaskPlan(NamedTuple):
-    """The worker belongs to a pool."""
-
-
 class Order(Enum):
-    GO_ON = auto()  # after a ``Failure`` that is no crash, or when it is the worker's turn
+    """The trainer's short answers."""
+
+    GO_ON = auto()  # It follows a ``Failure`` that is no crash, and a ``Turn`` that is granted.
     CLOSE = auto()
 
 
@@ -186,109 +143,93 @@ class Typed(NamedTuple):
     line: str
 
 
-# Over the socket, from a worker
+# From a worker to the trainer
 
 
 class Milestone(Enum):
+    """A step in a worker's life that carries no data."""
+
     BUILDING = auto()
-    SERVED = auto()  # its first request
-    RETIRING = auto()  # it is due for recycling, and leaves the request in flight to its successor
+    SERVED = auto()  # It is about to give its first answer.
+    RETIRING = auto()  # It wants to be replaced, and leaves the request in flight to its successor.
     CLOSING = auto()
 
 
 class Description(NamedTuple):
-    """The spaces are those of one row. For agents, they are dicts with the space of each."""
+    """What a driver tells the trainer about one environment. The trainer goes by these facts, and not by the kind."""
 
-    observation_space: Any
+    observation_space: Any  # The spaces are those of one row, or else dicts with the space of each agent.
     action_space: Any
     metadata: dict[str, Any]
     render_mode: str | None
-    kind: Kind = Kind.SINGLE
+    kind: str = "a Gymnasium environment"  # This is for messages.
+    name: str = ""  # This is its id, or else the name of its class.
     rows: int = 1
-    autoreset: Autoreset | None = None  # a batch's own
-    resets_some: bool = False  # whether a batch can reset some of its rows and leave the others
-    name: str = ""  # its id, or else its class's
+    grouped: bool = False  # If so, it takes the actions of all its rows at once.
+    by_agent: bool = False  # If so, its spaces are dicts by agent.
+    independent_rows: bool = False  # If so, each row has a seed, a frame and episodes of its own.
+    autoreset: Autoreset | None = None  # It resets its rows by itself, in this way.
+    resets_some: bool = False  # If so, it can reset some of its rows and leave the others.
 
-
-class Difference(NamedTuple):
-    """A value that is not the trainer's. A string stands for one that is no number, and None for none at all."""
-
-    module: str
-    name: str
-    trainers: Any
-    workers: Any
-
-
-class Differences(NamedTuple):
-    """In a module that was imported only after the build."""
-
-    found: list[Difference]
-
-
-class Logged(NamedTuple):
-    fields: dict[str, Any]
-    shown: bool  # by the worker itself
+    def require_single(self, source: str) -> None:
+        """Raise an error unless this is a plain Gymnasium environment."""
+        if self.grouped:
+            by_name = ", or to SafeParallelVecEnv" if self.by_agent else ""
+            raise BadTypeError(
+                f"{source} returned {self.kind}, where one gymnasium.Env is needed. Pass such factories to "
+                f"SafeSubprocVecEnv or SafeVectorEnv{by_name}."
+            )
 
 
 class Built(NamedTuple):
+    """The worker's environments are ready."""
+
     descriptions: list[Description]
-    source_files: dict[str, int]  # the user's own modules, with their times of change
-    stock_modules: list[str]  # those that a spare can import early without any effect
-    differences: list[Difference]
+    source_files: dict[str, int]  # These are the user's own modules, with the times at which they last changed.
+    stock_modules: list[str]  # A spare can import these early, without any effect.
 
 
 class Failure(NamedTuple):
     """An exception. It stays encoded, so that the trainer can judge it without importing its module."""
 
     phase: Phase
-    position: int
+    local_index: int
     request: int
     type_names: tuple[str, ...]
     text: str
-    causes: tuple[tuple[tuple[str, ...], str], ...]  # the type names and the text of each that it was raised from
+    causes: tuple[tuple[tuple[str, ...], str], ...]  # These are the type names and texts of what it was raised from.
     traceback: str
     encoded: bytes | None
 
 
-class NotResumed(NamedTuple):
-    """The worker then retires, since the environment is spoilt."""
+class Closed(NamedTuple):
+    """The worker has closed its environments, of which some may have raised."""
 
-    env: int
-    why: str
-    differed: bool
-
-
-class MonitorSizes(NamedTuple):
-    """Of its files, when it was loaded from a checkpoint."""
-
-    env: int
-    sizes: list[int]
+    failures: list[Failure]
 
 
 class Prompt(NamedTuple):
-    """A debugger's output. It waits for a line."""
+    """A debugger's output. The debugger now waits for a line."""
 
     text: str
 
 
-class Closed(NamedTuple):
-    failures: list[Failure]
-
-
 class Turn(NamedTuple):
+    """The worker wants its turn at something that is limited, or has finished with it."""
+
     limit: Limit
-    wanted: bool  # False: it is over
+    wanted: bool
 
 
 class Notice(NamedTuple):
-    """A warning for the user, given once for each topic."""
+    """A warning for the user, which is given once for each topic."""
 
     topic: str
     text: str
 
 
 class Stable(NamedTuple):
-    """The environment has finished an episode, or run for long, without a crash."""
+    """An environment that had crashed has finished an episode, got past the crash, or run for long."""
 
     env: int
 
@@ -300,68 +241,71 @@ class Rendered(NamedTuple):
 
 
 class Began(NamedTuple):
-    """A batch's first observations, which differ from row to row."""
+    """The checksums of a batch's first observations, by which the trainer notices two batches with one seed."""
 
     env: int
-    digests: list[int]
+    checksums: list[int]
 
 
 class WrapperState(NamedTuple):
+    """The latest statistics of an environment's wrappers, for its successor."""
+
     env: int
     encoded: bytes
 
 
 class Changed(NamedTuple):
-    """A call has changed these environments. If ``call`` is given, their successors repeat it."""
+    """A call has changed these environments. If ``call`` is given, it is a *setting*, which successors repeat."""
 
     envs: tuple[int, ...]
     name: str
-    key: Any = None  # a later call with the same key takes this one's place
+    key: Any = None  # A later setting with the same key takes this one's place.
     call: bytes | None = None
     had_arguments: bool = True
-    word: int = 0
+    request: int = 0
 
 
-# In a worker's mailboxes
+# In a worker's mailbox
+
+
+class Access(Enum):
+    """The ways in which the frameworks reach into an environment. Recordings keep the values."""
+
+    __hash__ = object.__hash__  # An enum's own hash is written in Python, and these are cache keys on a hot path.
+
+    GET = "get"
+    HAS = "has"
+    SET_OUTERMOST = "set the outermost wrapper's"
+    SET_WHERE_FOUND = "set where it is found"
+    METHOD = "call"
+    METHOD_OR_GET = "call if callable"
+    GET_UNLESS_METHOD = "get, unless it is a method"
+    IS_WRAPPED = "is wrapped"
+    SNAPSHOT = "take a snapshot"  # This is safevec's own, for a checkpoint.
 
 
 class Call(NamedTuple):
+    """One access to an attribute or a method."""
+
     access: Access
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def plain(self) -> tuple[Any, ...]:
-        """It is encoded so, since recordings keep it."""
-        return self.access.value, *self[1:]
+        """Return the call as plain data. It is encoded in this form, since recordings must name no private class."""
+        return self.access.value, self.name, self.args, self.kwargs
 
     @classmethod
     def read(cls, encoded: bytes) -> "Call":
-        access, *rest = decode(encoded)[0]
-        return cls(Access(access), *rest)
+        """Decode what was encoded from ``plain``."""
+        access, name, args, kwargs = decode(encoded)[0]
+        return cls(Access(access), name, args, kwargs)
 
 
 class CallOf(NamedTuple):
-    """A mailbox holds a list of these. Each environment decodes the call anew, so neighbours share no argument."""
+    """A call for some environments. A mailbox holds a list of these."""
 
     envs: tuple[int, ...]
-    keys: tuple[str, ...]  # under which the reply has their values
-    call: bytes
-
-
-class Task(NamedTuple):
-    number: int
-    seed: int
-    restarts: int
-    argument: bytes | None  # encoded, for ``map``
-
-
-class TaskDone(NamedTuple):
-    number: int
-    result: Any
-
-
-class Job(NamedTuple):
-    policy: Any
-    function: Any  # None: collect an episode
-    horizon: int | None
+    keys: tuple[str, ...]  # The reply has each environment's value under its key.
+    call: bytes  # Each environment decodes this anew, so that neighbours share no argument.

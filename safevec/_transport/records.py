@@ -1,9 +1,11 @@
 """Dicts in shared memory: infos, the values of method calls, and observations that fit no column.
 
-A dict whose values are numbers, small arrays and dicts of those has a *form*: its keys and types. Its mailbox holds the
-bare values and then the form's text, and a column holds a digest of that text. Mailboxes lie at a fixed stride, so the
-values of all records of one form are columns, which the trainer reads with array operations. Each record describes
-itself, so there is nothing to agree on when keys come and go or a worker is replaced. Any other dict is pickled.
+A dict whose values are numbers, small arrays and dicts of those has a *schema*: its keys and types. Its mailbox holds
+the bare values and then the schema as text, and ``schema_ids`` holds a hash of that text. Mailboxes lie at a fixed
+stride, so the values of all records with one schema form columns, which the trainer reads with array operations.
+
+Each record describes itself, so there is nothing to agree on when keys come and go or a worker is replaced. Any other
+dict is pickled.
 """
 
 import hashlib
@@ -16,14 +18,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._system.shared_file import Bytes
+from safevec._system.memory.shared_file import Bytes
 from safevec._transport.codec import decode_reply
 from safevec._transport.mailboxes import Mailboxes
 from safevec._transport.memory import round_up
 
-HEAD_BYTES = 2048 + 64  # not a power of two, or a column would fall into a few sets of the cache
-EMPTY, PICKLED = 0, 1  # in place of a digest
-_TEXT_SIZE = struct.Struct("=H")  # ends the message
+HEAD_BYTES = 2048 + 64  # With a power of two, a column would fall into a few sets of the cache.
+EMPTY = 0
+PICKLED = 1  # These two stand in place of a schema's id.
+_TEXT_SIZE = struct.Struct("=H")  # This ends the message.
 _CODES: dict[type, str] = {
     **{bool: "?", int: "q", float: "d", np.bool_: "?", np.float16: "e", np.float32: "f", np.float64: "d"},
     **{np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q"},
@@ -33,24 +36,24 @@ _DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
 _NAMES = {kind: f"{kind.__module__}.{kind.__name__}" for kind in _CODES}
 _SCALARS = {name: kind for kind, name in _NAMES.items()}
 _DEEPEST = 4
-_MOST_FORMS = 1024  # keys that never repeat are better pickled
+_MOST_SCHEMAS = 1024  # Keys that never repeat are better pickled.
 
 Record = dict[Any, Any]
 
 
 class Column(NamedTuple):
-    """One key's value in every box. ``kind`` is the type that it had."""
+    """One key's value in every mailbox. ``kind`` is the type that the value had."""
 
     array: np.ndarray
     kind: type
 
 
 Columns = dict[str, "Column | Columns"]
-Reader = Callable[[int, Record], Record]  # from a box, and items to add, to a new dict
+Reader = Callable[[int, Record], Record]  # This takes a mailbox and items to add, and returns a new dict.
 
 
 def _columns(schema: dict[str, Any], heads: np.ndarray, offset: int = 0) -> tuple[Columns, int]:
-    """And the offset after them."""
+    """Return a view of each of a schema's columns, and the offset after them."""
     columns: Columns = {}
     for key, part in schema.items():
         if isinstance(part, dict):
@@ -69,14 +72,16 @@ def _alignment(kind: type, size: int) -> int:
 
 
 def _reader(columns: Columns) -> Reader:
-    """A dict display, compiled as ``namedtuple`` compiles its methods. No loop builds dicts half as quickly.
+    """Return a function that builds a schema's dict in one expression. No loop builds dicts half as quickly.
 
-    Only numbers go into its source: the keys and the columns are variables.
+    It is compiled from text, as ``namedtuple``'s methods are. The keys and the columns are variables, so no text of the
+    user's goes into the source.
     """
     names: dict[str, Any] = {}
 
     def named(value: Any) -> str:
-        names[name := f"v{len(names)}"] = value
+        name = f"v{len(names)}"
+        names[name] = value
         return name
 
     def item(key: str, column: Column | Columns) -> str:
@@ -84,111 +89,136 @@ def _reader(columns: Columns) -> Reader:
             return f"{named(key)}: {{{''.join(itertools.starmap(item, column.items()))}}}, "
         # A memoryview gives Python's own numbers, and an array numpy's.
         source = column.array.data if column.kind in _DTYPES else column.array
-        return f"{named(key)}: {named(source)}[box]{'.copy()' * (column.kind is np.ndarray)}, "
+        copy = ".copy()" if column.kind is np.ndarray else ""
+        return f"{named(key)}: {named(source)}[mailbox]{copy}, "
 
-    source = f"lambda box, extra: {{{''.join(itertools.starmap(item, columns.items()))}**extra}}"
-    # A closure, since free-threaded Python frees any other function, and so the columns, only in a garbage collection.
+    source = f"lambda mailbox, extra: {{{''.join(itertools.starmap(item, columns.items()))}**extra}}"
+    # It is a closure, since free-threaded Python frees any other function, and so the columns, only in a garbage
+    # collection.
     reader = eval(f"lambda {', '.join(names)}: {source}", {})(*names.values())
     names.clear()  # ``item`` refers to itself, and so would keep them too
     return reader
 
 
+class _Schema(NamedTuple):
+    """The two ways to read the records of one schema."""
+
+    columns: Columns
+    read: Reader
+
+
 class Records:
-    """``owners`` gives the environment of each box."""
+    """Reads records. ``owners`` has the environment of each mailbox, for error messages."""
 
-    def __init__(self, digests: np.ndarray, mailboxes: Mailboxes, owners: np.ndarray) -> None:
-        self.digests, self.mailboxes, self._owners, self._digest_of = digests, mailboxes, owners, digests.data
-        self._forms: dict[int, tuple[Columns, Reader]] = {}
+    def __init__(self, schema_ids: np.ndarray, mailboxes: Mailboxes, owners: np.ndarray) -> None:
+        self.schema_ids = schema_ids
+        self.mailboxes = mailboxes
+        self._owners = owners
+        self._schema_id_of = schema_ids.data
+        self._schemas: dict[int, _Schema] = {}
 
-    def read(self, box: int, extra: Record) -> Record:
-        """A new dict, with the items of ``extra`` added."""
-        digest = self._digest_of[box]
-        if digest == EMPTY:
+    def read(self, mailbox: int, extra: Record) -> Record:
+        """Return a new dict, with the items of ``extra`` added."""
+        schema_id = self._schema_id_of[mailbox]
+        if schema_id == EMPTY:
             return extra.copy()
-        if digest == PICKLED:
-            return {**decode_reply(self.mailboxes.read(box), self._owners.item(box))[0], **extra}
-        return (self._forms.get(digest) or self._learn(digest, box))[1](box, extra)
+        if schema_id == PICKLED:
+            (record,) = decode_reply(self.mailboxes.read(mailbox), self._owners.item(mailbox))
+            record.update(extra)  # A subclass of dict keeps its type, as it does in the stock classes.
+            return record
+        return self._schema(schema_id, mailbox).read(mailbox, extra)
 
-    def reader(self, box: int) -> Reader:
-        """``read``, for boxes that all have this one's digest."""
-        digest = self._digest_of[box]
-        return self.read if digest <= PICKLED else (self._forms.get(digest) or self._learn(digest, box))[1]
+    def reader(self, mailbox: int) -> Reader:
+        """Return a quicker ``read``, for mailboxes that all have this one's schema."""
+        schema_id = self._schema_id_of[mailbox]
+        return self.read if schema_id in (EMPTY, PICKLED) else self._schema(schema_id, mailbox).read
 
-    def columns(self, box: int) -> Columns | None:
-        """Those of this box's form. None if it is pickled."""
-        digest = self._digest_of[box]
-        if digest <= PICKLED:
-            return {} if digest == EMPTY else None
-        return (self._forms.get(digest) or self._learn(digest, box))[0]
+    def columns(self, mailbox: int) -> Columns | None:
+        """Return the columns of this mailbox's schema, or None if its record is pickled."""
+        schema_id = self._schema_id_of[mailbox]
+        if schema_id == PICKLED:
+            return None
+        return {} if schema_id == EMPTY else self._schema(schema_id, mailbox).columns
 
-    def _learn(self, digest: int, box: int) -> tuple[Columns, Reader]:
-        message = self.mailboxes.read(box)
-        end = len(message) - _TEXT_SIZE.size
-        schema = json.loads(message[end - _TEXT_SIZE.unpack_from(message, end)[0] : end])
-        if len(self._forms) >= _MOST_FORMS:
-            self._forms.clear()
-        columns, _ = _columns(schema, self.mailboxes.heads)
-        form = self._forms[digest] = columns, _reader(columns)
-        return form
+    def _schema(self, schema_id: int, mailbox: int) -> _Schema:
+        """Return the schema with this id. A new one is read from the end of the mailbox's message."""
+        if schema_id not in self._schemas:
+            message = self.mailboxes.read(mailbox)
+            end = len(message) - _TEXT_SIZE.size
+            (size,) = _TEXT_SIZE.unpack_from(message, end)
+            columns, _ = _columns(json.loads(message[end - size : end]), self.mailboxes.heads)
+            if len(self._schemas) >= _MOST_SCHEMAS:
+                self._schemas.clear()
+            self._schemas[schema_id] = _Schema(columns, _reader(columns))
+        return self._schemas[schema_id]
 
-    def repeat(self, box: int, boxes: Any) -> None:
-        """Copy a record that has a form."""
-        heads, size = self.mailboxes.heads, self.mailboxes.sizes[box]
-        heads[boxes, :size] = heads[box, :size].copy()
-        np.asarray(self.mailboxes.sizes)[boxes], self.digests[boxes] = size, self._digest_of[box]
+    def repeat(self, mailbox: int, mailboxes: Any) -> None:
+        """Copy a record that has a schema into other mailboxes."""
+        heads = self.mailboxes.heads
+        size = self.mailboxes.sizes[mailbox]
+        heads[mailboxes, :size] = heads[mailbox, :size].copy()
+        np.asarray(self.mailboxes.sizes)[mailboxes] = size
+        self.schema_ids[mailboxes] = self._schema_id_of[mailbox]
 
-    def copy_out(self, boxes: np.ndarray) -> tuple[np.ndarray, list[bytearray]]:
-        digests = self.digests[boxes]
-        return digests, [self.mailboxes.read(box) for box in boxes[digests != EMPTY].tolist()]
+    def copy_out(self, mailboxes: np.ndarray) -> tuple[np.ndarray, list[bytearray]]:
+        """Return copies of some records, in their stored form."""
+        schema_ids = self.schema_ids[mailboxes]
+        return schema_ids, [self.mailboxes.read(mailbox) for mailbox in mailboxes[schema_ids != EMPTY].tolist()]
 
-    def copy_in(self, boxes: np.ndarray, digests: np.ndarray, messages: list[bytearray]) -> None:
-        for box, message in zip(boxes[digests != EMPTY].tolist(), messages, strict=True):
-            self.mailboxes.write(box, [message])
-        self.digests[boxes] = digests
+    def copy_in(self, mailboxes: np.ndarray, schema_ids: np.ndarray, messages: list[bytearray]) -> None:
+        """Write what ``copy_out`` returned."""
+        for mailbox, message in zip(mailboxes[schema_ids != EMPTY].tolist(), messages, strict=True):
+            self.mailboxes.write(mailbox, [message])
+        self.schema_ids[mailboxes] = schema_ids
 
 
 class _Packer(NamedTuple):
-    digest: int
+    """Writes the records of one schema. ``ending`` is the schema's text and its size."""
+
+    schema_id: int
     pack_into: Callable[..., None]
     size: int
     ending: bytes
 
 
 class RecordWriter:
-    """``encode(record, name)`` pickles what has no form."""
+    """Writes records. ``encode(record, name)`` pickles one that has no schema."""
 
     def __init__(self, records: Records, encode: Callable[[Any, str], list[Bytes]]) -> None:
-        self.digests: Any = records.digests.data
-        self._mailboxes, self._encode = records.mailboxes, encode
+        self.schema_ids: Any = records.schema_ids.data
+        self._mailboxes = records.mailboxes
+        self._encode = encode
         self._stride = records.mailboxes.heads.shape[1]
-        self._memory, self._sizes = records.mailboxes.memory, records.mailboxes.sizes
+        self._memory = records.mailboxes.memory
+        self._sizes = records.mailboxes.sizes
         self._packers: dict[tuple[Any, ...] | None, _Packer | None] = {None: None}
 
-    def write(self, box: int, record: Record, name: str) -> None:
-        """``name`` is what an error calls the record."""
+    def write(self, mailbox: int, record: Record, name: str) -> None:
+        """Write a record. ``name`` is what an error calls it."""
         values: Any = record.values()
         packer = self._packers.get((*record, *map(type, values)))
-        if packer is None:  # it is nested, or holds arrays, or is new
+        if packer is None:  # It is nested, holds arrays, or is new.
             values = []
             signature = _flatten(record, values, _DEEPEST)
-            if signature not in self._packers and len(self._packers) < _MOST_FORMS:
+            if signature not in self._packers and len(self._packers) < _MOST_SCHEMAS:
                 self._packers[signature] = _packer(record, self._stride)
             packer = self._packers.get(signature)
-        if packer is not None:
-            digest, pack_into, size, ending = packer
+        if packer is not None and type(record) is dict:
+            schema_id, pack_into, size, ending = packer
             try:
-                pack_into(self._memory, box * self._stride, *values, ending)
-            except struct.error:  # an integer beyond 64 bits
+                pack_into(self._memory, mailbox * self._stride, *values, ending)
+            except struct.error:  # An integer has more than 64 bits.
                 pass
             else:
-                self._sizes[box], self.digests[box] = size, digest
+                self._sizes[mailbox] = size
+                self.schema_ids[mailbox] = schema_id
                 return
-        self._mailboxes.write(box, self._encode(record, name))
-        self.digests[box] = PICKLED
+        self._mailboxes.write(mailbox, self._encode(record, name))
+        self.schema_ids[mailbox] = PICKLED
 
 
 def _flatten(record: Record, values: list[Any], depth: int) -> tuple[Any, ...] | None:
-    """Adds the record's bare values to ``values``. Gives what tells its form from others, or None if it has none."""
+    """Add a record's bare values to ``values``. Return what tells its schema from others, or None if it has none."""
     kinds: list[Any] = []
     for value in record.values():
         kind: Any = type(value)
@@ -205,30 +235,34 @@ def _flatten(record: Record, values: list[Any], depth: int) -> tuple[Any, ...] |
 
 def _packer(record: Record, room: int) -> _Packer | None:
     codes: list[str] = []
-    schema = _schema(record, codes)
+    schema = _schema_of(record, codes)
     if schema is None:
         return None
     text = json.dumps(schema, separators=(",", ":")).encode()
     layout = struct.Struct(f"={''.join(codes)}{len(text) + _TEXT_SIZE.size}s")
     if layout.size > room:
         return None
-    digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1 | 2
-    return _Packer(digest, layout.pack_into, layout.size, text + _TEXT_SIZE.pack(len(text)))
+    hashed = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+    schema_id = hashed >> 1 | 2  # It must fit a signed 64-bit integer, and be neither EMPTY nor PICKLED.
+    return _Packer(schema_id, layout.pack_into, layout.size, text + _TEXT_SIZE.pack(len(text)))
 
 
-def _schema(record: Record, codes: list[str]) -> dict[str, Any] | None:
+def _schema_of(record: Record, codes: list[str]) -> dict[str, Any] | None:
+    """Return a record's schema, or None if it has none. Add the ``struct`` code of each value to ``codes``."""
     schema: dict[str, Any] = {}
     for key, value in record.items():
-        if type(value) is dict:
-            schema[key] = _schema(value, codes)
-        else:
-            is_array = type(value) is np.ndarray
-            schema[key] = (value.dtype.str, value.shape) if is_array else _NAMES[type(value)]
-            code, offset = (
-                f"{value.nbytes}s" if is_array else _CODES[type(value)],
-                struct.calcsize(f"={''.join(codes)}"),
-            )
-            codes.append(f"{-offset % _alignment(type(value), struct.calcsize(f'={code}'))}x{code}")
-        if type(key) is not str or schema[key] is None:
+        # Gymnasium's masks begin with an underscore, so such a key may meet one, and is left to Gymnasium's own rule.
+        if type(key) is not str or key.startswith("_"):
             return None
+        if type(value) is dict:
+            schema[key] = _schema_of(value, codes)
+            if schema[key] is None:
+                return None
+            continue
+        is_array = type(value) is np.ndarray
+        schema[key] = (value.dtype.str, value.shape) if is_array else _NAMES[type(value)]
+        code = f"{value.nbytes}s" if is_array else _CODES[type(value)]
+        offset = struct.calcsize(f"={''.join(codes)}")
+        padding = -offset % _alignment(type(value), struct.calcsize(f"={code}"))
+        codes.append(f"{padding}x{code}")
     return schema

@@ -1,1 +1,1 @@
-"""Steps, resets and calls a vector of environments."""
+"""The trainer's side of a vector: steps, resets and method calls. Adapters get all of it from ``engine.py``."""

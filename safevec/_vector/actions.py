@@ -17,7 +17,7 @@ _NO_VIEW = np.empty(0, [("none", bool)])
 
 
 class ActionWriter:
-    """``write(actions, rows, count)``, where ``rows`` is an array, or ``...`` for all."""
+    """Has ``write(actions, rows, count)``, where ``rows`` is an array of ``count`` rows, or ``...`` for all."""
 
     def __init__(self, table: Table) -> None:
         self.leaves = [_ActionLeaf(table, number) for number in range(len(table.plan.actions.leaves))]
@@ -29,12 +29,17 @@ class ActionWriter:
 
 
 class _ActionLeaf:
+    """Writes one leaf of the action space."""
+
     def __init__(self, table: Table, number: int) -> None:
-        self._table, self._number, self._leaf = table, number, table.plan.actions.leaves[number]
+        self._table = table
+        self._number = number
+        self._leaf = table.plan.actions.leaves[number]
         self._shape = self._leaf.shape or ()
-        self._view = _NO_VIEW  # as the dtype that every environment's type says, if they all say the same
+        self._view = _NO_VIEW  # If every environment's action has the same dtype, this is a view with that dtype.
 
     def write(self, column: Any, rows: Any, count: int) -> None:
+        """Write one batch. The usual one is an array like the last, and needs a single copy."""
         view = self._view
         if type(column) is np.ndarray and column.dtype == view.dtype and column.shape == (count, *self._shape):
             view[rows] = column
@@ -42,25 +47,31 @@ class _ActionLeaf:
             self._write_new_type(column, rows, count)
 
     def _write_new_type(self, column: Any, rows: Any, count: int) -> None:
-        """Say what type these environments' actions have. Those that no array can hold as they are, are pickled."""
-        table, envs = self._table, self._table.owners[rows]
-        column, types = _checked_column(self._leaf, column, count, envs), table.action_types[self._number]
+        """Write actions together with their type. Those that no array can hold as they are, are pickled."""
+        table = self._table
+        envs = self._table.owners[rows]
+        column = _checked_column(self._leaf, column, count, envs)
+        types = table.action_types[self._number]
         fits = type(column) is np.ndarray and column.shape[1:] == self._leaf.shape
-        view, self._view = table.action_view(self._number, column.dtype) if fits else None, _NO_VIEW
+        view = table.action_view(self._number, column.dtype) if fits else None
+        self._view = _NO_VIEW
         if view is None:
             types[envs] = PICKLED_ACTION
             if table.plan.grouped:
                 edges = [*np.flatnonzero(np.diff(envs, prepend=-1)).tolist(), count]
-                envs, column = envs[edges[:-1]], [column[start:stop] for start, stop in itertools.pairwise(edges)]
+                envs = envs[edges[:-1]]
+                column = [column[start:stop] for start, stop in itertools.pairwise(edges)]
             for env, message in zip(envs.tolist(), encode_each(column, "step"), strict=True):
-                table.mailboxes.write(table.request_box(self._number, env), [message])
+                table.mailboxes.write(table.action_mailbox(self._number, env), [message])
         else:
             view[rows] = column
-            types[envs] = code = ord(column.dtype.char)
+            code = ord(column.dtype.char)
+            types[envs] = code
             self._view = view if types.tobytes().count(code) == len(types) else _NO_VIEW
 
 
 def require_count(actions: Any, count: int, name: str = "actions") -> None:
+    """Raise an error unless there is one action for each of ``count`` environments."""
     if not isinstance(actions, Sized) or getattr(actions, "ndim", 1) == 0:
         raise BadTypeError(
             f"{name}: got a single {type(actions).__name__} for {count} environments. Pass one action for each."
@@ -70,6 +81,7 @@ def require_count(actions: Any, count: int, name: str = "actions") -> None:
 
 
 def _checked_column(leaf: Leaf, column: Any, count: int, envs: np.ndarray) -> Any:
+    """Return a batch as an array, if each environment would get the same from that, and otherwise as a list."""
     column = untensor(column)
     require_count(column, count, leaf.name("actions"))
     if not isinstance(column, np.ndarray):
@@ -88,5 +100,5 @@ def _checked_column(leaf: Leaf, column: Any, count: int, envs: np.ndarray) -> An
 
 
 def _is_numpy(value: Any) -> bool:
-    """Whether a row of an array would be of the same type."""
+    """Return whether a row of an array would be of the same type as this value."""
     return isinstance(value, np.number | np.bool_) or (type(value) is np.ndarray and value.ndim > 0)

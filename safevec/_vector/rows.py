@@ -1,4 +1,4 @@
-"""Which rows belong to which environment. Users count rows; workers, reports and seeds count environments."""
+"""Which rows belong to which environment. Users count rows, whereas workers, reports and seeds count environments."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -7,48 +7,51 @@ import numpy as np
 from gymnasium import Space
 
 from safevec._errors import BadTypeError, BadValueError
-from safevec._transport.messages import Autoreset, Description, Kind
+from safevec._transport.messages import Autoreset, Description
 
 _T = TypeVar("_T")
-_MODES = {Autoreset.NEXT_STEP: "NEXT_STEP", Autoreset.SAME_STEP: "SAME_STEP", Autoreset.DISABLED: "DISABLED"}
 
 
 class Rows:
-    """``descriptions`` are then those of one row of each environment."""
+    """Translates between rows and environments. Its ``descriptions`` have the spaces of one row."""
 
     def __init__(self, descriptions: Sequence[Description], autoreset: Autoreset) -> None:
-        self.kind = descriptions[0].kind
+        first = descriptions[0]
         for env, each in enumerate(descriptions):
-            if each.kind is not self.kind:
+            if each.kind != first.kind:
                 raise BadTypeError(
-                    f"environment {env} is {each.kind.value}, but environment 0 is {self.kind.value}. "
+                    f"environment {env} is {each.kind}, but environment 0 is {first.kind}. "
                     "All factories must return the same kind."
                 )
-            if self.kind is Kind.BATCH:
-                _require_exact(env, each, autoreset)
-        agents = self.kind is Kind.AGENTS
-        self.descriptions = [_of_any_agent(env, each) if agents else each for env, each in enumerate(descriptions)]
-        self.grouped, self.counts = self.kind is not Kind.SINGLE, tuple(each.rows for each in descriptions)
-        self.envs, self.count = tuple(range(len(descriptions))), sum(self.counts)
-        self.owners = np.repeat(self.envs, self.counts)
+            _require_exact_autoreset(env, each, autoreset)
+        self.descriptions = [
+            _of_any_agent(env, each) if each.by_agent else each for env, each in enumerate(descriptions)
+        ]
+        self.grouped = first.grouped
+        self.independent = first.independent_rows
+        self.counts = tuple(each.rows for each in descriptions)
+        self.count = sum(self.counts)
+        self.envs = tuple(range(len(descriptions)))
+        self.owners = np.repeat(self.envs, self.counts)  # This has the environment of each row.
         self.firsts: list[int] = np.cumsum([0, *self.counts]).tolist()
-        self.seed_offsets = self.firsts[:-1] if self.kind is Kind.BATCH else list(self.envs)
+        # Independent rows count up from their environment's seed, so the next environment's must lie beyond them.
+        self.seed_offsets = self.firsts[:-1] if self.independent else list(self.envs)
 
     def spread(self, values: Sequence[_T]) -> Sequence[_T]:
-        """From a value for each environment to one for each row."""
+        """Turn a value for each environment into one for each row."""
         return [values[env] for env in self.owners.tolist()] if self.grouped else values
 
     def spread_frames(self, frames: Sequence[Any]) -> Sequence[Any]:
-        """A batch may render each of its rows."""
+        """Do as ``spread`` does, but take apart what an environment has rendered for each of its rows."""
         rows: list[Any] = []
         for frame, count in zip(frames, self.counts, strict=True):
-            each = self.kind is Kind.BATCH and (isinstance(frame, list | tuple) or np.ndim(frame) == 4)
-            rows += list(frame) if each and len(frame) == count else [frame] * count
+            is_several = self.independent and (isinstance(frame, list | tuple) or np.ndim(frame) == 4)
+            rows += list(frame) if is_several and len(frame) == count else [frame] * count
         return rows
 
     def gather(self, values: Sequence[_T], name: str) -> Sequence[_T]:
-        """From a value for each row to one for each environment."""
-        for row, env in enumerate(self.owners.tolist()) if self.grouped else ():
+        """Turn a value for each row into one for each environment. ``name`` is what an error calls the values."""
+        for row, env in enumerate(self.owners.tolist()):
             if not _same(values[row], values[self.firsts[env]]):
                 raise BadValueError(
                     f"rows {self.firsts[env]} and {row} both belong to environment {env}, so they cannot have "
@@ -57,34 +60,37 @@ class Rows:
         return [values[row] for row in self.firsts[:-1]]
 
     def seeds(self, seed: int) -> list[int]:
-        """For each row."""
-        return [seed + offset for offset in (range(self.count) if self.kind is Kind.BATCH else self.owners.tolist())]
+        """Return the seed of each row, given one for the whole vector."""
+        offsets = range(self.count) if self.independent else self.owners.tolist()
+        return [seed + offset for offset in offsets]
 
     def gather_seeds(self, seeds: Sequence[Any]) -> Sequence[Any]:
-        """Agents share the seed of their first row. A batch counts up from it."""
-        for row, env in enumerate(self.owners.tolist()) if self.kind is Kind.BATCH else ():
-            first = seeds[self.firsts[env]]
-            if seeds[row] != (None if first is None else first + row - self.firsts[env]):
-                raise BadValueError(
-                    f"environment {env} is a batch, which takes one seed and counts up from it, so row {row} cannot "
-                    f"have the seed {seeds[row]}. Pass one integer."
-                )
+        """Return each environment's seed, which is that of its first row."""
+        if self.independent:
+            for row, env in enumerate(self.owners.tolist()):
+                first = seeds[self.firsts[env]]
+                if seeds[row] != (None if first is None else first + row - self.firsts[env]):
+                    raise BadValueError(
+                        f"environment {env} is a batch, which takes one seed and counts up from it, so row {row} "
+                        f"cannot have the seed {seeds[row]}. Pass one integer."
+                    )
         return [seeds[row] for row in self.firsts[:-1]]
 
-    def envs_of(self, ids: np.ndarray) -> np.ndarray:
-        """``ids`` are rows."""
+    def envs_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the environments that the user's ``env_ids`` stand for."""
         if not self.grouped:
-            return ids
-        known = ids[(ids >= 0) & (ids < self.count)]
+            return rows
+        known = rows[(rows >= 0) & (rows < self.count)]
         envs = self.owners[known[np.isin(known, self.firsts)]]
-        if [row for env in envs.tolist() for row in range(self.firsts[env], self.firsts[env + 1])] != ids.tolist():
+        if [row for env in envs.tolist() for row in range(self.firsts[env], self.firsts[env + 1])] != rows.tolist():
             raise BadValueError(
-                f"env_ids must list all rows of an environment together and in order, not {ids.tolist()!r:.80}. "
+                f"env_ids must list all rows of an environment together and in order, not {rows.tolist()!r:.80}. "
                 f"The environments begin at the rows {self.firsts[:-1]!r:.80}, of {self.count}."
             )
         return envs
 
     def envs_in_batch(self, batch_size: int) -> int:
+        """Return how many environments a first-ready batch of so many rows has."""
         if batch_size > self.count:
             raise BadValueError(f"batch_size is {batch_size}, but there are only {self.count} environments.")
         if batch_size < self.count and (len(set(self.counts)) > 1 or batch_size % self.counts[0]):
@@ -96,34 +102,39 @@ class Rows:
 
 
 def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
     return one is other or np.array_equal(one, other)
 
 
 def equal_spaces(one: Space, other: Space) -> bool:
-    """Each space here is a copy from a worker, so one that compares by identity is compared by type."""
+    """Compare two spaces. Each is a copy from a worker, so those that compare by identity are compared by type."""
     return one is other or one == other or (type(one) is type(other) and type(one).__eq__ is object.__eq__)
 
 
 def _of_any_agent(env: int, description: Description) -> Description:
-    chosen = {}
+    """Replace the spaces by agent with the one space that all agents must share to be rows."""
+    shared = {}
     for name in ("observation_space", "action_space"):
-        (first, chosen[name]), *others = getattr(description, name).items()
+        (first_agent, first_space), *others = getattr(description, name).items()
         for agent, space in others:
-            if not equal_spaces(space, chosen[name]):
+            if not equal_spaces(space, first_space):
                 raise BadValueError(
-                    f"environment {env}: agent {agent!r} has the {name} {space}, but {first!r} has {chosen[name]}, "
-                    "so they cannot be rows of one batch. Use SafeParallelVecEnv, which keeps agents apart by name."
+                    f"environment {env}: agent {agent!r} has the {name} {space}, but {first_agent!r} has "
+                    f"{first_space}, so they cannot be rows of one batch. Use SafeParallelVecEnv, which keeps agents "
+                    "apart by name."
                 )
-    return description._replace(**chosen)
+        shared[name] = first_space
+    return description._replace(**shared)
 
 
-def _require_exact(env: int, batch: Description, outer: Autoreset) -> None:
-    """A row that is stepped with the others cannot wait for its reset, but it can be reset sooner."""
-    inner = batch.autoreset or outer
-    if inner is outer or (batch.resets_some and outer is not Autoreset.NEXT_STEP and inner is not Autoreset.SAME_STEP):
-        return
-    raise BadValueError(
-        f"environment {env} is a batch whose autoreset mode is {_MODES[inner]}, which cannot be turned into "
-        f"{_MODES[outer]} exactly. Use SafeVectorEnv(..., autoreset_mode=AutoresetMode.{_MODES[inner]}), or make the "
-        f"batch with autoreset_mode=AutoresetMode.{_MODES[outer]}."
-    )
+def _require_exact_autoreset(env: int, description: Description, wanted: Autoreset) -> None:
+    """A row that is stepped together with others cannot wait for its reset, but it can be reset sooner."""
+    own = description.autoreset or wanted
+    can_reset_sooner = description.resets_some and wanted is not Autoreset.NEXT_STEP and own is not Autoreset.SAME_STEP
+    if own is not wanted and not can_reset_sooner:
+        raise BadValueError(
+            f"environment {env} is a batch whose autoreset mode is {own.name}, which cannot be turned into "
+            f"{wanted.name} exactly. Use SafeVectorEnv(..., autoreset_mode=AutoresetMode.{own.name}), or make the "
+            f"batch with autoreset_mode=AutoresetMode.{wanted.name}."
+        )

@@ -1,20 +1,20 @@
-"""Attributes and methods of a worker's environments."""
+"""Serves method calls and attributes of a worker's environments."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from safevec._system.shared_file import Bytes
-from safevec._system.status import PHASE, POSITION
+from safevec._system.memory.shared_file import Bytes
+from safevec._system.process.status import LOCAL_INDEX, PHASE
+from safevec._transport.mailboxes import LARGE_MESSAGE
 from safevec._transport.messages import Access, Build, Call, CallOf, Changed, Phase, Rendered
 from safevec._transport.records import RecordWriter
-from safevec._worker.access import perform
 from safevec._worker.environments import Environments
-from safevec._worker.layers import find
+from safevec._worker.layers import find, perform
 from safevec._worker.parent import Parent
-from safevec._worker.stepper import Stepper
+from safevec._worker.stepping.episodes import ServedEpisodes
 
 _READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET, Access.GET_UNLESS_METHOD)
 _SETS = (Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
@@ -22,89 +22,115 @@ _CALL, _RENDER = int(Phase.CALL), int(Phase.RENDER)
 
 
 class Caller:
-    def __init__(self, environments: Environments, parent: Parent, build: Build, stepper: Stepper) -> None:
-        self._environments, self._parent, self._revived = environments, parent, stepper.revived
-        self._status, self._first = environments.status, environments.indices.start
-        self._mailboxes, self._replay_methods = parent.requests.mailboxes, build.replay_methods
-        self._call_box, self._reply_box = (
-            parent.requests.call_box(build.worker),
-            parent.requests.reply_box(build.worker),
-        )
-        self._muted = {identity.env for identity in build.identities if not identity.renders}
-        self._crashed_in_render = {identity.env for identity in build.identities if identity.render_crashes}
-        self._writer = RecordWriter(parent.requests.replies, self._encode)
-        self._message, self._name = bytearray(), ""
-        self._entries: list[tuple[CallOf, Call]] = []
-        self._not_replayed: set[Changed] = set()
+    """Makes the calls in a worker's mailbox, and tells the trainer of those that a successor would lack.
 
-    def serve(self, word: int, positions: Sequence[int]) -> None:
+    ``snapshot`` takes a local index, and returns what a checkpoint keeps of that environment.
+    """
+
+    def __init__(
+        self,
+        environments: Environments,
+        parent: Parent,
+        build: Build,
+        episodes: ServedEpisodes,
+        snapshot: Callable[[int], Any],
+    ) -> None:
+        requests = parent.requests
+        self._environments = environments
+        self._status = environments.status
+        self._parent = parent
+        self._episodes = episodes
+        self._snapshot = snapshot
+        self._first_index = build.envs.start
+        self._replay_methods = build.replay_methods
+        self._mailboxes = requests.mailboxes
+        self._call_mailbox = requests.call_mailbox(build.worker)
+        self._reply_mailbox = requests.reply_mailbox(build.worker)
+        self._writer = RecordWriter(requests.replies, self._encode)
+        self._not_rendering = {identity.env for identity in build.identities if not identity.renders}
+        self._crashed_in_render = {identity.env for identity in build.identities if identity.render_crashes}
+        self._reported_changes: set[Changed] = set()
+        # MaskablePPO sends the same bytes before every step, so the latest message is kept in its decoded form.
+        self._message = bytearray()
+        self._calls: list[tuple[CallOf, Call]] = []
+        self._name = ""
+
+    def serve(self, request: int, local_indices: Sequence[int]) -> None:
+        """Make every call in the mailbox, and write the reply."""
         try:
             self._status[PHASE] = _CALL
-            message = self._mailboxes.read(self._call_box)
-            if message != self._message:  # MaskablePPO sends the same bytes before every step
-                self._entries = [(entry, Call.read(entry.call)) for entry in pickle.loads(message)]
+            message = self._mailboxes.read(self._call_mailbox)
+            if message != self._message:
+                self._calls = [(entry, Call.read(entry.call)) for entry in pickle.loads(message)]
                 self._message = message
             values = {}
-            for entry, call in self._entries:
+            for entry, call in self._calls:
                 for env, key in zip(entry.envs, entry.keys):  # noqa: B905
                     values[key] = self._call(env, entry, call)
-            self._writer.write(self._reply_box, values, "the reply")
-            for entry, call in self._entries:
+            self._writer.write(self._reply_mailbox, values, "the reply")
+            for entry, call in self._calls:
                 if call.args or call.kwargs or call.name in self._replay_methods or values[entry.keys[0]] is None:
-                    self._note_change(entry, call, word)
+                    self._note_change(entry, call, request)
         except BaseException as error:
             self._parent.report(error)
+        if len(self._message) > LARGE_MESSAGE:
+            self._message = bytearray()
+            self._calls = []
 
     def _call(self, env: int, entry: CallOf, call: Call) -> Any:
-        position = self._status[POSITION] = env - self._first
+        local_index = env - self._first_index
+        self._status[LOCAL_INDEX] = local_index
         if call.name != self._name:
             self._name = call.name
             self._environments.status_page.record_call(call.name)
-        reads, changes = call.access in _READS, bool(call.args or call.kwargs)
-        rendering = reads and call.name == "render"
-        if rendering and env in self._muted:
+        if call.access is Access.SNAPSHOT:
+            return self._snapshot(local_index)
+        is_read = call.access in _READS
+        is_render = is_read and call.name == "render"
+        if is_render and env in self._not_rendering:
             return None
-        revived = self._revived.get(position)
-        if revived is not None and revived.ever_reset and reads:
-            self._status[PHASE] = Phase.RESET
-            revived.begin()
-        self._status[PHASE] = _RENDER if rendering else _CALL
-        value = perform(self._environments.envs[position], Call.read(entry.call) if changes else call)
-        if changes:
-            self._environments.save_statistics(position)
-            if revived is not None:
-                revived.begin_again()
-        if rendering and env in self._crashed_in_render:
+        if is_read:
+            self._episodes.before_read(local_index)
+        self._status[PHASE] = _RENDER if is_render else _CALL
+        has_arguments = bool(call.args or call.kwargs)
+        value = perform(self._environments.envs[local_index], Call.read(entry.call) if has_arguments else call)
+        if has_arguments:
+            self._environments.save_statistics(local_index)
+            self._episodes.after_change(local_index)
+        if is_render and env in self._crashed_in_render:
             self._crashed_in_render.remove(env)
             self._parent.send(Rendered(env))
         # Neighbours may share one buffer, as their renderers often do.
         return value.copy("K") if isinstance(value, np.ndarray) else value
 
     def _encode(self, values: dict[str, Any], name: str) -> list[Bytes]:
+        """Pickle the reply. If that fails, try each value alone, so that the error names the environment."""
         encode = self._parent.encoder.encode
         try:
             return encode(values, name)
         except TypeError:
-            for entry, call in self._entries:
+            for entry, call in self._calls:
                 for env, key in zip(entry.envs, entry.keys, strict=True):
                     encode(values[key], f"environment {env}: the value of {call.name!r}")
             raise
 
-    def _note_change(self, entry: CallOf, call: Call, word: int) -> None:
-        """Tell the trainer what a successor must be told again, or will lack."""
+    def _note_change(self, entry: CallOf, call: Call, request: int) -> None:
+        """Tell the trainer of a setting that a successor must repeat, or of a change that it will lack."""
+        has_arguments = bool(call.args or call.kwargs)
         if call.access in _SETS or call.name in self._replay_methods:
-            self._parent.send(Changed(entry.envs, call.name, (call.access.value, call.name), entry.call, word=word))
+            key = call.access.value, call.name
+            self._parent.send(Changed(entry.envs, call.name, key, entry.call, request=request))
         elif call.name == "set_wrapper_attr" and call.args:
             key = Access.SET_WHERE_FOUND.value, call.args[0]
-            self._parent.send(Changed(entry.envs, call.name, key, entry.call, word=word))
-        elif call.args or call.kwargs or self._is_command(entry.envs[0], call):
-            change = Changed(entry.envs, call.name, had_arguments=bool(call.args or call.kwargs))
-            if change not in self._not_replayed:
-                self._not_replayed.add(change)
+            self._parent.send(Changed(entry.envs, call.name, key, entry.call, request=request))
+        elif has_arguments or self._is_command(entry.envs[0], call):
+            change = Changed(entry.envs, call.name, had_arguments=has_arguments)
+            if change not in self._reported_changes:
+                self._reported_changes.add(change)
                 self._parent.send(change)
 
     def _is_command(self, env: int, call: Call) -> bool:
-        """A method that takes nothing and gives nothing is there to change something, such as ``next_level``."""
+        """A method that takes nothing and returns nothing is there to change something, such as ``next_level``."""
         if call.access not in (Access.METHOD, Access.METHOD_OR_GET) or call.name in ("render", "reset", "close"):
             return False
-        return callable(find(self._environments.envs[env - self._first], call.name))
+        return callable(find(self._environments.envs[env - self._first_index], call.name))

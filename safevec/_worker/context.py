@@ -11,7 +11,7 @@ from safevec._system.ports import DEFAULT_BASE_PORT, lease_ports
 
 
 class PortLease:
-    """Leases on first use, and holds the ports for as long as it lives. Pickles of version 1 name this class."""
+    """Leases ports on first use, and holds them for as long as it lives. Pickles of version 1 name this class."""
 
     def __init__(
         self,
@@ -23,12 +23,15 @@ class PortLease:
         ports: tuple[int, ...] = (),
     ) -> None:
         self.base = base
-        self._start, self._count, self._announce = start, count, announce
+        self._start = start
+        self._count = count
+        self._announce = announce
         self._avoid = range(previous, previous + count) if previous else range(0)
         self._ports = ports
         self._held = ExitStack()
 
     def ports(self) -> tuple[int, ...]:
+        """Return the ports, which are leased at the first call."""
         if not self._ports:
             first, self._held = lease_ports(self.base, self._start, self._count, self._avoid)
             self._ports = tuple(range(first, first + self._count))
@@ -42,6 +45,7 @@ class PortLease:
         return self
 
     def describe(self) -> dict[str, Any]:
+        """Return the plain data that a pickle keeps. The lease itself cannot leave its process."""
         return {"base": self.base, "start": self._start, "count": self._count, "ports": self._ports}
 
     def __del__(self) -> None:
@@ -58,7 +62,7 @@ class EnvContext(Stored):
     """What a factory or an environment can know about its place. Get it from :func:`env_context`."""
 
     index: int = 0
-    """The environment's index; in an ``EpisodePool``, the worker's."""
+    """The environment's index. In an ``EpisodePool`` it is the worker's."""
     seed: int | None = None
     """The latest seed that safevec chose or was given for this environment."""
     restarts: int = 0
@@ -67,7 +71,10 @@ class EnvContext(Stored):
 
     @property
     def ports(self) -> tuple[int, ...]:
-        """``ports_per_env`` consecutive free ports, leased when first asked for."""
+        """The ``ports_per_env`` free ports in a row that this environment may use.
+
+        They are leased when first asked for.
+        """
         return self._lease.ports()
 
     @property
@@ -77,16 +84,16 @@ class EnvContext(Stored):
 
     @property
     def base_port(self) -> int:
-        """Where leases start."""
+        """The port at which leases start."""
         return self._lease.base
 
     @property
     def worker_id(self) -> int:
-        """``port - base_port``, as Unity counts."""
+        """The number that Unity calls a worker id, which is ``port - base_port``."""
         return self.port - self.base_port
 
     def __getstate__(self) -> dict[str, Any]:
-        """An environment that keeps its context can still be pickled. The lease itself stays here."""
+        """Let an environment that keeps its context still be pickled."""
         return {**super().__getstate__(), "_lease": self._lease.describe()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -105,14 +112,15 @@ _current: Callable[[], EnvContext] = EnvContext
 
 @public
 def env_context() -> EnvContext:
-    """The context of the environment that is being built or called.
+    """Return the context of the environment that is being built or called.
 
-    Outside a worker, each call gives a new context with index 0 and a port of its own, so that the same
-    factory runs under ``DummyVecEnv``.
+    Outside a worker, each call gives a new context with index 0 and a port of its own, so that the same factory runs
+    under ``DummyVecEnv``.
     """
     return _current()
 
 
 def provide_contexts(current: Callable[[], EnvContext]) -> None:
+    """Make ``env_context()`` return what ``current`` returns."""
     global _current
     _current = current

@@ -1,156 +1,195 @@
-"""Builds a worker's environments and holds them."""
+"""Builds a worker's environments and holds them. ``safevec reproduce`` builds its environment here too."""
 
 import dataclasses
 import functools
 import os
-import pickle
 import sys
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 from safevec._errors import BadValueError
-from safevec._system.modules import own_modules
-from safevec._system.process import Endpoints
-from safevec._system.status import PHASE, POSITION
-from safevec._transport.messages import (
-    Build,
-    Built,
-    Call,
-    Differences,
-    Factories,
-    Identity,
-    Limit,
-    Phase,
-    WrapperState,
-)
-from safevec._transport.recording import Start
-from safevec._worker import generators, wrapper_state
-from safevec._worker.access import perform
+from safevec._inheritance import global_generators
+from safevec._inheritance.own_modules import own_modules
+from safevec._system.process.status import LOCAL_INDEX, StatusPage
+from safevec._transport.messages import Build, Built, Call, Identity, Limit, WrapperState
+from safevec._worker import wrapper_state
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
-from safevec._worker.first_uses import take_turns_at_first
-from safevec._worker.kinds import as_environment, describe, episodes_at_once
-from safevec._worker.layers import innermost
-from safevec._worker.parent import Parent
-from safevec._worker.recycling import Recycler
-from safevec._worker.seeding import seed_globals_and_later_torch
-from safevec._worker.setup import apply_settings, sparing_files
-from safevec._worker.values import Comparison
+from safevec._worker.drivers.kinds import as_environment, as_object_for_pool, describe, describe_for_pool
+from safevec._worker.layers import innermost, perform
+from safevec._worker.parent import Outbox
+
+
+class Recipe(NamedTuple):
+    """How to build one environment. For a replay, it is how the recorded environment was built."""
+
+    seed: int | None  # ``env_context()`` gives this while the factory runs.
+    seeds_globals: bool  # If so, the global generators get that seed first.
+    settings: Sequence[bytes]
+    global_states: dict[str, Any] | None = (
+        None  # The global generators get these states, if the factory drew from them.
+    )
+    loaded_wrapper_state: bytes | None = None  # This is a checkpoint's.
+
+    @classmethod
+    def of(cls, identity: Identity, build: Build) -> "Recipe":
+        """Return the recipe for an environment that starts anew. A first process was seeded when it was set up."""
+        return cls(identity.seed, not build.first_life, identity.settings)
 
 
 class Environments:
-    """An environment's *position* counts within this worker; its *index* is the one that users know."""
+    """One worker's environments, by local index. It starts empty, so that those of a failed build can be closed."""
 
-    def __init__(self, endpoints: Endpoints, parent: Parent) -> None:
-        self.status_page, self.status = endpoints.status, endpoints.status.words
+    def __init__(self, status_page: StatusPage, outbox: Outbox) -> None:
+        self.status_page = status_page
+        self.status = status_page.fields
         self.envs: list[Any] = []
-        self.indices, self.due_for_recycling = range(0), False
         self.contexts: list[EnvContext] = []
-        self.builds: list[tuple[Any, Any]] = []  # for each ``Start``
-        self._has_state: list[bool] = []  # that changes from one episode to the next
-        self._counters: list[Any] = []
-        self._recycler = Recycler(None, None, endpoints.tree_root)
-        self._tree_root, self._parent, self._arrays = endpoints.tree_root, parent, endpoints.files[2]
+        # This has each factory's seed, and the global generators' states before it ran if it drew from them.
+        self.builds: list[tuple[int | None, dict[str, Any] | None]] = []
+        self._outbox = outbox
+        self._has_statistics: list[bool] = []
+        self._episode_counters: list[Any] = []
 
-    def build(self, build: Build) -> Built:
-        self.status[PHASE] = Phase.BUILD
-        self.indices = range(build.identities[0].env, build.identities[-1].env + 1)
-        self.contexts = [self._context(identity, build) for identity in build.identities]
-        provide_contexts(lambda: self.contexts[self.status[POSITION]])
-        with sparing_files(self._parent.setup):
-            factories = self._load(build.factories)
-            apply_settings(self._parent.setup)
-        comparison = Comparison(build.values, lambda found: self._parent.send(Differences(found)))
-        comparison.watch()
-        wrapper_state.follow_videos(lambda: self._save_wrapper_state(self.status[POSITION]))
-        built: set[int] = set()
-        for position, (factory, identity) in enumerate(zip(factories, build.identities, strict=True)):
-            self.status[POSITION] = position
-            self._build_as_before(position, factory, identity, build.first_life)
+    # Building
+
+    def provide_contexts(self, build: Build) -> None:
+        """Make ``env_context()`` answer for whichever environment is running."""
+        for local_index, identity in enumerate(build.identities):
+            announce = functools.partial(self.status_page.ports.__setitem__, local_index)
+            lease = PortLease(
+                build.base_port, identity.port_search_start, build.ports_per_env, identity.previous_port, announce
+            )
+            self.contexts.append(EnvContext(identity.env, identity.seed, identity.restarts, lease))
+        provide_contexts(lambda: self.contexts[self.status[LOCAL_INDEX]])
+
+    def build(self, factories: Sequence[Callable[[], Any]], recipes: Sequence[Recipe], build: Build) -> None:
+        """Run the factories, and give each environment what a restart keeps."""
+        wrapper_state.follow_videos(lambda: self._save_wrapper_state(self.status[LOCAL_INDEX]))
+        cores: set[int] = set()
+        for local_index, (factory, recipe, identity) in enumerate(
+            zip(factories, recipes, build.identities, strict=True)
+        ):
+            self.status[LOCAL_INDEX] = local_index
+            self._build_with_generators(factory, recipe, identity, build.for_pool)
+            env = self.envs[-1]
             if Limit.STARTING in build.limits:
-                take_turns_at_first(self.envs[-1], functools.partial(self._parent.turn, Limit.STARTING))
-            if id(innermost(self.envs[-1])) in built:
+                _take_turns_at_first(env, functools.partial(self._outbox.turn, Limit.STARTING))
+            if id(innermost(env)) in cores:
                 raise BadValueError(
                     f"the factory of environment {identity.env} returned the same object as another factory. "
                     "Create the environment inside the factory: `lambda: MyEnv()`, not `lambda: env`."
                 )
-            built.add(id(innermost(self.envs[-1])))
-        episodes = build.recycle_after and build.recycle_after * sum(map(episodes_at_once, self.envs))
-        episodes = episodes and episodes - sum(identity.episodes_of_life for identity in build.identities)
-        self.due_for_recycling = episodes is not None and episodes <= 0
-        self._recycler = Recycler(episodes, build.max_memory, self._tree_root)
-        self._parent.encoder.refresh()
-        described = enumerate(self.envs if build.describe else (), self.indices.start)
-        stock = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
-        descriptions = [describe(env, index) for index, env in described]
-        return Built(descriptions, _source_files(), stock, comparison.after_build())
+            cores.add(id(innermost(env)))
+        self._outbox.encoder.refresh()
 
-    def _build_as_before(self, position: int, factory: Any, identity: Identity, first_life: bool) -> None:
-        """A factory may draw its level from the seed or the global generators, and a replay needs the same."""
-        recording, seed, states = identity.recording, identity.seed, None
-        if recording is not None and recording.start is not None:
-            seed, states = Start.read(recording.start).build
-        if seed is not None and not first_life and (recording is None or not position):
-            seed_globals_and_later_torch(seed)
-        if states is not None:
-            generators.restore_globals(states)
-        self.note_seed(position, seed)
-        states = generators.save_globals()
-        self._build_one(factory, identity)
-        after = generators.save_globals()
-        self.builds.append((seed, None if all(after[name] == own for name, own in states.items()) else states))
-        self.note_seed(position, identity.seed)
+    def _build_with_generators(self, factory: Any, recipe: Recipe, identity: Identity, for_pool: bool) -> None:
+        """A factory may draw its level from the seed or the global generators, so a replay needs both as they were."""
+        local_index = len(self.envs)
+        if recipe.seeds_globals and recipe.seed is not None:
+            global_generators.seed_now_and_torch_later(recipe.seed)
+        if recipe.global_states is not None:
+            global_generators.restore(recipe.global_states)
+        self.note_seed(local_index, recipe.seed)
+        before = global_generators.save()
+        self._build_one(factory, recipe, identity, for_pool)
+        self.builds.append((recipe.seed, before if global_generators.have_changed_since(before) else None))
+        self.note_seed(local_index, identity.seed)
 
-    def _load(self, factories: Factories) -> list[Any]:
-        """Large arrays stay in a file that all workers share, until one writes to them."""
-        memory = memoryview(
-            self._arrays.map_private(max(span.stop for span in factories.arrays)) if factories.arrays else b""
-        )
-        return pickle.loads(factories.pickled, buffers=[memory[span] for span in factories.arrays])
-
-    def note_seed(self, position: int, seed: int | None) -> None:
-        self.contexts[position] = dataclasses.replace(self.contexts[position], seed=seed)
-
-    def finish_episodes(self, position: int, count: int = 1) -> bool:
-        """True if the worker is now due for recycling."""
-        self.save_statistics(position)
-        if (counter := self._counters[position]) is not None:
-            self.status_page.episodes[position] = counter.episode_count
-        return self._recycler.due_after(count)
-
-    def save_statistics(self, position: int) -> None:
-        if self._has_state[position]:
-            self._save_wrapper_state(position)
-
-    def _save_wrapper_state(self, position: int) -> None:
-        if position < len(self.envs) and (state := wrapper_state.save(self.envs[position])) is not None:
-            encoded = b"".join(self._parent.encoder.encode(tuple(state), "a wrapper's state"))
-            self._parent.send(WrapperState(self.indices[position], encoded))
-
-    def _context(self, identity: Identity, build: Build) -> EnvContext:
-        announce = functools.partial(self.status_page.ports.__setitem__, identity.env - self.indices.start)
-        lease = PortLease(
-            build.base_port, identity.port_search_start, build.ports_per_env, identity.previous_port, announce
-        )
-        return EnvContext(identity.env, identity.seed, identity.restarts, lease)
-
-    def _build_one(self, factory: Any, identity: Identity) -> None:
+    def _build_one(self, factory: Any, recipe: Recipe, identity: Identity, for_pool: bool) -> None:
         state = wrapper_state.State.read(identity.wrapper_state)
-        with wrapper_state.resuming_monitor_files(state):
-            env = as_environment(factory(), f"the factory of environment {identity.env}")
+        with wrapper_state.appending_to_monitor_files(state):
+            convert = as_object_for_pool if for_pool else as_environment
+            env = convert(factory(), f"the factory of environment {identity.env}")
         self.envs.append(env)
-        self._has_state.append(wrapper_state.changes(env))
-        self._counters.append(wrapper_state.count_on(env, identity.episodes))
-        for encoded in identity.replays if identity.recording is None else identity.recording.settings:
-            perform(env, Call.read(encoded))
-        wrapper_state.restore(env, state)  # last, since it is newer than any that was set
-        if identity.loaded is not None:
-            wrapper_state.restore(env, wrapper_state.State.read(identity.loaded.wrapper_state), of_another_run=True)
+        self._has_statistics.append(wrapper_state.has_statistics(env))
+        self._episode_counters.append(wrapper_state.continue_count(env, identity.episode_count))
+        for encoded in recipe.settings:
+            self._repeat_setting(env, Call.read(encoded), identity)
+        wrapper_state.restore(env, state)  # This comes after the settings, since it is newer than any of them.
+        wrapper_state.restore(env, wrapper_state.State.read(recipe.loaded_wrapper_state), of_another_run=True)
         self._save_wrapper_state(len(self.envs) - 1)
+
+    def _repeat_setting(self, env: Any, call: Call, identity: Identity) -> None:
+        try:
+            perform(env, call)
+        except Exception as error:
+            if not identity.was_loaded:
+                raise
+            # The code may have changed since the checkpoint, and then no restart would ever succeed.
+            self._outbox.warn_once(
+                f"setting {call.name}",
+                f"environment {identity.env}: the checkpoint's call of {call.name!r} fails now ({error!r}), and is "
+                "left out. Make that setting again.",
+            )
+
+    def built(self, build: Build) -> Built:
+        """Return the message that tells the trainer of the build."""
+        descriptions = []
+        if build.describe:
+            descriptions = list(map(describe_for_pool if build.for_pool else describe, self.envs, build.envs))
+        stock_modules = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
+        return Built(descriptions, _source_files(), stock_modules)
+
+    # What a successor will need
+
+    def note_seed(self, local_index: int, seed: int | None) -> None:
+        """Change the seed that ``env_context()`` gives."""
+        self.contexts[local_index] = dataclasses.replace(self.contexts[local_index], seed=seed)
+
+    def save_after_episode(self, local_index: int) -> None:
+        """Keep the wrappers' statistics and their count of episodes."""
+        self.save_statistics(local_index)
+        if (counter := self._episode_counters[local_index]) is not None:
+            self.status_page.episodes[local_index] = counter.episode_count
+
+    def save_statistics(self, local_index: int) -> None:
+        """Send the trainer the wrappers' statistics, if there are any."""
+        if self._has_statistics[local_index]:
+            self._save_wrapper_state(local_index)
+
+    def _save_wrapper_state(self, local_index: int) -> None:
+        if local_index < len(self.envs) and (state := wrapper_state.save(self.envs[local_index])) is not None:
+            encoded = b"".join(self._outbox.encoder.encode(tuple(state), "a wrapper's state"))
+            self._outbox.send(WrapperState(self.contexts[local_index].index, encoded))
 
 
 def _source_files() -> dict[str, int]:
+    """Return when each of the user's modules last changed, so that the trainer can warn of an edit in mid-run."""
     times = {}
     for path in own_modules().values():
         with suppress(OSError):
             times[path] = os.stat(path).st_mtime_ns
     return times
+
+
+# ``start_concurrency`` also covers each environment's first ``reset`` and ``render``, where graphics drivers make their
+# contexts. The turn is kept in a global, so that an environment that holds a ``_FirstInTurn`` can still be pickled.
+_turn: Callable[[], AbstractContextManager[None]] = nullcontext
+
+
+class _FirstInTurn:
+    """Replaces a method on one environment, and waits for the worker's turn before its first call."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+        self._was_called = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._was_called:
+            return self._method(*args, **kwargs)
+        self._was_called = True
+        with _turn():
+            return self._method(*args, **kwargs)
+
+
+def _take_turns_at_first(env: Any, turn: Callable[[], AbstractContextManager[None]]) -> None:
+    global _turn
+    _turn = turn
+    if not hasattr(env, "__dict__"):  # A pool's factory may return any object.
+        return
+    if hasattr(env, "reset"):
+        vars(env)["reset"] = _FirstInTurn(env.reset)
+    core = innermost(env)  # Wrappers such as ``RecordVideo`` call the innermost ``render`` by themselves.
+    if hasattr(core, "render"):
+        vars(core)["render"] = _FirstInTurn(core.render)

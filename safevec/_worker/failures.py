@@ -1,4 +1,4 @@
-"""An exception, made fit to cross to the trainer."""
+"""Turns an exception into a message that is sure to reach the trainer, however odd its class is."""
 
 import traceback
 from typing import Any
@@ -9,11 +9,13 @@ from safevec._transport.messages import Failure, Phase
 _LONGEST_CHAIN = 16
 
 
-def describe(error: BaseException, phase: Phase, position: int, request: int) -> Failure:
-    text, trace = _text_of(error), "".join(traceback.format_exception(error))
+def describe(error: BaseException, phase: Phase, local_index: int, request: int) -> Failure:
+    """Return all that the trainer needs to judge the exception, and to raise it again."""
+    text = _text_of(error)
+    trace = "".join(traceback.format_exception(error))
     text = "<unprintable>" if text is None else text
     causes = tuple((_type_names(cause), _text_of(cause) or "") for cause in _causes(error))
-    return Failure(phase, position, request, _type_names(error), text, causes, trace, _encode(error, text))
+    return Failure(phase, local_index, request, _type_names(error), text, causes, trace, _encode(error, text))
 
 
 def _type_names(error: BaseException) -> tuple[str, ...]:
@@ -21,7 +23,11 @@ def _type_names(error: BaseException) -> tuple[str, ...]:
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """Never ``__context__``: a bug in an ``except`` block is still a bug. urllib keeps the cause as ``reason``."""
+    """Return the exceptions that this one was raised from.
+
+    ``__context__`` does not count, since a bug in an ``except`` block is still a bug. urllib keeps its cause as
+    ``reason``.
+    """
     chain = [error]
     while len(chain) < _LONGEST_CHAIN:
         last = chain[-1]
@@ -33,7 +39,7 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 
 class _Rebuilt:
-    """Pickles as an exception whose ``__init__`` is skipped: many cannot be called with their ``args``."""
+    """Pickles as an exception whose ``__init__`` is skipped, since many cannot be called with their ``args``."""
 
     def __init__(self, cls: type, args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
         self._parts = cls, args, attributes
@@ -50,8 +56,9 @@ def _rebuild(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[s
 
 
 def _encode(error: BaseException, text: str) -> bytes | None:
-    """The most faithful form that survives a round trip."""
-    cls, fallback = type(error), None
+    """Return the most faithful form of the exception that survives a round trip, or None if none does."""
+    cls = type(error)
+    fallback = None
     attributes = {name: value for name, value in vars(error).items() if _round_trip(value)}
     for form in (error, _Rebuilt(cls, error.args, attributes), _Rebuilt(cls, (text,), attributes)):
         if trip := _round_trip(form):

@@ -1,118 +1,165 @@
-"""A worker's side of the counters: wait for the bell, serve what was asked, and answer."""
+"""A worker's side of the counters: wait for the bell, serve what was asked, and answer.
+
+``_system/memory/ordering.py`` explains the fences.
+"""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from time import time_ns
+from typing import NamedTuple
 
-from safevec._system.affinity import on_core
-from safevec._system.ordering import WEAK_ORDER, fence
-from safevec._system.process import Endpoints
-from safevec._system.status import CLOSING, PHASE, REQUEST
+from safevec._system.affinity import move_to_core, tied_to_core
+from safevec._system.memory.ordering import WEAK_ORDER, fence
+from safevec._system.process.status import ABORTED, BEGAN, CLOSING, PHASE, REQUEST
+from safevec._system.process.worker_process import Endpoints
 from safevec._transport.messages import Build, Milestone, Phase
-from safevec._transport.requests import OPERATION, Counters, Operation
-from safevec._transport.spin import Spinner
-from safevec._worker.parent import Parent
-from safevec._worker.tally import are_quick
+from safevec._transport.requests import Counters, Operation, operation_of
+from safevec._transport.spin import Spinner, never_spin
+from safevec._transport.tallies import are_quick
+from safevec._worker.parent import Leaving, Parent
 
 _IDLE = int(Phase.IDLE)
-_HOMING_INTERVAL = 67  # rings, on average. A worker that only ever spins may have drifted to another core.
+# A worker that only ever spins may drift to another core, and so moves home about once in so many rings. The number is
+# a prime, since the bell's values are multiples of a power of two.
+_HOMING_INTERVAL = 67
 
-Serve = Callable[[int, Sequence[int]], None]  # a word, and the positions that it was asked of: a range, if all
+# This serves a request, given the local indices that it was asked of. They are a range if it was asked of all.
+Serve = Callable[[int, Sequence[int]], None]
 
 
-class _Cells:
-    """This worker's own."""
+class _OwnCounters:
+    """The counters of this worker's environments, or the one for its calls."""
 
-    def __init__(self, counters: Counters, cells: range) -> None:
-        self.counters, self.alarm, self.all = counters, counters.alarm, range(len(cells))
-        self.asked = counters.asked[cells.start : cells.stop].data
-        self.answered = counters.answered[cells.start : cells.stop].data
-        self.later, self.earlier = self.asked[1:], self.asked[:-1]  # equal, if all words are
+    def __init__(self, counters: Counters, own: range) -> None:
+        self.counters = counters
+        self.alarm = counters.alarm
+        self.all = range(len(own))
+        self.asked = counters.asked[own.start : own.stop].data
+        self.answered = counters.answered[own.start : own.stop].data
+        # These two views are equal just when all environments have the same request.
+        self.all_but_first = self.asked[1:]
+        self.all_but_last = self.asked[:-1]
 
-    def unanswered(self, rung: int) -> list[tuple[int, Sequence[int], "_Cells"]]:
+    def unanswered(self, bell: int) -> list["_Work"]:
+        """Return each request that the bell has announced and that is not answered yet."""
         if self.asked == self.answered:
             return []
-        batches: dict[int, list[int]] = {}
-        for position, (word, answer) in enumerate(zip(self.asked.tolist(), self.answered.tolist(), strict=True)):
-            if answer != word <= rung:
-                batches.setdefault(word, []).append(position)
-        return [(word, own if len(own) < len(self.all) else self.all, self) for word, own in batches.items()]
+        asked_of: dict[int, list[int]] = {}
+        for local_index, (request, answer) in enumerate(zip(self.asked.tolist(), self.answered.tolist(), strict=True)):
+            if answer != request and request < bell:
+                asked_of.setdefault(request, []).append(local_index)
+        return [
+            _Work(request, some if len(some) < len(self.all) else self.all, self) for request, some in asked_of.items()
+        ]
+
+
+class _Work(NamedTuple):
+    """One request. These sort in the order in which they were asked."""
+
+    request: int
+    local_indices: Sequence[int]
+    counters: _OwnCounters
 
 
 class Loop:
+    """Answers requests with the functions in ``serve``."""
+
     def __init__(self, endpoints: Endpoints, parent: Parent, build: Build, serve: Mapping[Operation, Serve]) -> None:
-        self._status, self._parent, self._bell = endpoints.status.words, parent, parent.requests.bell
-        self._worker, self._home = build.worker, build.home
-        envs = range(build.identities[0].env, build.identities[-1].env + 1)
-        self._tallies = parent.requests.tallies[envs.start : envs.stop]
-        self._steps = _Cells(parent.requests.steps, envs)
-        self._calls = _Cells(parent.requests.calls, range(build.worker, build.worker + 1))
+        requests = parent.requests
+        self._status = endpoints.status.fields
+        self._parent = parent
+        self._bell = requests.bell
+        self._worker = build.worker
+        self._home = build.home
+        self._tallies = requests.tallies[build.envs.start : build.envs.stop]
+        self._steps = _OwnCounters(requests.steps, build.envs)
+        self._calls = _OwnCounters(requests.calls, range(build.worker, build.worker + 1))
         self._serve = {int(operation): function for operation, function in serve.items()}
-        self._served, self._looked_after = False, 0
+        self._spin = Spinner().until if parent.setup.spin else never_spin
+        self._has_served = False
+        self._alarm_checked_after = 0  # This is the request after which the trainer's alarm was last looked at.
 
     def run(self) -> None:
-        """Until the worker is asked to close."""
-        bell, steps, calls, heard = self._bell.word, self._steps, self._calls, memoryview(bytearray(8)).cast("q")
-        spin = Spinner().until if self._parent.setup.spin else lambda done: False
-        has_rung = partial(operator.ne, bell, heard)
+        """Serve until the worker is asked to close."""
+        bell = self._bell.value
+        steps = self._steps
+        calls = self._calls
         status = self._status
+        heard = memoryview(bytearray(8)).cast("q")
+        has_rung = partial(operator.ne, bell, heard)  # Spinning on this runs no Python code.
         status[PHASE] = _IDLE
-        if status[CLOSING]:  # while it was building
+        if status[CLOSING]:  # It was asked to close while it was building.
             return
         while True:
-            heard[0] = rung = bell[0]
+            rung = bell[0]
+            heard[0] = rung
             if WEAK_ORDER:
                 fence()
-            word, closing = steps.asked[0], status[CLOSING]
-            if (
-                steps.answered[0] != word <= rung
-                and steps.later == steps.earlier
-                and calls.asked[0] == calls.answered[0]
-            ):
-                self._answer(word, steps.all, steps)  # one word for all, and nothing to sort
+            is_closing = status[CLOSING]
+            request = steps.asked[0]
+            is_new = steps.answered[0] != request and request < rung
+            if is_new and steps.all_but_first == steps.all_but_last and calls.asked[0] == calls.answered[0]:
+                self._answer(request, steps.all, steps)  # This is a step in lockstep, and there is nothing to sort.
             else:
-                for request in sorted(steps.unanswered(rung) + calls.unanswered(rung)):
-                    self._answer(*request)
-            if closing and not has_rung():
+                for work in sorted(steps.unanswered(rung) + calls.unanswered(rung)):
+                    self._answer(*work)
+            if is_closing and not has_rung():
                 return
-            if not spin(has_rung):
+            if not self._spin(has_rung):
                 self._sleep(rung)
-            elif not rung % _HOMING_INTERVAL and (home := self._home) and (not home.shared or are_quick(self._tallies)):
-                on_core(home.core, int)
+            elif not rung % _HOMING_INTERVAL:
+                self._move_home()
 
-    def _answer(self, word: int, positions: Sequence[int], cells: _Cells) -> None:
-        self._status[REQUEST] = word
-        self._serve[word & OPERATION](word, positions)
+    def _answer(self, request: int, local_indices: Sequence[int], own: _OwnCounters) -> None:
+        self._status[REQUEST] = request
+        self._status[BEGAN] = time_ns()
+        self._serve[operation_of(request)](request, local_indices)
+        if self._status[ABORTED]:  # The environment has swallowed the exception that was to end its hang.
+            raise Leaving
         self._status[PHASE] = _IDLE
-        if not self._served:
+        if not self._has_served:
             self._parent.send(Milestone.SERVED)
-            self._served = True
+            self._has_served = True
         if WEAK_ORDER:
             fence()
-        if positions is cells.all:
-            cells.answered[:] = cells.asked
+        if local_indices is own.all:
+            own.answered[:] = own.asked
         else:
-            for position in positions:
-                cells.answered[position] = word
-        if WEAK_ORDER:  # on x86 we may just miss an alarm, and so look again before we sleep
+            for local_index in local_indices:
+                own.answered[local_index] = request
+        if WEAK_ORDER:  # On x86 we may just miss an alarm for want of this fence, and so look again before we sleep.
             fence()
-        if cells.alarm[0]:
-            self._wake_if_due(cells.counters)
+        if own.alarm[0]:
+            self._wake_trainer_if_due(own.counters)
 
-    def _wake_if_due(self, counters: Counters) -> None:
-        fence()  # or two that answer at once could each leave it to the other
-        self._looked_after = self._status[REQUEST]
+    def _wake_trainer_if_due(self, counters: Counters) -> None:
+        fence()  # Otherwise two workers that answer at once could each leave it to the other.
+        self._alarm_checked_after = self._status[REQUEST]
         if counters.alarm_is_due():
             self._parent.wake()
 
+    def _move_home(self) -> None:
+        if self._home is not None and (not self._home.shared or are_quick(self._tallies)):
+            move_to_core(self._home.core)
+
     def _sleep(self, rung: int) -> None:
-        bell, status = self._bell, self._status
+        bell = self._bell
         bell.sleepers[self._worker] = 1
         fence()
-        for cells in (self._steps, self._calls):
-            if cells.alarm[0] and self._looked_after != status[REQUEST]:
-                self._wake_if_due(cells.counters)
-        while bell.word[0] == rung and not status[CLOSING]:
-            sleep = partial(bell.sleep, rung, self._worker) if bell.has_futex else self._parent.listen
-            sleep() if self._home is None or self._home.shared else on_core(self._home.core, sleep)
+        for own in (self._steps, self._calls):
+            if own.alarm[0] and self._alarm_checked_after != self._status[REQUEST]:
+                self._wake_trainer_if_due(own.counters)
+        while bell.value[0] == rung and not self._status[CLOSING]:
+            if self._home is None or self._home.shared:
+                self._block(rung)
+            else:
+                with tied_to_core(self._home.core):
+                    self._block(rung)
         bell.sleepers[self._worker] = 0
+
+    def _block(self, rung: int) -> None:
+        if self._bell.has_futex:
+            self._bell.sleep(rung, self._worker)
+        else:
+            self._parent.listen()

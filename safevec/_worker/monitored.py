@@ -7,13 +7,15 @@ from typing import Any
 
 import gymnasium
 
-from safevec._worker.kinds import as_gymnasium
+from safevec._worker.drivers.kinds import as_gymnasium
 from safevec.stored import _stored
 
 
 @_stored
 @dataclass(frozen=True)
 class MonitoredFactory:
+    """Builds one environment as SB3's ``make_vec_env`` does. Recordings hold it, so its fields must stay."""
+
     env_id: str | Callable[..., gymnasium.Env]
     env_kwargs: dict[str, Any]
     rank: int
@@ -37,5 +39,5 @@ class MonitoredFactory:
             return as_gymnasium(self.env_id(**self.env_kwargs), "env_id")
         try:
             return gymnasium.make(self.env_id, **{"render_mode": "rgb_array", **self.env_kwargs})
-        except TypeError:  # it takes no render_mode
+        except TypeError:  # The environment takes no render_mode.
             return gymnasium.make(self.env_id, **self.env_kwargs)

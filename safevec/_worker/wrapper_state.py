@@ -1,4 +1,6 @@
-"""Wrapper state that must outlive a worker: normalising statistics, recorders' counts, and ``Monitor`` files."""
+"""Wrapper state that outlives a worker after any crash: normalising statistics, recorders' counts and ``Monitor``
+files.
+"""
 
 import builtins
 import functools
@@ -14,29 +16,33 @@ from gymnasium.wrappers import RecordEpisodeStatistics, RecordVideo
 from safevec._transport.codec import decode
 from safevec._worker.layers import all_layers, own_attribute, wrappers_of
 
-_KEPT = {  # by name, since a worker need not import these
+# The classes go by name, so that a worker need not import them.
+_KEPT = {
+    "mo_gymnasium.MONormalizeReward": ["return_rms"],
     "gymnasium.NormalizeObservation": ["obs_rms"],
     "gymnasium.NormalizeReward": ["return_rms"],
     "gymnasium.RecordVideo": ["episode_id", "step_id"],
     "stable_baselines3.VecNormalize": ["obs_rms", "ret_rms"],
 }
-_AT_A_START = {  # these outlive a reset too, but only a replay needs them
+# These outlive a reset too, but only a replay needs them.
+_AT_A_START = {
     "gymnasium.Env": ["_np_random_seed"],
     "gymnasium.NormalizeReward": ["discounted_reward"],
     "gymnasium.RecordEpisodeStatistics": ["episode_count"],
 }
-announcing_paused: list[object] = []  # in a replay, whose counts are old ones
-Attributes = dict[tuple[int, str], Any]  # by layer, counted from the innermost at -1, and name
+Attributes = dict[tuple[int, str], Any]  # A key is a layer, counted from the innermost at -1, and a name.
+_is_following_videos = True
 
 
 class State(NamedTuple):
-    """It is encoded as a plain tuple, since checkpoints keep it."""
+    """What one environment's wrappers hand to their successors. Checkpoints keep it, as a plain tuple."""
 
     attributes: Attributes
     monitor_files: list[str]
 
     @classmethod
     def read(cls, encoded: bytes | None) -> "State | None":
+        """Decode a state, if there is one."""
         return None if encoded is None else cls(*decode(encoded)[0])
 
 
@@ -50,7 +56,7 @@ def _kept(wrapper: Any) -> list[str]:
 
 
 def outliving_resets(layers: list[Any]) -> list[tuple[tuple[int, str], Any]]:
-    """The key of each such attribute, and its layer."""
+    """Return the key and the layer of each known attribute that a replay must put back."""
     return [
         ((depth, name), layer)
         for depth, layer in enumerate(layers, -len(layers))
@@ -60,23 +66,28 @@ def outliving_resets(layers: list[Any]) -> list[tuple[tuple[int, str], Any]]:
 
 
 def set_attributes(layers: list[Any], attributes: Attributes) -> None:
+    """Set each attribute on its layer, unless the wrappers have changed so that it no longer exists."""
     for (depth, name), value in attributes.items():
         if -len(layers) <= depth < len(layers) and hasattr(layers[depth], name):
             setattr(layers[depth], name, value)
 
 
 def monitors(layers: Iterable[Any]) -> list[tuple[Any, Any]]:
-    """Each ``Monitor`` that has a file, and that file."""
+    """Return each ``Monitor`` that has a file, together with that file."""
     files = ((layer, getattr(own_attribute(layer, "results_writer"), "file_handler", None)) for layer in layers)
     return [(layer, file) for layer, file in files if file is not None and hasattr(layer, "t_start")]
 
 
-def changes(env: Any) -> bool:
+def has_statistics(env: Any) -> bool:
+    """Return whether any wrapper has kept state that changes from one episode to the next."""
     return any(map(_kept, all_layers(env)))
 
 
-def count_on(env: gymnasium.Env, episodes: int) -> RecordEpisodeStatistics | None:
-    """The wrapper that counts episodes, if any, set to go on from ``episodes``. Pickling it at each would be slow."""
+def continue_count(env: gymnasium.Env, episodes: int) -> RecordEpisodeStatistics | None:
+    """Make ``RecordEpisodeStatistics`` count on from ``episodes``, and return it if there is one.
+
+    Its count is kept in the status page, since a message after each episode would be slow.
+    """
     counters = [wrapper for wrapper in wrappers_of(env) if isinstance(wrapper, RecordEpisodeStatistics)]
     for counter in counters[:1]:
         counter.episode_count += episodes
@@ -84,13 +95,16 @@ def count_on(env: gymnasium.Env, episodes: int) -> RecordEpisodeStatistics | Non
 
 
 def follow_videos(on_change: Callable[[], None]) -> None:
-    """Each video is named by a count, which must be saved before the video can be."""
+    """Call ``on_change`` whenever a ``RecordVideo`` may have counted on.
+
+    A video is named by that count, so a successor with an old one would overwrite the file.
+    """
 
     def announcing(method: Any) -> Any:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)
-            if not announcing_paused:
+            if _is_following_videos:
                 on_change()
             return result
 
@@ -100,47 +114,63 @@ def follow_videos(on_change: Callable[[], None]) -> None:
         setattr(RecordVideo, name, announcing(getattr(RecordVideo, name)))
 
 
+@contextmanager
+def not_following_videos() -> Iterator[None]:
+    """Save no count meanwhile. Those of a replay are older than what the trainer has."""
+    global _is_following_videos
+    _is_following_videos = False
+    try:
+        yield
+    finally:
+        _is_following_videos = True
+
+
 def save(env: gymnasium.Env) -> State | None:
-    state, layers = State({}, []), all_layers(env)
+    """Return the state of the environment's wrappers, or None if they have none."""
+    state = State({}, [])
+    layers = all_layers(env)
     for depth, wrapper in enumerate(layers, -len(layers)):
         state.attributes.update({(depth, name): getattr(wrapper, name) for name in _kept(wrapper)})
         for _, file in monitors([wrapper]):
-            state.attributes[depth, "t_start"] = wrapper.t_start  # the file's times count from it
+            state.attributes[depth, "t_start"] = wrapper.t_start  # The file's times count from this.
             state.monitor_files.append(os.path.realpath(file.name))
     return state if state.attributes else None
 
 
 def restore(env: gymnasium.Env, state: State | None, of_another_run: bool = False) -> None:
+    """Put a state back. A ``Monitor``'s clock belongs to its file, so that of another run is left out."""
     if state is not None:
         kept = {key: value for key, value in state.attributes.items() if not (of_another_run and key[1] == "t_start")}
         set_attributes(all_layers(env), kept)
 
 
-class _ResumedFile(io.TextIOWrapper):
-    """Appends, and drops the header that a new ``Monitor`` writes."""
+class _AppendingFile(io.TextIOWrapper):
+    """Appends to a ``Monitor``'s file, and drops the header that a new ``Monitor`` writes."""
 
     muted = True
 
     def write(self, text: str) -> int:
+        """Write nothing while the ``Monitor`` is being built."""
         return len(text) if self.muted else super().write(text)
 
 
 @contextmanager
-def resuming_monitor_files(state: State | None) -> Iterator[None]:
-    """A new ``Monitor`` erases its file. Meanwhile it opens the file to append instead.
+def appending_to_monitor_files(state: State | None) -> Iterator[None]:
+    """Make a ``Monitor`` that is built meanwhile append to its file, where it would erase it.
 
     Copying the rows aside and back would lose them if the build crashed in between.
     """
     if state is None or not state.monitor_files:
         yield
         return
-    real_open, resumed = builtins.open, []
+    real_open = builtins.open
+    resumed = []
 
     def keeping_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         ours = isinstance(file, str) and os.path.realpath(file) in state.monitor_files
         if not (ours and mode in ("w", "wt") and os.path.exists(file)):
             return real_open(file, mode, *args, **kwargs)
-        resumed.append(_ResumedFile(real_open(file, "ab"), newline=kwargs.get("newline")))
+        resumed.append(_AppendingFile(real_open(file, "ab"), newline=kwargs.get("newline")))
         return resumed[-1]
 
     builtins.open = keeping_open

@@ -13,7 +13,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from safevec import CrashLoopError, EpisodePool, SafeVecError, env_context
-from safevec._adapters.policy_pickler import encode_job
+from safevec._pool.policy_pickler import encode_job
 from safevec._transport.messages import Job
 from tests.envs import Counter, Fault, Sampler, strike, wait_for_file
 from tests.support import assert_same, interrupt_after, kill_and_wait

@@ -224,7 +224,7 @@ def test_ppo_finishes_through_the_loss_of_a_node(doomed, resources, one_torch_th
 
 @on_ray
 def test_a_node_that_falls_silent_is_given_up_before_ray_notices(cluster, monkeypatch):
-    monkeypatch.setattr("safevec._backends.ray_backend._LONGEST_SILENCE", 4)
+    monkeypatch.setattr("safevec._backends.ray.backend._LONGEST_SILENCE", 4)
     with SafeSubprocVecEnv([Counter] * 2, backend="ray", spares=0) as venv:
         venv.reset()
         (_, silent), worker = nodes_of(venv), venv.pids[1]
@@ -240,7 +240,7 @@ def test_a_node_that_falls_silent_is_given_up_before_ray_notices(cluster, monkey
 def test_a_node_that_is_only_slow_to_answer_is_kept(cluster, monkeypatch):
     with SafeSubprocVecEnv([lambda: WithSimulator(Fault("abort", "step"))] * 2, backend="ray", spares=0) as venv:
         venv.reset()
-        monkeypatch.setattr("safevec._backends.ray_backend._LONGEST_SILENCE", 0)
+        monkeypatch.setattr("safevec._backends.ray.backend._LONGEST_SILENCE", 0)
         for _ in range(20):
             venv.step(np.zeros(2, int))
         assert [report.cause for report in venv.crashes] == ["SIGABRT"]

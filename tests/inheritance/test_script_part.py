@@ -3,8 +3,8 @@
 import textwrap
 
 import pytest
-
 from safevec._inheritance.script_part import choose_part
+
 from tests.support import run_script, write_modules
 
 IMPORTS = "import json, os, shutil, subprocess, simlib; import numpy as np; from pathlib import Path\n"

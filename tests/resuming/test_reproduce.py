@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from safevec import EpisodePool, SafeEnv, SafeVectorEnv
-from safevec._supervisor.archive import MOST_FILES
+from safevec._replay.archive import MOST_FILES
 from tests.envs import Counter, Fault
 from tests.resuming.envs import Fragile, Walk
 from tests.support import WINDOWS, kill_and_wait, run_python, run_script

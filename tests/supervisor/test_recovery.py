@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from safevec import CrashLoopError, SafeSubprocVecEnv, SafeVectorEnv, env_context
-from safevec._system.tree import running
+from safevec._system.process.tree import running
 from tests.envs import EVERY, Counter, Fault, Scripted, strike, wait_for_file
 from tests.support import alive, kill_and_wait, wait_until
 

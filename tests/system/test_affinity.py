@@ -2,11 +2,11 @@ import os
 
 import numpy as np
 import pytest
+from safevec._worker.tally import are_quick
 
 from safevec import SafeSubprocVecEnv
 from safevec._system.affinity import homes, on_core
 from safevec._transport import tallies
-from safevec._worker.tally import are_quick
 from tests.envs import Scripted
 
 CORES = sorted(os.sched_getaffinity(0))

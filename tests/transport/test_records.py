@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from safevec._adapters.gymnasium_infos import InfoBatcher
-from safevec._system.shared_file import SharedFile
+from safevec._system.memory.shared_file import SharedFile
 from safevec._transport.codec import ReplyEncoder
 from safevec._transport.layout import Layout
 from safevec._transport.records import PICKLED, RecordWriter
@@ -72,7 +72,7 @@ def test_numbers_and_small_arrays_are_not_pickled_and_are_the_readers_own(table,
     writer.write(0, {"x": 0.5, "mask": np.ones(9, bool), "episode": {"r": np.float32(1), "l": 3}}, "")
     first = table.records.read(0, {})
     writer.write(0, {"x": 1.5, "mask": np.zeros(9, bool), "episode": {"r": np.float32(2), "l": 4}}, "")
-    assert table.records.digests[0] > PICKLED and first["mask"].all() and first["mask"].flags.owndata
+    assert table.records.schema_ids[0] > PICKLED and first["mask"].all() and first["mask"].flags.owndata
 
 
 @settings(max_examples=300)
@@ -83,7 +83,7 @@ def test_numbers_and_small_arrays_are_not_pickled_and_are_the_readers_own(table,
 def test_batched_infos_are_gymnasiums_whatever_keys_come_and_go(table, writer, kinds, rows):
     reference, expected = VectorEnv(), {}
     reference.num_envs = ROWS
-    table.records.digests[:] = 0
+    table.records.schema_ids[:] = 0
     try:
         for row, (own, final) in enumerate(rows):
             table.flags[row] = (TERMINATED | FROM_RESET) * (final >= 0)

@@ -10,7 +10,7 @@ import pytest
 from stable_baselines3.common.monitor import Monitor, load_results
 
 from safevec import SafeSubprocVecEnv, SafeVectorEnv, env_context
-from safevec._worker import copies
+from safevec._inheritance import copies
 from tests.envs import Counter, Echo, Fault
 from tests.support import kill_and_wait, run_script
 

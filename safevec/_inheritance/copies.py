@@ -1,0 +1,116 @@
+"""Keeps a copy of a file that an earlier process of the run wrote, before a restarted environment overwrites it."""
+
+import filecmp
+import os
+import shutil
+import stat
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+LARGEST_COPY = 100 * 2**20
+MOST_COPIES = 100  # This is the limit for one file.
+_CLOCK_TICK = 0.02  # A file's time comes from a coarser clock than ``time.time``.
+
+
+def keep_copy(path: str) -> str:
+    """Copy a file, and return the copy's path. Its name ends otherwise, so that ``load_results`` passes over it."""
+    for number in range(1, MOST_COPIES + 1):
+        name = f"{path}.before-restart-{number}"
+        if (
+            number > 1
+            and not os.path.exists(name)
+            and filecmp.cmp(path, f"{path}.before-restart-{number - 1}", shallow=False)
+        ):
+            return ""  # The latest copy has this content already.
+        with suppress(FileExistsError), open(name, "xb") as copy, open(path, "rb") as original:
+            shutil.copyfileobj(original, copy)
+            return name
+    raise OSError(f"it has {MOST_COPIES} already")
+
+
+class CopyKeeper:
+    """Watches, through an audit hook, for Python code that truncates or replaces such a file.
+
+    A file's time says who wrote it, so the many files that this process may create need not be remembered.
+    """
+
+    def __init__(self, run_began: float, warn_once: Callable[[str, str], None]) -> None:
+        from safevec._inheritance.file_guard import is_protecting
+
+        self._is_protecting = is_protecting
+        self._run_began = run_began
+        self._began = time.time()
+        self._warn_once = warn_once
+        self._pid = os.getpid()
+        self._written_at_once: set[str] = (
+            set()
+        )  # This process wrote these so soon that their time could be a predecessor's.
+        self._appended_to: set[str] = set()  # These have a new time, but still hold what a predecessor wrote.
+        self._copies: dict[str, str] = {}
+        self._is_copying = False
+        sys.addaudithook(self._audit)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            path, _, flags = arguments
+            if isinstance(path, int) or not isinstance(flags, int) or not flags & (os.O_WRONLY | os.O_RDWR):
+                return
+            overwrites = bool(flags & os.O_TRUNC)
+        elif event == "os.truncate":
+            path = f"/proc/self/fd/{arguments[0]}" if isinstance(arguments[0], int) else arguments[0]
+            overwrites = True
+        elif event == "os.rename":
+            path = arguments[1]
+            overwrites = True
+        else:
+            return
+        if not (self._is_copying or self._is_protecting() or os.getpid() != self._pid):
+            with suppress(OSError, TypeError, ValueError):
+                self._before_writing(os.path.realpath(os.fsdecode(path)), overwrites)
+
+    def _before_writing(self, path: str, overwrites: bool) -> None:
+        is_predecessors = path in self._appended_to or (
+            path not in self._written_at_once and self._is_from_before(path)
+        )
+        if is_predecessors and not overwrites:
+            self._appended_to.add(path)
+            return
+        if time.time() < self._began + 3 * _CLOCK_TICK:
+            self._written_at_once.add(path)
+        if is_predecessors:
+            self._appended_to.discard(path)
+            self._copy(path)
+
+    def _is_from_before(self, path: str) -> bool:
+        if not os.path.exists(path) or "__pycache__" in path or path.startswith("/sys/"):
+            return False
+        found = os.stat(path)
+        is_in_time = self._run_began - _CLOCK_TICK <= found.st_mtime <= self._began + _CLOCK_TICK
+        return is_in_time and stat.S_ISREG(found.st_mode) and found.st_size > 0
+
+    def _copy(self, path: str) -> None:
+        self._is_copying = True
+        try:
+            if os.path.getsize(path) > LARGEST_COPY:
+                raise OSError(f"it is larger than {LARGEST_COPY >> 20} MB")
+            self._copies[path] = keep_copy(path)
+        except OSError as error:
+            self._warn_once(
+                f"copy {path}",
+                f"a restarted environment overwrites {path}, and no copy is kept: {error}. "
+                "Open it to append, or put env_context().restarts in its name.",
+            )
+        finally:
+            self._is_copying = False
+
+    def drop_needless_copies(self) -> None:
+        """Delete each copy whose file was written again with the same content, as a scene file is at each build."""
+        filecmp.clear_cache()
+        for path, copy in list(self._copies.items()):
+            with suppress(OSError):
+                if copy and filecmp.cmp(path, copy, shallow=False):
+                    os.unlink(copy)
+                    del self._copies[path]

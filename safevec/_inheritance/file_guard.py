@@ -1,0 +1,244 @@
+"""While it is on, Python code cannot delete, truncate or replace a file that was there before.
+
+The usual functions pretend to succeed, so that the code after them still runs. Any other way is refused by an audit
+hook. Native code and other programs are out of reach.
+"""
+
+import builtins
+import functools
+import gc
+import io
+import os
+import pathlib
+import shutil  # noqa: F401  (It must look at the real functions when it is imported.)
+import stat
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+class RefusedError(PermissionError):
+    """Code has tried to change an old file in a way that cannot be pretended."""
+
+    pass
+
+
+class _Guard:
+    """One stretch of protection. A file is *old* unless it was created during this stretch.
+
+    Each method stands for the function of its name, and is given the real one first.
+    """
+
+    def __init__(self) -> None:
+        self.active = True
+        self._created: set[tuple[int, int]] = set()
+        self._muted: dict[
+            int, tuple[str, tuple[int, int]]
+        ] = {}  # Each descriptor has its path, and what stands in for that.
+        self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._trusted = False
+        self._os_open = os.open
+
+    def is_old(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> bool:
+        """Return whether this exists, and was not created under this guard.
+
+        With ``follow``, only a regular file counts.
+        """
+        try:
+            if "__pycache__" in str(path):
+                return False
+            found = os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd, follow_symlinks=follow)
+        except (OSError, ValueError):
+            return False
+        return _identity(found) not in self._created and (not follow or stat.S_ISREG(found.st_mode))
+
+    def _note_created(self, path: Any, dir_fd: int | None = None) -> None:
+        self._created.add(_identity(os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd)))
+
+    def os_open(self, real: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        """Open a scratch file in place of an old one that would be truncated or appended to."""
+        if not flags & _WRITING:
+            return real(path, flags, mode, dir_fd=dir_fd)
+        if not self.is_old(path, dir_fd, follow=True):
+            fd = real(path, flags, mode, dir_fd=dir_fd)
+            self._note_created(fd)
+            return fd
+        if flags & (os.O_TRUNC | os.O_APPEND) and os.stat(path, dir_fd=dir_fd).st_size:
+            return self._stand_in(path)
+        self._trusted = True  # This may be a lock file, which must be the real one.
+        try:
+            return real(path, flags & ~os.O_TRUNC, mode, dir_fd=dir_fd)
+        finally:
+            self._trusted = False
+
+    def open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """Open a scratch file in place of an old one. One that is also to be read is the real one, with writing off."""
+        if isinstance(file, int) or not set(mode) & set("wax+"):
+            return real(file, mode, *args, **kwargs)
+        if not self.is_old(file, follow=True):
+            opened = real(file, mode, *args, **kwargs)
+            self._note_created(opened.fileno())
+            return opened
+        self._trusted = True
+        try:
+            if "r" not in mode:
+                return real(file, mode, *args, **{**kwargs, "opener": lambda path, flags: self._stand_in(path)})
+            opened = real(file, mode, *args, **kwargs)
+            self._updating.add(opened)
+            # These three take the same arguments as the methods, and change nothing.
+            opened.write = len
+            opened.writelines = list
+            opened.truncate = lambda size=0: size
+            return opened
+        finally:
+            self._trusted = False
+
+    def _stand_in(self, path: Any) -> int:
+        import tempfile
+
+        self.active = False
+        try:
+            with tempfile.TemporaryFile() as scratch:
+                fd = os.dup(scratch.fileno())
+        finally:
+            self.active = True
+        self._muted[fd] = os.path.abspath(path), _identity(os.fstat(fd))
+        self._created.add(self._muted[fd][1])
+        return fd
+
+    def remove(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
+        """Remove only what is new."""
+        if not self.is_old(path, dir_fd):
+            with suppress(FileNotFoundError):  # The trainer's run has removed it.
+                real(path, dir_fd=dir_fd)
+
+    def rename(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
+        """Rename only what is new. If that would replace an old file, the new one is dropped."""
+        if self.is_old(src, src_dir_fd):
+            return
+        with suppress(FileNotFoundError):
+            if not self.is_old(dst, dst_dir_fd):
+                real(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+            elif os.path.isfile(src):
+                os.remove(src)
+
+    def truncate(self, real: Any, path: Any, length: int) -> None:
+        """Truncate only what is new."""
+        if not self.is_old(path, follow=True):
+            real(path, length)
+
+    def mkdir(self, real: Any, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        """Make a folder, unless it is an old one, which the code may believe that it has removed."""
+        if not (self.is_old(path, dir_fd) and os.path.isdir(path)):
+            real(path, mode, dir_fd=dir_fd)
+            self._note_created(path, dir_fd)
+
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Refuse a change that has come by some way other than the replaced functions."""
+        if self._trusted:
+            return
+        if event == "open":
+            harms = isinstance(arguments[2], int) and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int)
+            harmed = harms and self.is_old(arguments[0], follow=True)
+        elif event == "os.rename":
+            harmed = self.is_old(arguments[0], _fd(arguments[2])) or self.is_old(arguments[1], _fd(arguments[3]))
+        else:
+            harmed = self.is_old(arguments[0], None if event == "os.truncate" else _fd(arguments[1]))
+        if harmed:
+            raise RefusedError(f"safevec does not let this change {arguments[0]!r} again in a worker")
+
+    def end(self) -> None:
+        """Stop protecting. What is still open, such as a log, appends to the real file from now on."""
+        self.active = False
+        for file in self._updating:
+            del file.write, file.writelines, file.truncate
+        still_open = {fd: path for fd, (path, stand_in) in self._muted.items() if _is_open_as(fd, stand_in)}
+        for file in _open_files(still_open):
+            file.flush()
+        for fd, path in still_open.items():
+            with suppress(OSError):
+                real = self._os_open(path, os.O_RDWR | os.O_APPEND)
+                os.dup2(real, fd, inheritable=False)
+                os.close(real)
+
+
+def _identity(found: os.stat_result) -> tuple[int, int]:
+    return found.st_dev, found.st_ino
+
+
+def _fd(number: int | None) -> int | None:
+    return None if number is None or number < 0 else number
+
+
+def _is_open_as(fd: int, identity: tuple[int, int]) -> bool:
+    with suppress(OSError):
+        return _identity(os.fstat(fd)) == identity
+    return False
+
+
+def _open_files(fds: dict[int, str]) -> Iterator[Any]:
+    """Yield the file objects with these descriptors, whose buffers hold what was written to the stand-ins."""
+    for file in gc.get_objects() if fds else ():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                if file.fileno() in fds:
+                    yield file
+
+
+_guards: list[_Guard] = []  # This has the latest guard, once there has been one.
+_AUDITED = frozenset({"open", "os.remove", "os.rmdir", "os.rename", "os.truncate"})
+_METHODS = {
+    **{"open": "os_open", "mkdir": "mkdir", "truncate": "truncate", "ftruncate": "truncate"},
+    **{"remove": "remove", "unlink": "remove", "rmdir": "remove", "rename": "rename", "replace": "rename"},
+}
+
+
+def is_protecting() -> bool:
+    """Return whether files are being protected."""
+    return bool(_guards) and _guards[0].active
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _AUDITED and is_protecting():
+        _guards[0].audit(event, arguments)
+
+
+def _guarded(real: Callable[..., Any], method: str) -> Callable[..., Any]:
+    """Return the replacement for a function. A module may keep it, and afterwards it does what the real one does."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return getattr(_guards[0], method)(real, *args, **kwargs) if _guards[0].active else real(*args, **kwargs)
+
+    # A plain function would bind itself if a class kept it.
+    return functools.update_wrapper(functools.partial(guarded), real)
+
+
+@contextmanager
+def protecting_files() -> Iterator[None]:
+    """Protect files for the length of a ``with`` block."""
+    if is_protecting():
+        yield
+        return
+    if not _guards:
+        sys.addaudithook(_audit)
+    guard = _Guard()
+    _guards[:] = [guard]
+    places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open")]
+    places += [(os, name, method) for name, method in _METHODS.items()]
+    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
+        places += [
+            (accessor, name, method) for name, method in {**_METHODS, "open": "open"}.items() if name in vars(accessor)
+        ]
+    originals = [getattr(holder, name) for holder, name, _ in places]
+    for (holder, name, method), real in zip(places, originals, strict=True):
+        setattr(holder, name, _guarded(real, method))
+    try:
+        yield
+    finally:
+        for (holder, name, _), real in zip(places, originals, strict=True):
+            setattr(holder, name, real)
+        guard.end()

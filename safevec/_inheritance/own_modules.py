@@ -1,0 +1,30 @@
+"""Tells the user's own code from what is installed."""
+
+import os
+import sys
+import types
+
+_LIBRARY = os.path.dirname(os.__file__)
+_FOLDERS = (_LIBRARY, os.path.join(os.path.dirname(_LIBRARY), "DLLs"), os.path.dirname(os.path.dirname(__file__)))
+_INSTALLED = tuple(os.path.normcase(folder + os.sep) for folder in _FOLDERS)
+
+
+def is_own(path: str) -> bool:
+    """Return whether a file is the user's own, and neither Python's, safevec's nor an installed package's."""
+    return not os.path.normcase(path).startswith(_INSTALLED) and "-packages" not in path
+
+
+def own_modules() -> dict[str, str]:
+    """Return the file of each of the user's modules that is loaded, apart from the script."""
+    files = {}
+    for name, module in list(sys.modules.items()):
+        # Only plain modules are asked: a lazy one would load itself.
+        path = vars(module).get("__file__") if type(module) is types.ModuleType else None
+        if (
+            isinstance(path, str)
+            and is_own(path)
+            and name == vars(module).get("__name__")
+            and not name.endswith("_main__")
+        ):
+            files[name] = path
+    return files

@@ -1,0 +1,276 @@
+"""Runs the top level of the user's script again in a worker, for the settings that it makes.
+
+Every statement runs. What would reach outside the process is stopped, since the trainer has done that already:
+
+    files                                      ``file_guard.py`` pretends that the change was made
+    programs, connections, databases, threads  an audit hook refuses them
+    native writers, such as OpenCV's           they are replaced by functions that refuse
+    handlers for the exit and for signals      they are dropped
+
+A statement that is refused something is cut short, and the user is warned, unless nothing can have been lost.
+"""
+
+import atexit
+import marshal
+import os
+import signal
+import sys
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from safevec._errors import MisuseError
+from safevec._system.imports import when_imported
+
+_REFUSED_EVENTS = {
+    **dict.fromkeys(
+        (
+            "subprocess.Popen",
+            "os.system",
+            "os.exec",
+            "os.posix_spawn",
+            "os.spawn",
+            "os.fork",
+            "os.startfile",
+            "webbrowser.open",
+        ),
+        "starts another program",
+    ),
+    **dict.fromkeys(("socket.connect", "socket.bind", "socket.sendto"), "uses the network"),
+    **dict.fromkeys(("_thread.start_new_thread", "_thread.start_joinable_thread"), "starts a thread"),
+    **dict.fromkeys(("os.kill", "os.killpg"), "signals a process"),
+    "sqlite3.connect": "opens a database",
+    "os.chdir": "changes the working directory",  # A worker starts in the one that the trainer had changed to.
+    "builtins.input": "asks the user",
+}
+# These write from native code, where no audit hook sees it, or begin a run of an experiment tracker.
+_NATIVE_WRITERS = {
+    "cv2": ("VideoWriter", "imwrite", "FileStorage"),
+    "torch": ("save",),
+    "torch.jit": ("save",),
+    "torch.onnx": ("export",),
+    "torch.utils.tensorboard": ("SummaryWriter.__init__",),
+    "tensorboardX": ("SummaryWriter.__init__",),
+    "h5py": ("File.__init__",),
+    "lmdb": ("open",),
+    "duckdb": ("connect",),
+    "dbm": ("open",),
+    "pyarrow.parquet": ("write_table",),
+    "safetensors.torch": ("save_file",),
+    "wandb": ("init",),
+    "mlflow": ("start_run",),
+}
+_ONLY_ASKING = ("ctypes.util", "platform", "uuid")  # These run programs only to learn about the machine.
+_is_rerunning = False
+
+
+class Statement(NamedTuple):
+    """One statement of the script's top level."""
+
+    line: int
+    code: bytes  # It is compiled, and marshalled.
+    # If it is a single call, alone or assigned, this has the names that it assigns. Otherwise it is None.
+    assigns_call_to: tuple[str, ...] | None = None
+    binds: tuple[str, ...] = ()  # No other statement of the script binds these names.
+
+
+class TopLevel(NamedTuple):
+    """The statements that the script had run when it made the environments."""
+
+    path: str
+    package: str | None
+    statements: list[Statement]
+    trainers_values: dict[str, bytes]  # These are the script's plain variables, pickled.
+
+    def plain(self) -> tuple[Any, ...]:
+        """Return this as a recording keeps it."""
+        return self.path, self.package, list(map(tuple, self.statements)), self.trainers_values
+
+    @classmethod
+    def read(cls, plain: tuple[Any, ...]) -> "TopLevel":
+        """Undo ``plain``. A recording of version 1 has all statements by their position, and lists those to run."""
+        path, package, statements, *rest = plain
+        if isinstance(statements, dict):
+            needed = {*rest[0], *(key for keys in rest[1].values() for key in keys)}
+            return cls(path, package, [Statement(key[0], statements[key]) for key in sorted(needed)], {})
+        return cls(path, package, list(map(Statement._make, statements)), rest[0])
+
+
+class _RefusedError(PermissionError):
+    """The script has tried to reach outside the process."""
+
+
+def is_rerunning() -> bool:
+    """Return whether the script is running again just now."""
+    return _is_rerunning
+
+
+def refuse_if_rerunning() -> None:
+    """Keep a script that makes environments at its top level from starting workers in a worker."""
+    if _is_rerunning:
+        raise MisuseError(
+            "the script starts environments at its top level, so running it again in a worker would start "
+            "more without end. Put that code under `if __name__ == '__main__':`, or pass rerun_main=False."
+        )
+
+
+@contextmanager
+def _rerunning() -> Iterator[None]:
+    global _is_rerunning
+    if (multiprocessing := sys.modules.get("multiprocessing")) is not None:
+        multiprocessing.set_start_method(None, force=True)  # The script may set one, which can be done only once.
+    _is_rerunning = True
+    try:
+        yield
+    finally:
+        _is_rerunning = False
+
+
+def run_whole(main: dict[str, str]) -> None:
+    """Run the script as the stock classes do, with nothing stopped. The user has asked for that."""
+    from multiprocess.spawn import prepare
+
+    with _rerunning():
+        prepare(main)
+
+
+def run_top_level(script: TopLevel, warn_once: Callable[[str, str], None]) -> None:
+    """Run the statements in a new ``__main__``, under the name that keeps the script's main block from running."""
+    from safevec._inheritance.file_guard import protecting_files
+
+    main = types.ModuleType("__mp_main__")
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    names = vars(main)
+    names.update(__file__=script.path, __package__=script.package, print=_print_nothing)
+    environ = dict(os.environ)
+    problems = []
+    with _rerunning(), protecting_files(), _staying_inside(), _dropping_handlers():
+        for statement in script.statements:
+            if problem := _run_statement(statement, names, script.trainers_values):
+                problems.append(f"line {statement.line}: {problem}")
+            # The worker started with the variables that the script had set by the end, and with ``env_vars`` over them.
+            os.environ.update({name: text for name, text in environ.items() if os.environ.get(name) != text})
+    if names.get("print") is _print_nothing:
+        del names["print"]
+    if problems:
+        warn_once(
+            "rerun",
+            f"workers run the top level of {script.path} again, for its settings, and these statements were cut short "
+            "there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need under "
+            "`if __name__ == '__main__':`, and what they do need into the factory.",
+        )
+
+
+def _print_nothing(*values: Any, **settings: Any) -> None:
+    if settings.get("file") not in (None, sys.stdout, sys.stderr):
+        print(*values, **settings)
+
+
+def _run_statement(statement: Statement, names: dict[str, Any], trainers_values: dict[str, bytes]) -> str | None:
+    """Return why the statement was cut short, if a setting may have been lost by that."""
+    import pickle
+
+    problem = None
+    try:
+        exec(marshal.loads(statement.code), names)
+    except _RefusedError as error:
+        assigned = statement.assigns_call_to
+        # If the call did nothing else, and the trainer has its results, then nothing is lost and nothing is invented.
+        if assigned is None or not _is_direct(error) or not all(name in trainers_values for name in assigned):
+            problem = f"it {error}, which the trainer has done already"
+        names.update({name: pickle.loads(trainers_values[name]) for name in assigned or () if name in trainers_values})
+    except (Exception, SystemExit) as error:
+        problem = f"it raised {error!r:.200}"
+    # A time or a random name is the trainer's, or else each worker would make folders and settings of its own from it.
+    for name in statement.binds:
+        if name in trainers_values and type(names.get(name)).__hash__ is not None:
+            names[name] = pickle.loads(trainers_values[name])
+    return problem
+
+
+def _is_direct(error: BaseException) -> bool:
+    """Return whether only Python's own library ran between the statement and the refusal."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][
+        2:
+    ]  # The first is ours, and then the script's.
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+    return packages <= {*sys.stdlib_module_names, "safevec"}
+
+
+def _is_the_scripts_doing() -> bool:
+    """Return False inside an import, which a module needs in order to work, and which happens with no rerun too."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _run_statement.__code__:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(("importlib._bootstrap", "_frozen_importlib")) or module in _ONLY_ASKING:
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _is_rerunning or event not in _REFUSED_EVENTS:
+        return
+    is_in_memory = event == "sqlite3.connect" and (arguments[0] == ":memory:" or "mode=ro" in str(arguments[0]))
+    if not is_in_memory and _is_the_scripts_doing():
+        raise _RefusedError(_REFUSED_EVENTS[event])
+
+
+@contextmanager
+def _staying_inside() -> Iterator[None]:
+    sys.addaudithook(_audit)
+    with ExitStack() as replacements:
+        for module, writers in _NATIVE_WRITERS.items():
+            when_imported(module, partial(_replace_writers, replacements, writers))
+        yield
+
+
+def _replace_writers(replacements: ExitStack, writers: tuple[str, ...], module: Any) -> None:
+    for dotted in writers:
+        *owners, name = dotted.split(".")
+        holder = reduce(lambda value, key: getattr(value, key, None), owners, module)
+        if _is_rerunning and (real := getattr(holder, name, None)) is not None:
+            replacements.callback(setattr, holder, name, real)
+            setattr(holder, name, _refusing(real, f"{module.__name__}.{dotted.removesuffix('.__init__')}"))
+
+
+def _refusing(real: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A module that is imported meanwhile may keep the replacement. Afterwards it does what the real one does."""
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        only_reads = name == "h5py.File" and kwargs.get("mode", args[2] if len(args) > 2 else "r") == "r"
+        if _is_rerunning and not only_reads and _is_the_scripts_doing():
+            raise _RefusedError(f"calls {name}")
+        return real(*args, **kwargs)
+
+    return refuse
+
+
+@contextmanager
+def _dropping_handlers() -> Iterator[None]:
+    """The script's handlers would save or delete the trainer's results when a worker ends."""
+    register = atexit.register
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    finalizers: Any = weakref.finalize._registry  # type: ignore[attr-defined]
+    earlier = set(finalizers)
+
+    def register_unless_the_scripts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_pythons = str(getattr(function, "__module__", "")) == "weakref"
+        is_dropped = _is_rerunning and not is_pythons and _is_the_scripts_doing()
+        return function if is_dropped else register(function, *args, **kwargs)
+
+    atexit.register = register_unless_the_scripts  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        atexit.register = register
+        for finalizer in set(finalizers) - earlier:
+            is_own_temporary_folder = getattr(finalizers[finalizer].func, "__module__", "") == "tempfile"
+            finalizer.atexit = finalizer.atexit and is_own_temporary_folder
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)

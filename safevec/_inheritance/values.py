@@ -1,0 +1,181 @@
+"""Compares the values in the user's own modules in a worker with those in the trainer.
+
+It reads only what is stored. No property runs, and no lazy object, such as an ``.npz`` file or a memory map, is read.
+"""
+
+import dataclasses
+import enum
+import itertools
+import mmap
+import os
+import sys
+import types
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safevec._system.imports import when_imported
+
+# A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
+Fingerprints = dict[str, bool | int | float | str]
+_CONFIG_LIBRARIES = ("omegaconf", "ml_collections")  # Their mappings are no dicts, but hold only settings.
+_DEEPEST = 5
+_MOST_ITEMS = 1000
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 20_000
+_CODE = (types.FunctionType, types.BuiltinFunctionType, type)
+
+
+class Difference(NamedTuple):
+    """A value that is not the trainer's.
+
+    A string stands for a value that is no number, and None for no value at all.
+    """
+
+    module: str
+    name: str
+    trainers: Any
+    workers: Any
+
+
+class Differences(NamedTuple):
+    """A worker's message with what it has found."""
+
+    found: list[Difference]
+
+
+def is_settings_object(value: Any, own: Callable[[str], bool]) -> bool:
+    """Return whether an object is there only to hold its attributes. ``own`` tells the user's modules by name."""
+    kind = type(value)
+    holds = issubclass(kind, types.SimpleNamespace) or kind.__module__ == "argparse" or dataclasses.is_dataclass(kind)
+    return (holds or own(kind.__module__)) and not issubclass(kind, type | enum.Enum | tuple | Mapping)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return an object's stored attributes, with its slots."""
+    found = {}
+    with suppress(AttributeError):
+        found = dict(object.__getattribute__(value, "__dict__") if not isinstance(value, type) else vars(value))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            with suppress(AttributeError):
+                if type(slot) is types.MemberDescriptorType:
+                    found[name] = slot.__get__(value)
+    return {name: part for name, part in found.items() if type(name) is str and not name.startswith(("__", "_abc_"))}
+
+
+def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Fingerprints:
+    """Return a fingerprint of each value, by the expression that names it.
+
+    The work is bounded alike in every process.
+    """
+    budget = iter(range(_MOST_VALUES))
+
+    def walk(name: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+        kind = type(value)
+        if issubclass(kind, types.ModuleType) or next(budget, None) is None:
+            return
+        parts: dict[str, Any] = {}
+        if len(above) < _DEEPEST and id(value) not in above:
+            if issubclass(kind, dict) or (issubclass(kind, Mapping) and kind.__module__.startswith(_CONFIG_LIBRARIES)):
+                with suppress(Exception):  # A config library may fail to resolve an entry.
+                    items = itertools.islice(
+                        dict.items(value) if issubclass(kind, dict) else value.items(), _MOST_ITEMS
+                    )
+                    parts = {f"{name}[{_key(key)}]": part for key, part in items}
+            elif issubclass(kind, list | tuple) and not all(map(_is_atom, value[:_MOST_ITEMS])):
+                parts = {f"{name}[{place}]": part for place, part in enumerate(value[:_MOST_ITEMS])}
+            elif is_settings_object(value, own) or _is_own_class(value, module):
+                parts = {f"{name}.{key}": part for key, part in attributes(value).items()}
+        if not parts:
+            yield name, _fingerprint(value)
+        for key, part in parts.items():
+            yield from walk(key, part, (*above, id(value)))
+
+    values = sorted(attributes(module).items())
+    return dict(pair for key, value in values for pair in walk(f"{module.__name__}.{key}", value, ()))
+
+
+def _is_own_class(value: Any, module: types.ModuleType) -> bool:
+    kind = type(value)
+    return issubclass(kind, type) and not issubclass(kind, enum.EnumMeta) and value.__module__ == module.__name__
+
+
+def _is_atom(value: Any) -> bool:
+    return value is None or issubclass(type(value), int | float | complex | str | bytes | np.generic | enum.Enum)
+
+
+def _key(key: Any) -> str:
+    return repr(key)[:60] if _is_atom(key) else _text(key, 2)[:60]
+
+
+def _fingerprint(value: Any) -> bool | int | float | str:
+    if issubclass(type(value), np.integer | np.floating | np.bool_):
+        value = value.item()
+    return value if type(value) in (bool, int, float) else f"#{zlib.crc32(_text(value, 3).encode(errors='replace'))}"
+
+
+def _text(value: Any, depth: int) -> str:
+    kind = type(value)
+    if issubclass(kind, str | bytes):
+        return f"{len(value)} {value[:_MOST_BYTES]!r}"
+    if _is_atom(value) or issubclass(kind, os.PathLike | range):
+        return str(value) if issubclass(kind, os.PathLike) else repr(value)
+    if issubclass(kind, np.ndarray) and _is_mapped(value):
+        return f"{value.shape} {value.dtype}"
+    if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
+        sample = np.asarray(value).flat[:: max(1, value.nbytes // _MOST_BYTES)]
+        return f"{value.shape} {value.dtype} {zlib.crc32(sample.tobytes())}"
+    if issubclass(kind, list | tuple) and depth:
+        return f"{len(value)} {[_text(part, depth - 1) for part in value[:_MOST_ITEMS]]}"
+    if issubclass(kind, set | frozenset) and depth:
+        return f"{len(value)} {sorted(_text(part, depth - 1) for part in value) if len(value) <= _MOST_ITEMS else ''}"
+    return value.__qualname__ if issubclass(kind, _CODE) else kind.__name__
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.obj if isinstance(array, memoryview) else array.base
+    return isinstance(array, mmap.mmap)
+
+
+class Comparison:
+    """Finds the values that differ from the trainer's, both when their module was imported and after the build.
+
+    So a value that the factory itself sets is no difference. This is made just before the first factory runs.
+    """
+
+    def __init__(self, trainers: Mapping[str, Fingerprints], send: Callable[[Differences], None]) -> None:
+        self._trainers = trainers
+        self._send = send
+        self._built = False
+        self._suspects: dict[str, set[str]] = {}
+        for name in self._trainers:
+            when_imported(name, lambda module, name=name: self._imported(name))  # type: ignore[misc]
+
+    def _imported(self, name: str) -> None:
+        found = self._differences(name)
+        self._suspects[name] = {difference.name for difference in found}
+        if self._built and found:
+            self._send(Differences(found))
+
+    def report_after_build(self) -> None:
+        """Send what still differs. From now on, a module's differences are sent as soon as it is imported."""
+        self._built = True
+        suspects = {name: names for name, names in self._suspects.items() if names}
+        found = [each for name, names in suspects.items() for each in self._differences(name) if each.name in names]
+        if found:
+            self._send(Differences(found))
+
+    def _differences(self, name: str) -> list[Difference]:
+        if not isinstance(module := sys.modules.get(name), types.ModuleType):
+            return []
+        theirs = self._trainers[name]
+        ours = fingerprints(module, self._trainers.__contains__)
+        # What only the worker has counts if it is an item that the trainer removed.
+        names = [*theirs, *(key for key in ours if key not in theirs and key.endswith("]"))]
+        pairs = ((key, theirs.get(key), ours.get(key)) for key in names)
+        return [Difference(name, *each) for each in pairs if each[1] != each[2] and str(each[1]) != str(each[2])]

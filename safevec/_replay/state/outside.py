@@ -1,0 +1,68 @@
+"""Recognises a value that names something outside the process, such as a port, or that tells the time.
+
+This is asked only of a value that is already seen to differ from one process to the next, or to be set only on first
+use. So a wrong guess here decides between a warning and none, and never stops a counter from being carried.
+"""
+
+import os
+import re
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from safevec._replay.recording import Path
+
+_WORDS = frozenset(
+    """
+    port ports pid pids process proc session sid token cookie url uri address addr host endpoint socket sock fd handle
+    connection conn connected client server uuid guid tmp temp tempdir tmpdir dir directory folder workdir file filename
+    timestamp seconds elapsed duration clock restart restarts worker
+    """.split()  # noqa: SIM905
+)
+_OUTSIDE_TEXT = re.compile(r"[/\\]|[0-9a-f]{8}|:\d{2,5}\b", re.IGNORECASE)  # This finds paths, ids and addresses.
+_IMPORTED_AT = {time.time: time.time(), time.monotonic: time.monotonic(), time.perf_counter: time.perf_counter()}
+
+
+def has_outside_name(path: Path) -> bool:
+    """Return whether the value's own name, or that of the list that it is in, has a word such as "port"."""
+    names = [key if type(key) is str else key[0] for key in path[1:]]
+    name = next((each for each in reversed(names) if isinstance(each, str)), "")
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return not _WORDS.isdisjoint(words)
+
+
+def names_something_outside(path: Path, value: Any, ports: Collection[int]) -> bool:
+    """Judge by the name, and by a value that this process has made itself. ``ports`` are those that it has leased."""
+    return has_outside_name(path) or _is_outside_value(value, ports)
+
+
+def _is_outside_value(value: Any, ports: Collection[int]) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) <= 32 and any(_is_outside_value(part, ports) for part in value)
+    if isinstance(value, str | bytes | os.PathLike):
+        text = os.fsdecode(value)[:1000]
+        numbers = map(int, re.findall(r"\d{2,7}", text))
+        return bool(_OUTSIDE_TEXT.search(text)) or any(_is_outside_value(number, ports) for number in numbers)
+    if isinstance(value, bool):
+        return False
+    if isinstance(value, int) and (value in ports or value in _own_processes()):
+        return True
+    return _tells_the_time(value) if isinstance(value, int | float) else type(value).__module__ == "datetime"
+
+
+def _own_processes() -> set[int]:
+    import psutil
+
+    with suppress(psutil.Error):
+        return {os.getpid(), os.getppid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    return {os.getpid()}
+
+
+def _tells_the_time(number: float) -> bool:
+    """Return whether one of the clocks has shown this during the life of this process, in any usual unit."""
+    for clock, at_import in _IMPORTED_AT.items():
+        for per_second in (1, 1e3, 1e9):
+            if at_import - 60 <= number / per_second <= clock() and number > 60:
+                return True
+    return False

@@ -1,0 +1,231 @@
+"""Compares an environment with its baseline, and so finds what a successor must be given, and what it cannot be."""
+
+import pickle
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from safevec._inheritance import global_generators
+from safevec._replay.recording import Path
+from safevec._replay.state import plain_data, snapshot
+from safevec._replay.state.outside import has_outside_name
+from safevec._replay.state.plain_data import MOST_BYTES, Checksum, Checksums, NotPlainError
+from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, MOST_VALUES, OPAQUE, RESOURCE, Found, Values
+from safevec._worker.layers import all_layers
+
+
+class Entry(NamedTuple):
+    """One value that a successor is given. Recordings keep it as a plain tuple."""
+
+    path: Path
+    role: str
+    content: bytes  # This is the pickle of the data, of a generator's state, of a holder's keys, or of an alias's path.
+    is_new_object: bool  # If not, the successor's own object is changed in place, since others may hold it too.
+
+
+class Changes(NamedTuple):
+    """How an environment differs from its baseline."""
+
+    entries: list[Entry]
+    doubtful: dict[Path, Any]  # These values cannot be carried. That matters only if they outlive the next reset.
+    inside_new_objects: set[Path]
+
+
+class _Known:
+    """What the baseline remembers of a value. It keeps nothing alive, since that may be a whole simulator."""
+
+    __slots__ = ("_id", "_reference", "checksum", "is_unset", "role")
+
+    def __init__(self, found: Found) -> None:
+        self.role = found.role
+        self.checksum = found.checksum
+        self.is_unset = found.value is None or found.value is False or (type(found.value) is str and not found.value)
+        self._id = id(found.value)
+        self._reference = weakref.ref(found.value) if type(found.value).__weakrefoffset__ else None
+
+    def is_same_object(self, value: Any) -> bool:
+        """Return whether the path still leads to this very object."""
+        return id(value) == self._id and (self._reference is None or self._reference() is value)
+
+
+class Tracker:
+    """Knows one environment's baseline. Until the first reset, that is the environment as it was built."""
+
+    def __init__(self, env: Any, checksums: Checksums) -> None:
+        self.env = env
+        self.origin: tuple[bytes, dict[Path, int]] | None = None  # This is set at the first reset.
+        self.not_carried: dict[str, None] = {}  # These have been seen to outlive a reset, and cannot be carried.
+        self._checksums = checksums
+        self._baseline: dict[Path, _Known] = {}
+
+    def look(self, thoroughly: bool = False) -> Values:
+        """Take a snapshot. Unless ``thoroughly``, large data that has never changed may not be read again."""
+
+        def checksum_of(path: Path, value: Any) -> Checksum:
+            if type(value) in plain_data.SCALARS or thoroughly:
+                return plain_data.checksum(value)
+            known = self._baseline.get(path)
+            return self._checksums.of(
+                value, is_known=not self._baseline or (known is not None and known.is_same_object(value))
+            )
+
+        return snapshot.take(all_layers(self.env), checksum_of)
+
+    def set_baseline(self, values: Values) -> None:
+        """Measure all later changes against this snapshot."""
+        self._baseline = {path: _Known(found) for path, found in values.items()}
+
+    def note_first_reset(self, start: bytes) -> Values:
+        """Make the environment as it is now the baseline. ``start`` is that of the reset that it has just had."""
+        values = self.look()
+        self.set_baseline(values)
+        self.origin = start, {path: found.checksum for path, found in values.items()}
+        return values
+
+    def has_changed(self, path: Path, found: Found) -> bool:
+        """Return whether a value differs from the baseline's."""
+        known = self._baseline.get(path)
+        return known is None or known.checksum != found.checksum
+
+    def is_new_object(self, path: Path, found: Found) -> bool:
+        """Return whether the baseline had another object at this path, or none."""
+        known = self._baseline.get(path)
+        return known is None or not known.is_same_object(found.value)
+
+    def is_set_on_first_use(self, path: Path, found: Found) -> bool:
+        """Return whether this is a ``connected`` or a ``pid`` that was unset until, say, the first step."""
+        known = self._baseline.get(path)
+        is_simple = found.role == DATA and (
+            type(found.value) in plain_data.SCALARS or hasattr(found.value, "__fspath__")
+        )
+        return is_simple and (known is None or known.is_unset) and has_outside_name(path)
+
+    def name_of(self, path: Path) -> str:
+        """Return a path as a user would write it."""
+        return snapshot.name_of(all_layers(self.env), path)
+
+    def changes(self, values: Values) -> Changes:
+        """Return what a successor must be given, after its own first reset, to hold these values."""
+        changes = Changes([], {}, set())
+        blocked = _holders_of_the_uncarriable(values)
+        rebuilt: set[Path] = set()
+        left_alone: set[Path] = set()
+        for path, found in values.items():
+            is_inside_rebuilt = path[:-1] in rebuilt
+            if is_inside_rebuilt or path[:-1] in left_alone:
+                changes.inside_new_objects.add(path)
+            if found.role == GENERATOR:  # It is carried even if it is unchanged, since it may be seeded from entropy.
+                changes.entries.append(Entry(path, GENERATOR, snapshot.save_generator(found.value), False))
+                continue
+            if path[:-1] in left_alone:
+                left_alone.add(path)
+                continue
+            is_new = is_inside_rebuilt or (len(path) > 1 and self.is_new_object(path, found))
+            has_changed = is_inside_rebuilt or self.has_changed(path, found)
+            if found.role == DATA and has_changed:
+                self._add_data(changes, path, found, is_new, is_inside_rebuilt)
+            elif found.role == ALIAS and (has_changed or is_new):
+                changes.entries.append(Entry(path, ALIAS, pickle.dumps(found.keys, 5), True))
+            elif found.role == HOLDER and (has_changed or is_new):
+                # The items of a list that has grown or shrunk have moved, so all of them must be carried, or none.
+                if path in blocked and (is_new or isinstance(found.value, Sequence)):
+                    left_alone.add(path)
+                    self._doubt(changes, path, found)
+                    continue
+                content = plain_data.dumps((type(found.value) if is_new else None, found.keys))
+                changes.entries.append(Entry(path, HOLDER, content, is_new))
+                if is_new:
+                    rebuilt.add(path)
+            elif found.role == OPAQUE:
+                if _keeps_hidden_state(found.value):
+                    changes.doubtful[path] = found.value
+                elif has_changed or is_new:
+                    self._doubt(changes, path, found)
+        if len(values) >= MOST_VALUES:
+            self.not_carried[f"whatever lies beyond the first {MOST_VALUES:,} values of {self.name_of((-1,))}"] = None
+        return changes
+
+    def _add_data(self, changes: Changes, path: Path, found: Found, is_new: bool, is_needed: bool) -> None:
+        if not is_needed and self.is_set_on_first_use(path, found):
+            return
+        with suppress(NotPlainError):
+            if found.size <= MOST_BYTES:
+                changes.entries.append(Entry(path, DATA, plain_data.dumps(found.value), is_new))
+                return
+        changes.doubtful[path] = found.value
+
+    def _doubt(self, changes: Changes, path: Path, found: Found) -> None:
+        """What was unset at the baseline is made on first use, as a window is, and the successor makes its own."""
+        known = self._baseline.get(path)
+        if known is not None and not known.is_unset and known.role != RESOURCE and not has_outside_name(path):
+            changes.doubtful[path] = found.value
+
+    def note_survivors(self, doubtful: dict[Path, Any]) -> None:
+        """Just after a reset, note which of the values that could not be carried are still there."""
+        layers = all_layers(self.env)
+        for path, value in doubtful.items():
+            with suppress(AttributeError, LookupError, TypeError):
+                if snapshot.follow(layers, path) is value:
+                    self.not_carried[snapshot.name_of(layers, path)] = None
+
+
+def _keeps_hidden_state(value: Any) -> bool:
+    try:
+        return snapshot.keeps_hidden_state(value)
+    except Exception:  # Native code may refuse the question.
+        return False
+
+
+def _holders_of_the_uncarriable(values: Values) -> set[Path]:
+    """Return the holders that cannot be made anew from their parts."""
+    blocked: set[Path] = set()
+    for path, found in reversed(values.items()):
+        if found.role == HOLDER and not _can_be_made(type(found.value)):
+            blocked.add(path)
+        is_native_generator = found.role == GENERATOR and type(found.value).__name__ == "ALEInterface"
+        if path in blocked or found.role in (OPAQUE, RESOURCE) or is_native_generator:
+            blocked.add(path[:-1])
+    return blocked
+
+
+def _can_be_made(kind: type) -> bool:
+    """A space is left out, since a snapshot lists only some of its parts."""
+    return kind in (list, dict) or (plain_data.is_python_class(kind) and not issubclass(kind, gymnasium.Space))
+
+
+class Trackers:
+    """The trackers of one worker's environments, and what those environments share."""
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        checksums = Checksums()
+        self.each = [Tracker(env, checksums) for env in envs]
+        holders: Counter[int] = Counter()
+        for tracker in self.each:
+            with suppress(Exception):  # The recorder will meet the same error, and give it as its reason.
+                values = tracker.look()
+                tracker.set_baseline(values)
+                holders.update({id(found.value) for found in values.values() if _may_be_shared(found)})
+        self._shared_ids = {identity for identity, count in holders.items() if count > 1}
+        self.use_globals = False  # Saving the global generators is slow, so a cheap recording waits for this.
+        self._globals_at_start = global_generators.save()
+
+    def look_for_use_of_globals(self) -> None:
+        """Update ``use_globals``."""
+        self.use_globals = self.use_globals or global_generators.have_changed_since(self._globals_at_start)
+
+    def shared_among(self, paths: Iterable[Path], values: Values) -> list[Path]:
+        """Return those paths that lead into a class, a module, or an object that several environments hold."""
+
+        def is_shared(path: Path) -> bool:
+            holders = (values.get(path[:length]) for length in range(2, len(path) + 1))
+            return "__class__" in path or any(found and id(found.value) in self._shared_ids for found in holders)
+
+        return list(filter(is_shared, paths))
+
+
+def _may_be_shared(found: Found) -> bool:
+    return found.role in (HOLDER, GENERATOR) or (found.role == DATA and type(found.value).__hash__ is None)

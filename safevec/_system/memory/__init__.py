@@ -1,0 +1,1 @@
+"""Memory that processes share, the order in which they see it change, and waking a process that waits on it."""

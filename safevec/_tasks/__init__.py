@@ -1,1 +1,0 @@
-"""Hands out a pool's tasks."""

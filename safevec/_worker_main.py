@@ -1,0 +1,159 @@
+"""The program that every worker runs: set up, build, take over, answer requests until told to close, and close.
+
+It stands above the folders that it joins: ``_inheritance``, ``_worker``, ``_replay`` and ``_pool``.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from safevec._inheritance.apply import load_factories, set_up
+from safevec._inheritance.values import Comparison
+from safevec._system.process.as_child import name_child
+from safevec._system.process.status import LOCAL_INDEX, PHASE, StatusPage
+from safevec._system.process.worker_process import Endpoints
+from safevec._transport.messages import Build, Closed, Limit, Milestone, Phase, StepPlan
+from safevec._transport.requests import Operation
+from safevec._transport.table import Table
+from safevec._worker.calls import Caller
+from safevec._worker.drivers.rows import OwnRows
+from safevec._worker.environments import Environments, Recipe
+from safevec._worker.loop import Loop, Serve
+from safevec._worker.parent import Leaving, Parent
+from safevec._worker.stepping.server import StepServer
+from safevec._worker.stepping.takeover import Succession
+
+
+def live(endpoints: Endpoints) -> None:
+    """Run a worker from its first message to its end."""
+    with suppress(Leaving):
+        parent = Parent(endpoints)
+        environments = Environments(endpoints.status, parent)
+        with suppress(Leaving):
+            _start(endpoints, parent, environments).run()
+        _close(parent, environments)
+
+
+def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> Loop:
+    """Do all that comes before the first request. The trainer hears of any exception."""
+    try:
+        _debug_through(parent)
+        _end_hangs_by_closing(endpoints.status)
+        set_up(parent.setup, parent.post, parent.warn_once)
+        build: Build = parent.receive(Build)  # A spare waits here.
+        name_child(build.worker)
+        parent.send(Milestone.BUILDING)
+        with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
+            _build(endpoints, parent, environments, build)
+        if build.for_pool:
+            return Loop(endpoints, parent, build, _serve_pool(endpoints, parent, environments, build))
+        return Loop(endpoints, parent, build, _serve_vector(endpoints, parent, environments, build))
+    except BaseException as error:
+        parent.report(error)
+        raise Leaving from None
+
+
+def _build(endpoints: Endpoints, parent: Parent, environments: Environments, build: Build) -> None:
+    environments.status[PHASE] = Phase.BUILD
+    environments.provide_contexts(build)
+    copy_keeper = None
+    if parent.setup.run_began is not None:
+        from safevec._inheritance.copies import CopyKeeper
+
+        copy_keeper = CopyKeeper(parent.setup.run_began, parent.warn_once)
+        atexit.register(copy_keeper.drop_needless_copies)
+    factories = load_factories(build.factories, endpoints.files[2], parent.setup)
+    comparison = Comparison(build.trainers_values or {}, parent.send)
+    recipes = [Recipe.of(identity, build) for identity in build.identities]
+    if any(identity.handover for identity in build.identities):
+        from safevec._replay.episode_replay import recipe_for
+
+        recipes = [recipe_for(identity, build) for identity in build.identities]
+    environments.build(factories, recipes, build)
+    comparison.report_after_build()
+    if copy_keeper is not None:
+        copy_keeper.drop_needless_copies()
+
+
+def _report_built(parent: Parent, environments: Environments, build: Build) -> None:
+    environments.status[PHASE] = Phase.IDLE
+    parent.send(environments.built(build), "an environment's spaces or metadata")
+
+
+def _serve_pool(
+    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build
+) -> Mapping[Operation, Serve]:
+    from safevec._pool.runner import TaskRunner
+
+    _report_built(parent, environments, build)
+    return {Operation.CALL: TaskRunner(environments, parent, build, endpoints.tree_root).serve}
+
+
+def _serve_vector(
+    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build
+) -> Mapping[Operation, Serve]:
+    from safevec._replay.recorder import Recorders
+    from safevec._replay.state.tracker import Trackers
+
+    trackers = Trackers(environments.envs)
+    if any(identity.handover for identity in build.identities):
+        from safevec._replay.replay import replay_all
+
+        plan: StepPlan = parent.receive(StepPlan)
+        succession = replay_all(environments, trackers, parent, build, plan)
+        _report_built(parent, environments, build)
+    else:
+        succession = Succession()
+        _report_built(parent, environments, build)
+        plan = parent.receive(StepPlan)  # At the first start, the trainer needs our spaces to make this.
+    rows = OwnRows(Table(endpoints.files[1], plan.table), build.envs, parent)
+    recorders = Recorders(environments, trackers, rows.table, parent)
+    server = StepServer(environments, parent, build, plan, rows, recorders, succession, endpoints.tree_root)
+    caller = Caller(environments, parent, build, server.episodes, recorders.snapshot)
+    return {**server.operations, Operation.CALL: caller.serve}
+
+
+def _debug_through(parent: Parent) -> None:
+    """Make ``breakpoint()`` open a debugger in the trainer's terminal."""
+    debuggers: list[Any] = []
+
+    def hook(*_: Any, **__: Any) -> None:
+        from safevec._worker.debugger import Debugger
+
+        if not parent.can_wait():
+            parent.warn_once("breakpoint", "a breakpoint() in an environment's own thread or process is passed over.")
+            return
+        if not debuggers:
+            debuggers.append(Debugger(parent))
+        debuggers[0].set_trace(sys._getframe(1))
+
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = hook
+
+
+def _end_hangs_by_closing(page: StatusPage) -> None:
+    """Unwind a hang in Python, so that ``close`` can give back what no signal reaches, such as a rented browser."""
+
+    def leave() -> None:
+        if page.fields[PHASE] != Phase.CLOSE:
+            raise Leaving
+
+    page.on_hang_signal(leave)
+
+
+def _close(parent: Parent, environments: Environments) -> None:
+    """Close every environment, even if one raises."""
+    environments.status[PHASE] = Phase.CLOSE
+    parent.send(Milestone.CLOSING)
+    failures = []
+    for local_index, env in enumerate(environments.envs):
+        environments.status[LOCAL_INDEX] = local_index
+        try:
+            if hasattr(env, "close"):  # A pool's factory may return any object.
+                env.close()
+        except BaseException as error:
+            failures.append(parent.describe(error))
+    parent.send(Closed(failures))
