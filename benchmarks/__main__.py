@@ -6,13 +6,27 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import multi_agent, plot, resuming, scaling, throughput, trainer_cost, training
+from benchmarks import (
+    checkpoints,
+    multi_agent,
+    ordinary_cases,
+    own_pace,
+    plot,
+    resuming,
+    scaling,
+    throughput,
+    trainer_cost,
+    training,
+)
 from benchmarks.contender import CORES
 from benchmarks.measuring import add_baseline_option, baseline
 
 SECTIONS = {
     "throughput": throughput.measure,
     "busy": lambda: throughput.measure(throughput.BUSY_ROWS, throughput.BUSY_CONTENDERS, rounds=7, busy=True),
+    "ordinary": ordinary_cases.measure,
+    "own-pace": own_pace.measure,
+    "checkpoints": checkpoints.measure,
     "rollout": lambda: throughput.measure(throughput.ROLLOUT_ROWS),
     "trainer": trainer_cost.measure,
     "multi-agent": multi_agent.measure,

@@ -1,10 +1,12 @@
-"""One library on one workload, in a process of its own. It runs when told to, and reports its steps."""
+"""The libraries that are compared.
+
+Each contender takes a workload, a count and a learner. It returns a function that runs for some seconds, and then gives
+the number of steps and the time that they took.
+"""
 
 import functools
-import json
 import multiprocessing
 import os
-import sys
 import time
 
 import numpy as np
@@ -227,22 +229,3 @@ TIMED = {
     "SafeSubprocVecEnv's own time": functools.partial(sb3, "SafeSubprocVecEnv", drive=own_time, n_workers=2),
 }
 CONTENDERS = {**STEPPERS, **CALLERS, **ON_DEVICE, **TIMED}
-
-
-def serve(name, work, count):
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # libraries print banners
-    work, _, learner = work.partition("+")
-    from benchmarks import multi_agent, resuming
-
-    run = (CONTENDERS | multi_agent.CONTENDERS | resuming.CONTENDERS)[name](
-        work, int(count), learners.LEARNERS[learner]
-    )
-    for line in sys.stdin:
-        cpu = time.process_time()
-        steps, elapsed = run(float(line))
-        print(json.dumps([steps, elapsed, time.process_time() - cpu]), file=answers)
-
-
-if __name__ == "__main__":
-    serve(*sys.argv[1:])

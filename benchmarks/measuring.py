@@ -96,13 +96,13 @@ def child_environ(label=""):
 
 
 class Contender:
-    """A running ``benchmarks.contender``. It is frozen between its turns, since some libraries spin when idle."""
+    """A running ``benchmarks.serve``. It is frozen between its turns, since some libraries spin when idle."""
 
     def __init__(self, label, name, work, count):
         self._folder = tempfile.TemporaryDirectory()
         self._errors = open(Path(self._folder.name) / "stderr", "w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [PEERS_PYTHON if name in PEERS else sys.executable, "-m", "benchmarks.contender", name, work, str(count)],
+            [PEERS_PYTHON if name in PEERS else sys.executable, "-m", "benchmarks.serve", name, work, str(count)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -1,4 +1,4 @@
-"""What the recording costs a step, and what a resume takes: ``python -m benchmarks.resuming``."""
+"""What ``on_crash="resume"`` costs a step, and what a resume takes: ``python -m benchmarks.resuming``."""
 
 import contextlib
 import functools
@@ -10,64 +10,22 @@ import time
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.contender import lockstep
+from benchmarks.contender import STEPPERS
 
 STEPS_BEFORE_THE_KILL = (10, 100, 900)
-
-
-class NoRecorder:
-    def __init__(self, reset, position):
-        self._reset = reset
-        self._position = position
-
-    def reset(self, arguments):
-        return self._reset(self._position, **arguments), 0.0
-
-    def commit(self, word):
-        pass
-
-
-def build_unrecorded(factory):
-    """No option turns the recording off, so this reaches inside. The factory runs before the stepper is made."""
-    from safevec._worker.stepping import stepper
-
-    stepper.recorders = lambda own, table, reset: [NoRecorder(reset, at) for at in range(len(own.envs))]
-    return factory()
-
-
-def packed(work, count, learner, recorded=True, **options):
-    from safevec import SafeSubprocVecEnv
-    from safevec._replay.journal import Journal
-
-    factory = workloads.factory(work)
-    if not recorded:
-        factory = functools.partial(build_unrecorded, factory)
-        Journal.entry_of_all = lambda journal, word, operations: journal.page.clear()
-    envs = SafeSubprocVecEnv([factory] * count, n_workers="auto", **options)
-    return lockstep(envs, learner(envs.action_space, count), count)
-
-
-CONTENDERS = {
-    "unrecorded": functools.partial(packed, recorded=False),
-    "recorded": packed,
-    "recorded, on_nan=ignore": functools.partial(packed, on_nan="ignore"),
-    "recorded, on_crash=resume": functools.partial(packed, on_crash="resume"),
-}
+RESUMING = "packed, on_crash=resume"
+CONTENDERS = {RESUMING: functools.partial(STEPPERS["safevec packed"], on_crash="resume")}
 
 
 def step_costs(rounds, seconds):
-    from benchmarks.measuring import print_table, race, ratio, shown
+    from benchmarks.measuring import print_table, race, ratio, shown  # The peers' environment lacks what that needs.
 
     results = {}
     for row in ("cartpole:8", "cartpole:64", "halfcheetah:16", "pong:8"):
-        figures = race({name: (name, *row.split(":")) for name in CONTENDERS}, rounds, seconds)
-        results[row] = {
-            name: ratio(own["steps_per_s"], figures["unrecorded"]["steps_per_s"])
-            for name, own in figures.items()
-            if name != "unrecorded"
-        }
-    lines = [[row, *(shown(each, ".3f") for each in own.values())] for row, own in results.items()]
-    print_table("Packed steps per second / those with no recording", ["", *list(CONTENDERS)[1:]], lines)
+        figures = race({name: (name, *row.split(":")) for name in ("safevec packed", RESUMING)}, rounds, seconds)
+        results[row] = ratio(figures[RESUMING]["steps_per_s"], figures["safevec packed"]["steps_per_s"])
+    lines = [[row, shown(own, ".3f")] for row, own in results.items()]
+    print_table("Packed steps per second with on_crash='resume' / those of the default", ["", "ratio"], lines)
     return results
 
 

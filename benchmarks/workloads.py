@@ -51,6 +51,45 @@ class Free(gymnasium.Env):
         return self.observation, 0.0, random.random() < self.chance_to_end, False, info
 
 
+class FreeWithText(Free):
+    """Has a string in its info as well."""
+
+    def step(self, action):
+        info = {"x": 1.0, "velocity": 2.0, "forward": 3.0, "control": 4.0, "phase": "walking"}
+        return self.observation, 0.0, random.random() < self.chance_to_end, False, info
+
+
+class FreeWithDict(Free):
+    """Observes a dict of three arrays."""
+
+    observation_space = spaces.Dict({key: spaces.Box(-1, 1, (6,), np.float32) for key in ("arm", "goal", "object")})
+
+    def __init__(self):
+        super().__init__()
+        self.observation = {key: np.zeros(6, np.float32) for key in self.observation_space}
+
+
+class FreeWithChoice(Free):
+    """Takes one of two actions."""
+
+    action_space = spaces.Discrete(2)
+
+
+class Uneven(gymnasium.Wrapper):
+    """Waits 4 ms in each step and 300 ms in each reset. An episode ends with a chance of 1 in 64 at each step."""
+
+    def __init__(self):
+        super().__init__(Free(chance_to_end=1 / 64))
+
+    def reset(self, **arguments):
+        time.sleep(0.3)
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        time.sleep(0.004)
+        return self.env.step(action)
+
+
 class Computing(gymnasium.Wrapper):
     """Keeps its core busy for a millisecond in each step."""
 
@@ -123,6 +162,30 @@ def cartpole_pool(count):
     return envpool.make_gymnasium("CartPole-v1", num_envs=count, num_threads=1, seed=count * env_context().index)
 
 
+def sumo():
+    """Return a real traffic simulator, which starts a new SUMO process at each reset."""
+    import os
+
+    import sumo
+
+    os.environ.setdefault("SUMO_HOME", sumo.SUMO_HOME)
+    import sumo_rl
+
+    files = os.path.join(os.path.dirname(sumo_rl.__file__), "nets", "single-intersection", "single-intersection")
+    env = sumo_rl.SumoEnvironment(
+        f"{files}.net.xml", f"{files}.rou.xml", single_agent=True, num_seconds=10**5, sumo_warnings=False
+    )
+    return EndsAtRandom(env)
+
+
+class EndsAtRandom(gymnasium.Wrapper):
+    """Ends an episode with a chance of 1 in 64 at each step, as a failed task would."""
+
+    def step(self, action):
+        observation, reward, _, truncated, _ = self.env.step(action)
+        return observation, reward, random.random() < 1 / 64, truncated, {}
+
+
 def straggler():
     return Waiting(cartpole(), 0.05, 1 / 50)
 
@@ -145,8 +208,9 @@ ENVPOOL_IDS = {"cartpole": "CartPole-v1", "halfcheetah": "HalfCheetah-v5", "pong
 def factory(name):
     if name.startswith("bytes-"):
         return functools.partial(Frames, (int(name.removeprefix("bytes-")),))
-    functions = (cartpole, halfcheetah, pong, straggler, waiting, brief)
-    return {"frames": Frames, "free": Free, **{each.__name__: each for each in functions}}[name]
+    functions = (cartpole, halfcheetah, pong, straggler, waiting, brief, sumo)
+    classes = {"frames": Frames, "free": Free, "text": FreeWithText, "dict": FreeWithDict, "choice": FreeWithChoice}
+    return {**classes, "slow-resets": Uneven, **{each.__name__: each for each in functions}}[name]
 
 
 def factories(name, count):

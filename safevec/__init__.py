@@ -3,12 +3,14 @@
 # Every name loads on first use: workers import this package too, and must stay free of torch.
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from safevec._adapters.callback import CrashCallback
     from safevec._adapters.gymnasium import SafeVectorEnv
+    from safevec._adapters.gymnasium_rollouts import Rollout
     from safevec._adapters.make_vec_env import make_vec_env
     from safevec._adapters.parallel import SafeParallelVecEnv
     from safevec._adapters.pool import EpisodePool
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from safevec._pool.results import Episode, TaskFailure
     from safevec._reports.report import CrashLoopError, CrashReport
     from safevec._reports.stats import EnvStats
+    from safevec._training.async_rollouts import with_async_rollouts
+    from safevec._training.run_checkpoint import RunCheckpoint
     from safevec._worker.context import EnvContext, env_context
 
 __version__ = "0.1.0"
@@ -30,6 +34,8 @@ __all__ = [
     "EnvStats",
     "Episode",
     "EpisodePool",
+    "Rollout",
+    "RunCheckpoint",
     "SafeEnv",
     "SafeParallelVecEnv",
     "SafeSubprocVecEnv",
@@ -38,7 +44,9 @@ __all__ = [
     "TaskFailure",
     "env_context",
     "make_vec_env",
+    "with_async_rollouts",
 ]
+_NEED_SB3 = ("CrashCallback", "RunCheckpoint", "SafeSubprocVecEnv", "make_vec_env", "with_async_rollouts")
 
 _HOMES = {
     "CrashCallback": "_adapters.callback",
@@ -49,6 +57,8 @@ _HOMES = {
     "Episode": "_pool.results",
     "TaskFailure": "_pool.results",
     "EpisodePool": "_adapters.pool",
+    "Rollout": "_adapters.gymnasium_rollouts",
+    "RunCheckpoint": "_training.run_checkpoint",
     "SafeEnv": "_adapters.single",
     "SafeParallelVecEnv": "_adapters.parallel",
     "SafeSubprocVecEnv": "_adapters.sb3",
@@ -56,6 +66,7 @@ _HOMES = {
     "SafeVectorEnv": "_adapters.gymnasium",
     "env_context": "_worker.context",
     "make_vec_env": "_adapters.make_vec_env",
+    "with_async_rollouts": "_training.async_rollouts",
 }
 
 # Pickles of version 1 name the module where each class then lay. These are the ones that have moved.
@@ -84,6 +95,8 @@ class _FormerHome(ModuleType):
 sys.modules.update({f"safevec.{home}": _FormerHome(f"safevec.{home}") for home in _FORMER_HOMES})
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    if "stable_baselines3" not in sys.modules and find_spec("stable_baselines3") is None:
+        __all__ = [name for name in __all__ if name not in _NEED_SB3]  # So ``from safevec import *`` still works.
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from safevec._system.process.tree import running
-from tests.support import WINDOWS, wait_until
+from tests.support import SHARED, WINDOWS, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -47,12 +47,25 @@ def our_processes():
     return found
 
 
+def is_shared(process):
+    """A fixture that outlives a test may replace a worker during it. It marks its workers with ``SHARED``."""
+    try:
+        return SHARED.keys() <= process.environ().keys()
+    except psutil.Error:
+        return False
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_shared_worker_is_left_running():
+    yield
+    wait_until(lambda: not any(map(is_shared, our_processes())), 10)
+
+
 @pytest.fixture(autouse=True)
-def nothing_is_left_running(request):
+def nothing_is_left_running():
     before = our_processes()
     yield
-    if "pool" not in request.fixturenames:  # a shared one, which may have replaced a worker
-        wait_until(lambda: not our_processes() - before, 10)
+    wait_until(lambda: not {process for process in our_processes() - before if not is_shared(process)}, 10)
 
 
 @pytest.fixture(params=["linux", "portable"] if sys.platform == "linux" else [sys.platform])

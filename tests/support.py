@@ -21,6 +21,7 @@ from safevec._system.process.tree import running
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOWS = sys.platform == "win32"
+SHARED = {"SHARED_BETWEEN_TESTS": "1"}  # These are the ``env_vars`` of workers that several tests use.
 KILLED = "exit code 9" if WINDOWS else "SIGKILL"  # the cause, after a kill
 
 

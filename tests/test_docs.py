@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import safevec
-from safevec._options import Options
+from safevec._options import OPTIONS
 from tests.support import ROOT, code_blocks, environ, run_python, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,10 +45,8 @@ def test_a_shared_policy_beats_random_actions_through_kills(tmp_path):
 
 def test_the_reference_has_every_public_name_option_and_field():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    fields = [
-        field.name for cls in (Options, safevec.CrashReport, safevec.Episode) for field in dataclasses.fields(cls)
-    ]
-    assert [name for name in (*safevec.__all__, *fields) if f"`{name}" not in reference] == []
+    fields = [field.name for cls in (safevec.CrashReport, safevec.Episode) for field in dataclasses.fields(cls)]
+    assert [name for name in (*safevec.__all__, *OPTIONS, *fields) if f"`{name}" not in reference] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,44 +1,70 @@
+"""Imports point down the layers, and never run in a circle."""
+
 import ast
+import graphlib
 
 import pytest
 
 import safevec
 from tests.support import ROOT, run_python
 
-ORDER = [
-    *("stored", "_errors", "_public", "_system", "_options", "_transport", "_worker", "_inheritance", "_backends"),
-    *("_reports", "_supervisor", "_vector", "_tasks", "_adapters", "_cli"),
+LAYERS = [
+    *("stored", "_errors", "_public", "_system", "_options", "_transport", "_inheritance", "_worker", "_backends"),
+    *("_reports", "_supervisor", "_replay", "_vector", "_pool", "_worker_main", "_adapters", "_training", "_cli"),
 ]
-FOLDERS = [layer for layer in ORDER if (ROOT / "safevec" / layer).is_dir()]
-FORBIDDEN = {
-    **{layer: {"torch", "stable_baselines3"} for layer in ORDER[: ORDER.index("_adapters")]},
-    "_system": {"gymnasium", "numpy", "torch", "stable_baselines3"},
-    "_worker": {"stable_baselines3"},
-}
+# A worker must start quickly, so nothing that it runs may import a learner.
+FORBIDDEN = {layer: {"torch", "stable_baselines3"} for layer in LAYERS[: LAYERS.index("_adapters")]}
+FORBIDDEN["_system"] |= {"gymnasium", "numpy"}
 
 
-def imports_of(layer):
-    for path in (ROOT / "safevec" / layer).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield path.name, node.module
+def modules_of(package):
+    """Return the file of each module in a package, however deep it lies."""
+    files = (ROOT / package).rglob("*.py")
+    return {".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file for file in files}
 
 
-def test_every_folder_has_its_place():
-    assert {path.parent.name for path in (ROOT / "safevec").glob("*/*.py")} == set(FOLDERS)
+def imports_in(file, modules, only_at_top=False):
+    """Yield the name of every module that a file imports, at its top or inside a function."""
+    tree = ast.parse(file.read_text("utf-8"))
+    for node in tree.body if only_at_top else ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in modules else node.module
 
 
-@pytest.mark.parametrize("layer", FOLDERS[:-1])
+MODULES = modules_of("safevec")
+INNER = {name: file for name, file in MODULES.items() if name not in ("safevec", "safevec.__main__")}
+
+
+def layer_of(module):
+    return module.split(".")[1]
+
+
+def test_every_module_belongs_to_a_layer():
+    assert set(map(layer_of, INNER)) == set(LAYERS)
+    assert "safevec._worker.drivers.agents" in INNER
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_imports_point_down(layer):
-    found = list(imports_of(layer))
-    assert found
-    for file, module in found:
-        package, _, inner = module.partition(".")
-        assert package not in FORBIDDEN.get(layer, ()), (file, module)
-        if package == "safevec":
-            assert inner.partition(".")[0] in ORDER[: ORDER.index(layer) + 1], (file, module)
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    for module in [name for name in INNER if layer_of(name) == layer]:
+        for imported in imports_in(MODULES[module], MODULES, only_at_top=True):
+            assert imported.split(".")[0] not in FORBIDDEN.get(layer, ()), (module, imported)
+        for imported in imports_in(MODULES[module], MODULES):
+            if imported in INNER:
+                assert layer_of(imported) in allowed, (module, imported)
+
+
+@pytest.mark.parametrize("package", ["safevec", "benchmarks"])
+def test_no_files_import_each_other_in_a_circle(package):
+    modules = modules_of(package)
+    # The package's own file loads each public name when it is first used.
+    graph = {name: set(imports_in(file, modules)) for name, file in modules.items() if name != package}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
 
 
 def test_only_the_sb3_names_load_torch(tmp_path):

@@ -1,14 +1,12 @@
-import dataclasses
 import inspect
 import pydoc
 
 import numpy as np
 import pytest
-from safevec._adapters.option_help import AllOptions
 
 import safevec
 from safevec import SafeVecError, SafeVectorEnv
-from safevec._options import Options
+from safevec._options import OPTIONS, Options
 from tests.envs import Counter
 from tests.support import ROOT, environ, run_python, write_script
 
@@ -45,14 +43,13 @@ def test_a_wrong_option_fails_at_once_and_says_what_is_right(given, message):
 
 
 def test_numpy_integers_are_integers():
-    assert type(Options(seed=np.int64(3)).seed) is int
+    assert type(Options({"seed": np.int64(3)}).seed) is int
 
 
 @pytest.mark.parametrize("name", ["SafeSubprocVecEnv", "SafeVectorEnv", "SafeParallelVecEnv", "SafeEnv", "EpisodePool"])
 def test_help_shows_every_option(name):
-    cls, names = getattr(safevec, name), {field.name for field in dataclasses.fields(Options)}
-    assert names <= set(inspect.signature(cls).parameters) and ":param on_crash: " in pydoc.render_doc(cls)
-    assert names == set(AllOptions.__annotations__)
+    cls = getattr(safevec, name)
+    assert set(OPTIONS) <= set(inspect.signature(cls).parameters) and ":param on_crash: " in pydoc.render_doc(cls)
 
 
 @pytest.mark.long

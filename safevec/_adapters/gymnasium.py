@@ -13,14 +13,17 @@ from typing_extensions import Unpack
 
 from safevec._adapters.gymnasium_batches import choose_spaces
 from safevec._adapters.gymnasium_infos import take_rewards
+from safevec._adapters.gymnasium_rollouts import KeptStep, Rollout, RolloutBuilder
 from safevec._adapters.vector_base import StepResult, VectorBase
-from safevec._errors import BadValueError
-from safevec._options import GymnasiumOptions, with_options
+from safevec._errors import BadTypeError, BadValueError, MisuseError
+from safevec._options import GymnasiumOptions, whole_number, with_options
 from safevec._public import public
+from safevec._transport.layout import Layout
 from safevec._transport.messages import CRASH_MARKER, Autoreset, Description
 from safevec._transport.table import REWARDS
 from safevec._vector.batch import Batch
 from safevec._vector.engine import Shape
+from safevec._vector.own_pace import Index
 from safevec._vector.rows import Rows
 
 
@@ -71,6 +74,36 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
         self.single_action_space = self._engine.action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
+    def rollout(self, policy: Callable[[Any, Index], Any], steps: int) -> Rollout:
+        """Make ``steps`` steps of every environment, without any of them waiting for another.
+
+        ``policy(observations, index)`` is called with whichever environments are ready, and returns their actions.
+        ``index`` is a pair of arrays, ``(steps, env_ids)``, so that ``log_probs[index] = ...`` fills your own buffers.
+        """
+        self._require_steppable("rollout")
+        steps = whole_number(1).check("steps", steps)
+        if not callable(policy):
+            raise BadTypeError(f"policy must be a function of (observations, index), not {policy!r:.80}.")
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            raise MisuseError("rollout cannot go on after an episode with autoreset disabled. Choose another mode.")
+        layouts = Layout(self.single_observation_space), self._action_layout
+        builder = RolloutBuilder(
+            policy, steps, self.num_envs, layouts, self._same_step, self._action_columns, self._on_device
+        )
+        own_pace = self._engine.own_pace
+        builder.begin(own_pace.current_observations())
+        rewards = []
+        infos = []
+        for number in own_pace.run(steps, builder.act, builder.keep):
+            step, step_infos = builder.step(number)
+            rewards.append(self._rewards(step, step_infos))
+            infos.append(step_infos)
+        observations, actions, terminated, truncated = builder.arrays()
+        arrays: tuple[Any, Any, Any, Any, Any] = self._on_device(
+            (observations, actions, _stack(rewards), terminated, truncated)
+        )
+        return Rollout(*arrays, infos)
+
     def state_dict(self) -> dict[str, Any]:
         """Return all that it takes to go on in mid-episode, in another process."""
         return {**super().state_dict(), "reward_shape": list(self._reward_shape)}
@@ -91,16 +124,21 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
         """A copy of each environment's generator."""
         return self.get_attr("np_random")
 
+    def _on_device(self, arrays: Any) -> Any:
+        return arrays if self._tensors is None else self._tensors.observations(arrays)
+
     def _first_observations(self, observations: Any) -> Any:
-        return observations if self._tensors is None else self._tensors.observations(observations)
+        return self._on_device(observations)
 
     def _result(self, observations: Any, batch: Batch, infos: dict[str, Any]) -> StepResult:
-        has_vectors = self._reward_shape or (infos and (REWARDS in infos or REWARDS in infos.get("final_info", ())))
-        rewards = self._reward_vectors(batch, infos) if has_vectors else batch.rewards.copy()
-        result = observations, rewards, batch.terminated.copy(), batch.truncated.copy(), infos
+        result = observations, self._rewards(batch, infos), batch.terminated.copy(), batch.truncated.copy(), infos
         return result if self._tensors is None else self._tensors.step(*result)
 
-    def _reward_vectors(self, batch: Batch, infos: dict[str, Any]) -> np.ndarray:
+    def _rewards(self, batch: Batch | KeptStep, infos: dict[str, Any]) -> np.ndarray:
+        has_vectors = self._reward_shape or (infos and (REWARDS in infos or REWARDS in infos.get("final_info", ())))
+        return self._reward_vectors(batch, infos) if has_vectors else batch.rewards.copy()
+
+    def _reward_vectors(self, batch: Batch | KeptStep, infos: dict[str, Any]) -> np.ndarray:
         """Return rewards that are vectors. A reset's or a crash's one number stands for every part."""
         rewards, given = take_rewards(infos, batch.count, self._reward_shape)
         self._reward_shape = rewards.shape[1:]
@@ -112,6 +150,12 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
             )
         rewards.T[..., ~given] = batch.rewards[~given]
         return rewards
+
+
+def _stack(rewards: list[np.ndarray]) -> np.ndarray:
+    """Stack each step's rewards. Until the first vector was seen, a reset's or a crash's had one number for a row."""
+    shape = rewards[-1].shape
+    return np.stack([each if each.shape == shape else np.broadcast_to(each, shape[::-1]).T for each in rewards])
 
 
 def _choose_shape(observation_mode: Any, autoreset: Autoreset, descriptions: list[Description]) -> Shape:

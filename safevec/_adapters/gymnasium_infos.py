@@ -47,6 +47,27 @@ class InfoBatcher:
                 return self._merge(batch, groups, {"final_obs": finals, "_final_obs": self._mask(ended).copy()})
         return self._merge(batch, groups, {}) if groups else {}
 
+    @staticmethod
+    def of_each_row(batch: Batch, same_step: bool) -> list[Infos]:
+        """Return each row's part of a step's infos, for rows that are batched only later, by ``of_rows``."""
+        infos = batch.infos({})
+        if same_step:
+            for position in (batch.terminated | batch.truncated).nonzero()[0].tolist():
+                row = batch.rows.item(position)
+                last_info = batch.final_info(row, {})
+                marker = {key: last_info[key] for key in last_info.keys() & {CRASH_MARKER}}
+                finals = {"final_obs": batch.final_observation(row), "final_info": last_info}
+                infos[position] = {**finals, **marker, **infos[position]}
+        return infos
+
+    def of_rows(self, rows: list[Infos | None]) -> Infos:
+        """Return the infos of a step, from those of its rows."""
+        infos: Infos = {}
+        for position, info in enumerate(rows):
+            if info:
+                self._add_info(infos, info, position)
+        return infos
+
     def _merge(self, batch: Batch, groups: list[tuple[Group, bool]], finals: Infos) -> Infos:
         """Join groups, each with whether it is of last steps. The first row that has a key sets its place and dtype."""
         infos: Infos = {}
@@ -80,10 +101,12 @@ class InfoBatcher:
             elif key in infos or column.kind in _OWN_RULE:
                 self._add_to_existing(infos, key, column, positions, mailboxes)
             elif mask is self._everyone:
-                infos[key] = column.array[mailboxes]
+                infos[key] = column.take(mailboxes)
             else:
-                infos[key] = np.zeros((self.num_envs, *column.array.shape[1:]), column.array.dtype)
-                infos[key][positions] = column.array[mailboxes]
+                values = column.take(mailboxes)
+                shape = (self.num_envs, *values.shape[1:])
+                infos[key] = np.full(shape, None) if column.kind is str else np.zeros(shape, values.dtype)
+                infos[key][positions] = values
             if (name := f"_{key}") in infos:
                 infos[name][positions] = True
             else:
@@ -95,11 +118,11 @@ class InfoBatcher:
         if key not in infos:
             self._add_each(infos, key, column, positions[:1], mailboxes[:1])
         target = infos[key]
-        array = column.array
-        if type(target) is np.ndarray and (target.dtype, target.shape[1:]) == (array.dtype, array.shape[1:]):
-            target[positions] = array[mailboxes]
+        values = column.take(mailboxes)
+        if type(target) is np.ndarray and (target.dtype, target.shape[1:]) == (values.dtype, values.shape[1:]):
+            target[positions] = values
         elif type(target) is np.ndarray and target.dtype == object and column.kind is np.bool_:
-            target[positions] = np.fromiter(array[mailboxes].flat, object, len(mailboxes))
+            target[positions] = np.fromiter(values.flat, object, len(mailboxes))
         else:  # This is a cast, which must change values, or fail, just as Gymnasium's would.
             self._add_each(infos, key, column, positions, mailboxes)
 
@@ -121,6 +144,8 @@ def take_rewards(infos: Infos, count: int, shape: tuple[int, ...]) -> tuple[np.n
 
 
 def _value(column: Column | Columns, mailbox: int) -> Any:
+    if isinstance(column, Column) and column.kind is str:
+        return column.array.item(mailbox).decode()
     if isinstance(column, Column):
         return column.array[mailbox].copy() if column.kind is np.ndarray else column.kind(column.array[mailbox])
     return {key: _value(part, mailbox) for key, part in column.items()}

@@ -79,7 +79,7 @@ class SafeParallelVecEnv(VectorBase):
     def _by_agent(self, rows: Any) -> dict[Any, Any]:
         return {agent: rows[number] for number, agent in enumerate(self.possible_agents)}
 
-    def _action_columns(self, actions: Any, envs: Any) -> Any:
+    def _action_columns(self, actions: Any, envs: Any = ALL) -> Any:
         """An agent that acts in none of these environments may be left out."""
         if not isinstance(actions, Mapping):
             raise BadTypeError(f"actions must be a dict from agent to batch, not {actions!r:.80}.")

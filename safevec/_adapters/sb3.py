@@ -6,7 +6,7 @@ import multiprocessing
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
@@ -26,6 +26,7 @@ from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Descrip
 from safevec._vector.actions import require_count
 from safevec._vector.batch import Batch
 from safevec._vector.engine import Conventions, Shape, VectorEngine
+from safevec._vector.own_pace import Columns, Index, as_objects
 from safevec._vector.rows import Rows
 from safevec._worker.layers import class_name
 
@@ -146,6 +147,35 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             info = batch.final_info(row, last_step)
             infos[position] = _CrashInfo(info) if CRASH_MARKER in info else info
         return batch.rewards.copy(), dones, infos
+
+    def _steps_at_own_pace(
+        self, length: int, act: Callable[[Any, np.ndarray, np.ndarray], Any]
+    ) -> Iterator[VecEnvStepReturn]:
+        """Yield what ``length`` calls of ``step`` would return, while no environment waits for another.
+
+        ``act(results, steps, rows)`` returns the actions of some rows. ``results`` has their latest observations and
+        dones, or is None at the first step.
+        """
+        self._require_idle("collect a rollout")
+        self._steps.drop_all()
+        layout = Layout(self.observation_space)
+        kept = Columns(length, self.num_envs)
+
+        def keep(observations: Any, batch: Batch, index: Index) -> None:
+            rewards, dones, infos = self._outcomes(batch)
+            kept.put(index, [rewards, dones, as_objects(infos), *layout.split(observations, "observations")])
+
+        def act_on_latest(index: Index) -> Any:
+            steps, rows = index
+            if not kept.arrays:
+                return act(None, steps, rows)
+            latest = steps - 1, rows
+            _, dones, _, *leaves = kept.arrays
+            return act((layout.join([leaf[latest] for leaf in leaves]), dones[latest]), steps, rows)
+
+        for step in self._engine.own_pace.run(length, act_on_latest, keep):
+            rewards, dones, infos, *leaves = (array[step].copy() for array in kept.arrays)
+            yield layout.join(leaves), rewards, dones, infos.tolist()
 
     # SB3's wrappers pass unknown attributes on to us. These two are properties so as to see which wrappers have asked.
 

@@ -323,7 +323,7 @@ class VectorBase(WorkerOwner):
             infos["env_id"] = batch.rows.astype(np.int32)
         return self._result(observations, batch, infos)
 
-    def _action_columns(self, actions: Any, envs: Any) -> Any:
+    def _action_columns(self, actions: Any, envs: Any = ALL) -> Any:
         """Take Gymnasium's batch of actions apart, into a batch for each leaf of the space."""
         layout = self._action_layout
         columns = []

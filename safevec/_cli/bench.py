@@ -16,12 +16,16 @@ from safevec._cli.findings import show
 from safevec._cli.probing import run_probe
 from safevec._cli.target import Target
 from safevec._system.host import usable_cores
+from safevec._transport.layout import Layout
 
 _ROUND_SECONDS = 0.5
-_TIE = 0.95  # within this share of the best, more workers win: a crash then cuts fewer episodes short
+_ROLLOUT = ", rollout"
+_ROLLOUT_STEPS = 128
+_TIE = 0.95  # Within this share of the best speed, more workers win, since a crash then cuts fewer episodes short.
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Time the choices, and print the line to paste."""
     from safevec._cli.env_probes import life_cycle
 
     target = Target(arguments.env)
@@ -45,6 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
             "If your learner can take whichever environments are ready first, this is the quickest:\n\n"
             f"    envs = SafeVectorEnv([make_env] * {count}, n_workers={quickest}, batch_size={count // 2})\n"
         )
+    if (gain := statistics.median(speeds.get(_label(count) + _ROLLOUT, [0])) / max(medians.values())) > 1.2:
+        print(
+            f"These environments often wait for each other. An on-policy learner can be {gain:.1f} times as quick with "
+            "envs.rollout(policy, steps), or in SB3 with:\n\n"
+            f"    model = with_async_rollouts(PPO)(policy, SafeSubprocVecEnv([make_env] * {count}))\n"
+        )
     print(f"Paste this:\n\n    venv = SafeSubprocVecEnv([make_env] * {count}{option})")
     return 0
 
@@ -66,6 +76,8 @@ def _choices(target: Target, count: int, packings: list[int]) -> dict[str, Calla
     for workers in {min(max(2, usable_cores()), count), count} & set(packings) - {1}:
         halves = functools.partial(SafeVectorEnv, factories, n_workers=workers, batch_size=count // 2)
         choices[_label(workers, True)] = halves
+    if count > 1:
+        choices[_label(count) + _ROLLOUT] = functools.partial(SafeVectorEnv, factories)
     choices["SubprocVecEnv"] = functools.partial(SubprocVecEnv, factories)
     choices["AsyncVectorEnv"] = functools.partial(AsyncVectorEnv, factories, context="spawn")
     choices["DummyVecEnv"] = functools.partial(DummyVecEnv, factories)
@@ -73,7 +85,7 @@ def _choices(target: Target, count: int, packings: list[int]) -> dict[str, Calla
 
 
 def _race(choices: dict[str, Callable[[], Any]], count: int, rounds: int) -> dict[str, list[float]]:
-    """In interleaved rounds, so that a slow moment of the machine falls on all alike."""
+    """Time each choice in interleaved rounds, so that a slow moment of the machine falls on all alike."""
     from tqdm import tqdm
 
     with ExitStack() as stack:
@@ -83,7 +95,7 @@ def _race(choices: dict[str, Callable[[], Any]], count: int, rounds: int) -> dic
             try:
                 envs = make()
                 stack.callback(_close_quietly, envs)
-                running[name] = _stepper(envs, count)
+                running[name] = _stepper(envs, count, by_rollouts=name.endswith(_ROLLOUT))
                 speeds[name] = list[float]()
             except Exception as error:
                 tqdm.write(f"{name} is left out: {error!r:.300}")
@@ -97,8 +109,8 @@ def _race(choices: dict[str, Callable[[], Any]], count: int, rounds: int) -> dic
         return speeds
 
 
-def _stepper(envs: Any, count: int) -> Callable[[], int]:
-    """Resets. Each call then takes a step, and says of how many environments."""
+def _stepper(envs: Any, count: int, by_rollouts: bool) -> Callable[[], int]:
+    """Reset the environments. Return a function that takes a step or a rollout, and returns its number of steps."""
     size = getattr(envs, "batch_size", count)
     if hasattr(envs, "single_action_space"):
         space = batch_space(envs.single_action_space, size)
@@ -106,13 +118,29 @@ def _stepper(envs: Any, count: int) -> Callable[[], int]:
     else:
         batches = [[envs.action_space.sample() for _ in range(count)] for _ in range(31)]
         actions = itertools.cycle(batches if envs.action_space.shape is None else list(map(np.array, batches)))
-    envs.reset() if size == count else envs.async_reset()
 
     def step() -> int:
-        envs.step(next(actions)) if size == count else envs.send(next(actions), envs.recv()[4]["env_id"])
+        envs.step(next(actions))
+        return count
+
+    def step_the_first_ready() -> int:
+        *_, info = envs.recv()
+        envs.send(next(actions), info["env_id"])
         return size
 
-    return step
+    def first_actions(observations: Any, index: Any) -> Any:
+        layout = Layout(envs.single_action_space)
+        return layout.join([column[: len(index[0])] for column in layout.split(next(actions), "actions")])
+
+    def rollout() -> int:
+        envs.rollout(first_actions, _ROLLOUT_STEPS)
+        return count * _ROLLOUT_STEPS
+
+    if size < count:
+        envs.async_reset()
+        return step_the_first_ready
+    envs.reset()
+    return rollout if by_rollouts else step
 
 
 def _steps_per_second(step: Callable[[], int]) -> float:
@@ -126,7 +154,7 @@ def _steps_per_second(step: Callable[[], int]) -> float:
 def _close_quietly(envs: Any) -> None:
     try:
         envs.close()
-    except (EOFError, OSError):  # a stock class whose worker has died
+    except (EOFError, OSError):  # This is a stock class whose worker has died.
         for process in envs.processes:
             process.kill()
 

@@ -1,4 +1,4 @@
-"""``safevec crashes LOG``."""
+"""``safevec crashes LOG``: groups the crashes of a log by their cause."""
 
 import argparse
 import re
@@ -12,6 +12,7 @@ from safevec._reports.report import harmless, users_frames
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the groups, the largest first."""
     entries, unreadable = crash_log.read(arguments.log)
     for number in unreadable:
         print(f"safevec: line {number} is cut short or damaged, and is left out", file=sys.stderr)
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _time_of(entry: dict[str, Any]) -> str:
-    """To the second, and with its offset: runs in several zones may share a log."""
+    """Return a crash's time to the second. It keeps its offset, since runs in several zones may share a log."""
     return re.sub(r"\.\d+", "", entry["time"])
 
 

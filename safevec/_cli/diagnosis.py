@@ -1,4 +1,4 @@
-"""Says why a script died, from its exit code, its output and its libraries. Pure."""
+"""Says why a script died, from its exit code, its output and its libraries."""
 
 import os
 import re
@@ -25,14 +25,24 @@ _LEARNER = (
     "No restart can help the learner. Run `safevec doctor` to test torch alone; try device='cpu' and "
     "OMP_NUM_THREADS=1 to narrow it down; reinstall numpy and torch from one source."
 )
-Frame = tuple[str, str, str]  # file, line, function
+Frame = tuple[str, str, str]  # This is a file, a line and a function.
+
+
+def _stacks_in(output: str) -> list[str]:
+    return [output[found.start() :] for found in re.finditer(FATAL, output, re.MULTILINE)]
+
+
+def last_stack_in(output: str) -> str:
+    """Return the output from the last stack that a fatal signal has printed, or "" if there is none."""
+    return ["", *_stacks_in(output)][-1]
 
 
 def diagnose(exit_code: int, output: str, libraries: list[str], source: str) -> list[Finding]:
-    dumps = [output[found.start() :] for found in re.finditer(FATAL, output, re.MULTILINE)]
+    """Return what a script's end shows. ``libraries`` are the native ones that it had loaded, if that is known."""
+    dumps = _stacks_in(output)
     uses_queue = "Queue(" in source
     interrupted = exit_code in INTERRUPTED
-    last_dump = dumps[-1] if dumps else ""
+    last_dump = last_stack_in(output)
     if is_fault(exit_code, last_dump) and not interrupted:
         return _fatal_signal(exit_code, last_dump, output, libraries, uses_queue)
     findings = []
@@ -87,11 +97,11 @@ def _fatal_signal(exit_code: int, dump: str, output: str, libraries: list[str], 
         Finding("likely cause", "broken", cause, fix),
     ]
     listed = Finding("native libraries", "ok", f"{len(libraries)} were loaded. Of note:\n" + "\n".join(shown))
-    return [*findings, listed] if libraries else findings  # Windows' loader keeps no log
+    return [*findings, listed] if libraries else findings  # Windows' loader keeps no log.
 
 
 def _frames(dump: str) -> list[Frame]:
-    """Of the thread that crashed, innermost first. torch's own threads have none: then the main thread's."""
+    """Return the crashed thread's frames, innermost first. torch's own threads have none, so then the main thread's."""
     threads = re.split(r"\n(?=(?:Current thread|Thread) 0x)", dump.partition("\nExtension modules:")[0])
     current = [thread for thread in threads if thread.startswith("Current") and _FRAME.search(thread)]
     return _FRAME.findall((current or threads[-1:])[0])

@@ -1,6 +1,7 @@
-"""``safevec doctor``."""
+"""``safevec doctor``: chooses the probes for an installation, an environment or a script, and shows the findings."""
 
 import argparse
+import importlib.util
 import os
 import sys
 from functools import partial
@@ -18,6 +19,7 @@ _SURVIVE = "The stack below shows where. Under SafeSubprocVecEnv such a crash co
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Return 1 if something is broken, and otherwise 0."""
     if arguments.script is not None:
         if arguments.env or not arguments.script:
             raise BadValueError("use it so: safevec doctor [--json] --script train.py [its arguments]")
@@ -32,10 +34,18 @@ def run(arguments: argparse.Namespace) -> int:
 def _examine_system(timeout: float) -> list[Finding]:
     return [
         *run_probe(system_probes.versions, timeout, _REINSTALL),
-        *run_probe(system_probes.torch_on_cpu, timeout, _REINSTALL),
-        *run_probe(system_probes.torch_on_cuda, timeout, "Install the torch build that matches the driver."),
+        *_examine_torch(timeout),
         _examine_gl(timeout),
         *run_probe(system_probes.limits, timeout, ""),
+    ]
+
+
+def _examine_torch(timeout: float) -> list[Finding]:
+    if importlib.util.find_spec("torch") is None:
+        return [Finding("torch", "skipped", "it is not installed, and only the classes for SB3 need it")]
+    return [
+        *run_probe(system_probes.torch_on_cpu, timeout, _REINSTALL),
+        *run_probe(system_probes.torch_on_cuda, timeout, "Install the torch build that matches the driver."),
     ]
 
 

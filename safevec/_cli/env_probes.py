@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,10 +25,12 @@ from safevec._worker.drivers.returns import checked_reset, checked_step, explain
 Findings = Iterator[Begin | Finding]
 _STEPS = 200
 _SECONDS = 5.0
+_EPISODES_AFTER_A_RESUME = 20
 _LEAK_BYTES = 10 * 2**20
 
 
 def _play(env: gymnasium.Env, steps: int = _STEPS, seconds: float = _SECONDS) -> Iterator[tuple[Any, ...]]:
+    """Take random steps, through resets, and yield each result."""
     env.action_space.seed(0)
     deadline = time.monotonic() + seconds
     for _ in range(steps):
@@ -44,6 +47,7 @@ def _play(env: gymnasium.Env, steps: int = _STEPS, seconds: float = _SECONDS) ->
 
 
 def life_cycle(target: Target) -> Findings:
+    """Build, reset, step and close the environment, and check what it returns and leaves behind."""
     yield Begin("build")
     before = _relatives()
     began = time.monotonic()
@@ -69,6 +73,7 @@ def life_cycle(target: Target) -> Findings:
 
 
 def _misfit(space: gymnasium.Space, observation: Any) -> Finding | None:
+    """Return what is wrong with an observation, if anything is."""
     layout = Layout(space)
     try:
         for leaf, part in zip(layout.leaves, layout.split(observation, "observation"), strict=True):
@@ -89,7 +94,7 @@ def _misfit(space: gymnasium.Space, observation: Any) -> Finding | None:
 
 
 def _relatives() -> set[psutil.Process]:
-    """Including orphans, which carry this probe's marker."""
+    """Return this process's descendants, and the orphans that carry its marker."""
     markers = [name for name in os.environ if name.startswith("SAFEVEC_WORKER_")]
     return {*tree.descendants(), *(tree.marked(markers[-1]) if markers else ())}
 
@@ -111,10 +116,11 @@ def _command(process: psutil.Process) -> str:
 
 
 def render(target: Target) -> Findings:
+    """Render a few frames."""
     yield Begin("render")
     env = target(render=True)
     if env.render_mode is None:
-        yield Finding("render", "skipped", "the factory sets no render_mode")
+        yield Finding("render", "skipped", "the factory sets no render_mode, or the environment has no 'rgb_array'")
         return
     env.reset(seed=0)
     try:
@@ -131,6 +137,7 @@ def render(target: Target) -> Findings:
 
 
 def two_copies(target: Target) -> Findings:
+    """Run two copies at once, which fails if they share a port or a file."""
     yield Begin("two copies at once")
     from safevec import SafeVectorEnv
 
@@ -142,11 +149,12 @@ def two_copies(target: Target) -> Findings:
 
 
 def same_seed(target: Target) -> Findings:
+    """Play twice from one seed, and compare."""
     yield Begin("the same seed twice")
     env = target()
     runs = []
     for _ in range(2):
-        first = encode(env.reset(seed=1)[0])  # a snapshot, since the environment may reuse its arrays
+        first = encode(env.reset(seed=1)[0])  # This is a copy, since the environment may reuse its arrays.
         runs.append([first, *(encode(step[:4]) for step in _play(env, 30))])
     env.close()
     pairs = enumerate(zip(*runs, strict=False))
@@ -159,34 +167,89 @@ def same_seed(target: Target) -> Findings:
 
 
 def resume(target: Target) -> Findings:
+    """Kill a worker in its third episode, and compare the episodes after that with those of a twin."""
     yield Begin("resume")
     from safevec import SafeEnv
 
     logging.getLogger("safevec").disabled = True
-    with SafeEnv(target, on_crash="resume", on_nan="ignore", spares=0) as env:
-        env.reset(seed=1)
-        list(_play(env, 30))
-        env.reset()  # this episode starts from whatever the first has left
-        list(_play(env, 10))
+    warnings.simplefilter("ignore")  # The report has the same news.
+    options: Any = {"on_crash": "resume", "on_nan": "ignore", "spares": 0, "seed": 1}
+    with SafeEnv(target, **options) as env, SafeEnv(target, **options) as twin:
+        pair = _Twins(env, twin)
+        pair.play(episodes=2, steps=30)
+        differed_anyway = pair.play(episodes=1, steps=10)
         worker = psutil.Process(env.pids[0])
         worker.kill()
         tree.wait_for([worker], 5.0)
-        list(_play(env, 1))
-        report = env.crashes[-1]
-    if report.resumed:
-        yield Finding("resume", "ok", "on_crash='resume' undid a kill in mid-episode")
+        difference = pair.go_on(_STEPS) or pair.play(_EPISODES_AFTER_A_RESUME, _STEPS)
+        report = env.crashes[-1] if env.crashes else None
+    fix = "Draw only from self.np_random, and have reset set all state anew."
+    if report is None or not report.resumed:
+        reason = "the kill was not noticed" if report is None else report.why_not_resumed
+        yield Finding(
+            "resume", "warning", f"it cannot be resumed: {reason}", f"{fix} Otherwise a crash is a truncation."
+        )
+    elif difference or report.not_carried:
+        problems = [f"this could not be carried over: {', '.join(report.not_carried)}"] if report.not_carried else []
+        if difference:
+            since = "even before a kill" if differed_anyway else "after a resume"
+            problems.insert(0, f"two copies with one seed differ {since}: {difference}")
+        yield Finding("resume", "warning", "; ".join(problems), fix)
     else:
-        fix = "Draw only from self.np_random, and have reset set all state anew. Otherwise a crash is a truncation."
-        yield Finding("resume", "warning", f"it cannot be resumed: {report.why_not_resumed}", fix)
+        detail = f"on_crash='resume' undid a kill in mid-episode, and {pair.episodes - 3} more episodes were exact"
+        yield Finding("resume", "ok", detail)
+
+
+class _Twins:
+    """Gives two environments the same actions, and says where their results first differ."""
+
+    def __init__(self, env: gymnasium.Env, twin: gymnasium.Env) -> None:
+        self.episodes = 0
+        self._envs = env, twin
+        self._actions = env.action_space
+        self._actions.seed(0)
+        self._steps = 0
+        self._has_ended = False
+
+    def play(self, episodes: int, steps: int) -> str | None:
+        """Play some episodes, as far as time allows, each for at most so many steps."""
+        deadline = time.monotonic() + _SECONDS
+        for _ in range(episodes):
+            self.episodes += 1
+            self._steps = 0
+            self._has_ended = False
+            difference = self._difference([env.reset()[:1] for env in self._envs]) or self.go_on(steps)
+            if difference or time.monotonic() > deadline:
+                return difference
+        return None
+
+    def go_on(self, steps: int) -> str | None:
+        """Go on with the current episode."""
+        deadline = time.monotonic() + _SECONDS
+        while not self._has_ended and self._steps < steps and time.monotonic() < deadline:
+            action = self._actions.sample()
+            results = [env.step(action)[:4] for env in self._envs]
+            self._steps += 1
+            self._has_ended = any(result[2] or result[3] for result in results)
+            if difference := self._difference(results):
+                return difference
+        return None
+
+    def _difference(self, results: list[Any]) -> str | None:
+        for name, one, other in zip(("observation", "reward", "termination", "truncation"), *results, strict=False):
+            if encode(one) != encode(other) and not data_equivalence(one, other, exact=True):
+                return f"the {name} of step {self._steps} in episode {self.episodes}"
+        return None
 
 
 def memory(target: Target) -> Findings:
+    """See whether the process keeps growing."""
     yield Begin("memory growth")
     env = target()
     env.reset(seed=0)
     sizes = []
     steps = 0
-    for _ in range(3):  # the first stretch only fills caches
+    for _ in range(3):  # The first stretch only fills caches.
         steps = sum(1 for _ in _play(env, 5000, 2.0))
         env.reset()
         gc.collect()

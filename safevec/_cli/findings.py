@@ -10,15 +10,17 @@ _COLOURS = {"ok": "green", "skipped": "dim", "warning": "yellow", "broken": "bol
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: str
     status: Status
     detail: str
     fix: str = ""
-    evidence: str = ""  # a stack or output, too long for the table
+    evidence: str = ""  # This is a stack or some output, which is too long for the table.
 
 
 def show(findings: list[Finding], as_json: bool) -> int:
-    """Print them, and give the exit status."""
+    """Print the findings, and return the command's exit status."""
     broken = any(finding.status == "broken" for finding in findings)
     if as_json:
         print(json.dumps({"version": 1, "broken": broken, "findings": list(map(asdict, findings))}, indent=2))

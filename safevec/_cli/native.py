@@ -12,10 +12,12 @@ _NOTABLE = re.compile(
 
 
 def is_library(path: str) -> bool:
+    """Return whether a path names a native library, on any system."""
     return bool(re.search(r"\.(so(\.\d+)*|dylib|dll|pyd)$", path))
 
 
 def openmp_runtimes(paths: Iterable[str]) -> list[str]:
+    """Return the OpenMP runtimes among some libraries."""
     return sorted({path for path in paths if _OPENMP.match(os.path.basename(path))})
 
 
@@ -27,7 +29,7 @@ def runtimes_clash(runtimes: list[str]) -> bool:
 
 
 def notable(paths: Iterable[str]) -> list[str]:
-    """The usual suspects, and whatever does not come from the system or an installed package."""
+    """Return the libraries that often cause crashes, and any that is neither the system's nor a package's."""
     usual_places = ("-packages", "lib-dynload", "/usr/lib", "/lib/", "/System/", "\\Windows\\")
     return sorted(
         path

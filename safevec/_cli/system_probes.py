@@ -24,6 +24,7 @@ _FILES_PER_WORKER = 3
 
 
 def versions() -> Findings:
+    """List the installed packages that matter, and check that they fit together."""
     yield Begin("versions")
     installed = {name: version for name in {*_PACKAGES, *sum(_RIVALS, ())} if (version := _version(name))}
     listed = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
@@ -32,6 +33,8 @@ def versions() -> Findings:
 
 
 def bad_mixes(installed: dict[str, str], unmet: list[str], conda: bool) -> Iterator[Finding]:
+    """Yield a finding for each known conflict. ``unmet`` has the requirements that are not met."""
+
     def release(name: str) -> tuple[int, ...]:
         return tuple(int(part) for part in installed.get(name, "").split(".")[:2] if part.isdecimal())
 
@@ -76,7 +79,7 @@ def _train_once(device: str) -> None:
     import numpy as np
     import torch
 
-    np.linalg.svd(np.ones((128, 128)) @ np.eye(128))  # a clash shows only when each runtime starts its threads
+    np.linalg.svd(np.ones((128, 128)) @ np.eye(128))  # A clash shows only when each runtime starts its threads.
     nn = torch.nn
     network = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 30 * 30, 64)).to(device)
     nn.init.orthogonal_(network[3].weight)  # type: ignore[arg-type]
@@ -89,9 +92,12 @@ def _train_once(device: str) -> None:
 
 
 def torch_on_cpu() -> Findings:
+    """Train for one step, and look at the thread pools that this has loaded."""
     yield Begin("torch on the CPU")
-    import stable_baselines3  # noqa: F401  (a learner loads all that this does)
     import threadpoolctl
+
+    with suppress(ModuleNotFoundError):
+        import stable_baselines3  # noqa: F401  (A learner loads all the libraries that this does.)
 
     _train_once("cpu")
     yield Finding("torch on the CPU", "ok", "forward, backward and an optimiser step")
@@ -105,6 +111,7 @@ def torch_on_cpu() -> Findings:
 
 
 def torch_on_cuda() -> Findings:
+    """Train for one step on the GPU, if there is one."""
     yield Begin("torch on CUDA")
     import torch
 
@@ -117,6 +124,7 @@ def torch_on_cuda() -> Findings:
 
 
 def offscreen_gl(backend: str) -> Findings:
+    """Have MuJoCo render with no display."""
     yield Begin("off-screen GL")
     if importlib.util.find_spec("mujoco") is None:
         yield _gl_libraries()
@@ -140,6 +148,7 @@ def _gl_libraries() -> Finding:
 
 
 def limits() -> Findings:
+    """Report the cores, the memory and the number of files that may be used."""
     yield Begin("limits")
     import psutil
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class Target:
     text: str
 
     def __call__(self, render: bool = False) -> gymnasium.Env:
+        """Build the environment. With ``render``, one that is named by its id renders images if it can."""
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
         source, _, name = self.text.rpartition(":")
@@ -63,12 +65,13 @@ def _factory(module: Any, source: str, name: str) -> Callable[[], Any]:
 
 def _make(env_id: str, render: bool) -> gymnasium.Env:
     try:
-        if render:
-            try:
+        env = gymnasium.make(env_id)
+        if render and "rgb_array" in env.metadata.get("render_modes", ()):
+            env.close()
+            with suppress(TypeError):  # It takes no render_mode.
                 return gymnasium.make(env_id, render_mode="rgb_array")
-            except TypeError:  # it takes no render_mode
-                pass
-        return gymnasium.make(env_id)
+            return gymnasium.make(env_id)
+        return env
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise BadValueError(f"{' '.join(str(error).split())} (An id from a package is written package:Id.)") from None
     except gymnasium.error.Error as error:

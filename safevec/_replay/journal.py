@@ -14,8 +14,9 @@ import numpy as np
 
 from safevec._replay import recording
 from safevec._replay.recording import NEVER_RESET, NOT_RECORDED, Action, Event, ExpectedResult, Recording
+from safevec._transport.codec import encode
 from safevec._transport.requests import CALL, KEEP, RESET, STEP, Requests, number_of, operation_of, slot_of
-from safevec._transport.table import PICKLED_ACTION, Table
+from safevec._transport.table import AS_PYTHON, PICKLED_ACTION, Table
 
 _LEAST_BYTES = 16 << 20
 _BYTES_PER_ROW = 1 << 20
@@ -282,6 +283,10 @@ class Journal:
             raw = b"" if leaf.shape is None else next(raw_leaves)
             if types[number] == PICKLED_ACTION:
                 action.append((None, bytes(entry.messages[table.action_mailbox(number, env)])))
+            elif types[number] & AS_PYTHON:
+                dtype, content = table.packed_action(raw, table.plan.rows[env], types[number] - AS_PYTHON)
+                batch = np.frombuffer(content, dtype).reshape(-1, *(leaf.shape or ())).tolist()
+                action.append((None, encode(batch if table.plan.grouped else batch[0])))
             else:
                 action.append(table.packed_action(raw, table.plan.rows[env], types[number]))
         return recording.STEP, action, before

@@ -242,7 +242,7 @@ class Recovery:
         """Hear that the replay matched."""
         self.not_carried = not_carried
         self._handle(Event.REPLAYED)
-        if not_carried:
+        if not_carried and self.goes_on:
             names = ", ".join(not_carried)
             source = "the checkpoint" if self.is_loading else "before its crash"
             self._warn_once(

@@ -12,6 +12,10 @@ _SYSTEM_CALLS = {  # These are Linux's numbers. All of these machines are little
     "ppc64le": {"futex": 221, "memfd_create": 360},
 }
 
+PROGRESS_FILE = (
+    "SAFEVEC_PROGRESS_FILE"  # ``safevec run`` names a file in this variable, and each checkpoint touches it.
+)
+
 
 def portable() -> bool:
     """Return whether to do without what only Linux has. Tests force this on Linux."""

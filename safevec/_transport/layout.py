@@ -37,6 +37,9 @@ class Layout:
         self.nested = not isinstance(self._tree, Leaf)
         self.fixed = all(leaf.shape is not None for leaf in self.leaves)
         self.plain = self.fixed and not self.nested  # Then a value is just one array.
+        self.is_dict_of_arrays = isinstance(self._tree, dict) and all(
+            len(leaf.path) == 1 and leaf.shape for leaf in self.leaves
+        )
 
     def _grow(self, space: spaces.Space, path: tuple[Any, ...]) -> Tree:
         if isinstance(space, spaces.Dict):

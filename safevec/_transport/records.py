@@ -1,8 +1,9 @@
 """Dicts in shared memory: infos, the values of method calls, and observations that fit no column.
 
-A dict whose values are numbers, small arrays and dicts of those has a *schema*: its keys and types. Its mailbox holds
-the bare values and then the schema as text, and ``schema_ids`` holds a hash of that text. Mailboxes lie at a fixed
-stride, so the values of all records with one schema form columns, which the trainer reads with array operations.
+A dict whose values are numbers, short strings, small arrays and dicts of those has a *schema*: its keys and types. Its
+mailbox holds the bare values and then the schema as text, and ``schema_ids`` holds a hash of that text. Mailboxes lie
+at a fixed stride, so the values of all records with one schema form columns, which the trainer reads with array
+operations.
 
 Each record describes itself, so there is nothing to agree on when keys come and go or a worker is replaced. Any other
 dict is pickled.
@@ -27,12 +28,14 @@ HEAD_BYTES = 2048 + 64  # With a power of two, a column would fall into a few se
 EMPTY = 0
 PICKLED = 1  # These two stand in place of a schema's id.
 _TEXT_SIZE = struct.Struct("=H")  # This ends the message.
+_STRING_BYTES = 128  # A string has this much room as UTF-8, and is padded with zeros. A longer one is pickled.
 _CODES: dict[type, str] = {
+    str: f"{_STRING_BYTES}s",
     **{bool: "?", int: "q", float: "d", np.bool_: "?", np.float16: "e", np.float32: "f", np.float64: "d"},
     **{np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q"},
     **{np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q"},
 }
-_DTYPES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
+_DTYPES: dict[type, Any] = {bool: np.bool_, int: np.int64, float: np.float64, str: f"S{_STRING_BYTES}"}
 _NAMES = {kind: f"{kind.__module__}.{kind.__name__}" for kind in _CODES}
 _SCALARS = {name: kind for kind, name in _NAMES.items()}
 _DEEPEST = 4
@@ -46,6 +49,11 @@ class Column(NamedTuple):
 
     array: np.ndarray
     kind: type
+
+    def take(self, mailboxes: np.ndarray) -> np.ndarray:
+        """Return a new array with the values in some mailboxes. Strings come as Python's own."""
+        values = self.array[mailboxes]
+        return np.fromiter(map(bytes.decode, values.tolist()), object, len(values)) if self.kind is str else values
 
 
 Columns = dict[str, "Column | Columns"]
@@ -68,7 +76,7 @@ def _columns(schema: dict[str, Any], heads: np.ndarray, offset: int = 0) -> tupl
 
 
 def _alignment(kind: type, size: int) -> int:
-    return 16 if kind is np.ndarray else size
+    return 16 if kind is np.ndarray else min(size, 8)
 
 
 def _reader(columns: Columns) -> Reader:
@@ -88,15 +96,15 @@ def _reader(columns: Columns) -> Reader:
         if not isinstance(column, Column):
             return f"{named(key)}: {{{''.join(itertools.starmap(item, column.items()))}}}, "
         # A memoryview gives Python's own numbers, and an array numpy's.
-        source = column.array.data if column.kind in _DTYPES else column.array
-        copy = ".copy()" if column.kind is np.ndarray else ""
-        return f"{named(key)}: {named(source)}[mailbox]{copy}, "
+        source = column.array.data if column.kind in (bool, int, float) else column.array
+        access = {np.ndarray: "[mailbox].copy()", str: ".item(mailbox).decode()"}.get(column.kind, "[mailbox]")
+        return f"{named(key)}: {named(source)}{access}, "
 
     source = f"lambda mailbox, extra: {{{''.join(itertools.starmap(item, columns.items()))}**extra}}"
     # It is a closure, since free-threaded Python frees any other function, and so the columns, only in a garbage
     # collection.
     reader = eval(f"lambda {', '.join(names)}: {source}", {})(*names.values())
-    names.clear()  # ``item`` refers to itself, and so would keep them too
+    names.clear()  # ``item`` refers to itself, and so would keep them too.
     return reader
 
 
@@ -179,6 +187,7 @@ class _Packer(NamedTuple):
     pack_into: Callable[..., None]
     size: int
     ending: bytes
+    strings: tuple[int, ...]  # The values at these positions are strings.
 
 
 class RecordWriter:
@@ -204,10 +213,16 @@ class RecordWriter:
                 self._packers[signature] = _packer(record, self._stride)
             packer = self._packers.get(signature)
         if packer is not None and type(record) is dict:
-            schema_id, pack_into, size, ending = packer
+            schema_id, pack_into, size, ending, strings = packer
             try:
+                if strings:
+                    values = [*values]
+                    for position in strings:
+                        text = values[position].encode()
+                        # Anything else makes the packing fail, where a string would be cut or lose its last zeros.
+                        values[position] = text if len(text) <= _STRING_BYTES and 0 not in text else None
                 pack_into(self._memory, mailbox * self._stride, *values, ending)
-            except struct.error:  # An integer has more than 64 bits.
+            except (struct.error, UnicodeError):  # A string does not fit, or an integer has more than 64 bits.
                 pass
             else:
                 self._sizes[mailbox] = size
@@ -244,7 +259,10 @@ def _packer(record: Record, room: int) -> _Packer | None:
         return None
     hashed = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
     schema_id = hashed >> 1 | 2  # It must fit a signed 64-bit integer, and be neither EMPTY nor PICKLED.
-    return _Packer(schema_id, layout.pack_into, layout.size, text + _TEXT_SIZE.pack(len(text)))
+    values: list[Any] = []
+    _flatten(record, values, _DEEPEST)
+    strings = tuple(position for position, value in enumerate(values) if type(value) is str)
+    return _Packer(schema_id, layout.pack_into, layout.size, text + _TEXT_SIZE.pack(len(text)), strings)
 
 
 def _schema_of(record: Record, codes: list[str]) -> dict[str, Any] | None:

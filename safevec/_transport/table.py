@@ -31,6 +31,7 @@ from safevec._transport.requests import RESET, STEP, operation_of
 REWARDS = "safevec.rewards"  # A reward that is not one number crosses under this key of the info.
 LOANS = 4
 PICKLED_ACTION = 0  # This stands in ``action_types`` in place of a dtype's character.
+AS_PYTHON = 128  # This is added to the character if the actions were Python's own numbers, or lists of them.
 _ACTION_ITEM = 8  # So many bytes are kept for each number of an action, which arrives in whatever dtype it was sent.
 _LARGE_BATCH = 256 * 1024  # A batch of observations of this size is lent, and not copied.
 

@@ -1,7 +1,9 @@
 """Puts a batch of actions where workers can read them, with the dtypes and values that were sent."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -11,9 +13,12 @@ from safevec._errors import BadTypeError, BadValueError
 from safevec._transport.casting import untensor
 from safevec._transport.codec import encode_each
 from safevec._transport.layout import Leaf
-from safevec._transport.table import PICKLED_ACTION, Table
+from safevec._transport.table import AS_PYTHON, PICKLED_ACTION, Table
 
 _NO_VIEW = np.empty(0, [("none", bool)])
+_DTYPES: dict[Any, type] = {bool: np.bool_, int: np.int64, float: np.float64}
+_dtype_of = operator.attrgetter("dtype")
+_shape_of = operator.attrgetter("shape")
 
 
 class ActionWriter:
@@ -50,7 +55,10 @@ class _ActionLeaf:
         """Write actions together with their type. Those that no array can hold as they are, are pickled."""
         table = self._table
         envs = self._table.owners[rows]
-        column = _checked_column(self._leaf, column, count, envs)
+        column = untensor(column)
+        require_count(column, count, self._leaf.name("actions"))
+        numbers = _python_numbers(self._leaf, column)
+        column = _checked_column(self._leaf, column, count, envs) if numbers is None else numbers
         types = table.action_types[self._number]
         fits = type(column) is np.ndarray and column.shape[1:] == self._leaf.shape
         view = table.action_view(self._number, column.dtype) if fits else None
@@ -66,7 +74,7 @@ class _ActionLeaf:
         else:
             view[rows] = column
             code = ord(column.dtype.char)
-            types[envs] = code
+            types[envs] = code if numbers is None else code + AS_PYTHON
             self._view = view if types.tobytes().count(code) == len(types) else _NO_VIEW
 
 
@@ -82,13 +90,13 @@ def require_count(actions: Any, count: int, name: str = "actions") -> None:
 
 def _checked_column(leaf: Leaf, column: Any, count: int, envs: np.ndarray) -> Any:
     """Return a batch as an array, if each environment would get the same from that, and otherwise as a list."""
-    column = untensor(column)
-    require_count(column, count, leaf.name("actions"))
     if not isinstance(column, np.ndarray):
-        column = [untensor(action) for action in column]
-        kinds = {(type(each), each.dtype, each.shape) if _is_numpy(each) else None for each in column}
-        if leaf.shape is None or len(kinds) != 1 or None in kinds:
-            return column
+        kinds = set(map(type, column))
+        if not kinds <= {np.ndarray, int, float, list}:
+            column = list(map(untensor, column))
+            kinds = set(map(type, column))
+        if leaf.shape is None or len(kinds) != 1 or not _are_alike_in_numpy(column, kinds.pop()):
+            return list(column)
         column = np.array(column)
     numeric = leaf.shape is not None and column.dtype.kind in "biuf"
     if count and numeric and math.prod(column.shape[1:]) != math.prod(leaf.shape or ()):
@@ -99,6 +107,28 @@ def _checked_column(leaf: Leaf, column: Any, count: int, envs: np.ndarray) -> An
     return column
 
 
-def _is_numpy(value: Any) -> bool:
-    """Return whether a row of an array would be of the same type as this value."""
-    return isinstance(value, np.number | np.bool_) or (type(value) is np.ndarray and value.ndim > 0)
+def _are_alike_in_numpy(values: Sequence[Any], kind: type) -> bool:
+    """Return whether the rows of one array would be just like these values, which are all of one type."""
+    if kind is not np.ndarray:
+        return issubclass(kind, np.number | np.bool_)
+    dtypes = list(map(_dtype_of, values))
+    shapes = list(map(_shape_of, values))
+    return shapes[0] != () and dtypes.count(dtypes[0]) == shapes.count(shapes[0]) == len(values)
+
+
+def _python_numbers(leaf: Leaf, column: Any) -> np.ndarray | None:
+    """Return a list of Python's numbers, or of lists of them, as an array whose ``tolist`` gives the same again."""
+    if type(column) not in (list, tuple) or leaf.shape is None:
+        return None
+    numbers = column
+    for length in leaf.shape:
+        if set(map(type, numbers)) != {list} or set(map(len, numbers)) != {length}:
+            return None
+        numbers = functools.reduce(operator.iadd, numbers, [])
+    kind: Any = type(numbers[0]) if numbers else None
+    if kind not in _DTYPES or list(map(type, numbers)).count(kind) != len(numbers):
+        return None
+    try:
+        return np.fromiter(numbers, _DTYPES[kind], len(numbers)).reshape(len(column), *leaf.shape)
+    except OverflowError:
+        return None

@@ -23,6 +23,7 @@ from safevec._transport.messages import Access, Autoreset, Description, Limit, S
 from safevec._transport.table import Table, TablePlan
 from safevec._vector.calls import Calls
 from safevec._vector.first_ready import FirstReady
+from safevec._vector.own_pace import OwnPace
 from safevec._vector.rows import Rows
 from safevec._vector.steps import Steps
 
@@ -84,6 +85,7 @@ class VectorEngine(Engine):
                 self.steps = Steps(supervisor, table, journal, stack, copies, first_seeds)
                 supervisor.before_release(self.steps.close)
                 self.first_ready = FirstReady(supervisor, self.steps, table)
+                self.own_pace = OwnPace(self.steps, self.first_ready, table)
                 self.calls = Calls(supervisor, journal)
                 resumer = Resumer(options, supervisor, journal, archive, plan, spaces)
                 names = [description.name for description in self.descriptions]

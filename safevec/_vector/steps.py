@@ -107,14 +107,14 @@ class Steps(Requester):
 
     def _ask_step_of_all(self, ticket: int, actions: Any) -> None:
         self._actions.write(actions, ALL, self._table.rows)
-        self.ask(ticket, ALL, STEP if self._counters.all_collected() else self._step_or_show_crash(ALL))
+        self.ask(ticket, ALL, STEP if self._counters.all_collected() else self.step_or_show_crash(ALL))
 
     def _ask_step_of_some(self, ticket: int, actions_and_envs: tuple[Any, np.ndarray]) -> None:
         actions, envs = actions_and_envs
         self.write_actions(actions, envs)
-        self.ask(ticket, envs, self._step_or_show_crash(envs))
+        self.ask(ticket, envs, self.step_or_show_crash(envs))
 
-    def _step_or_show_crash(self, envs: Any) -> np.ndarray:
+    def step_or_show_crash(self, envs: Any) -> np.ndarray:
         """If an abandoned step met a crash that the user never saw, this step shows it again, and drops the action."""
         return np.where(self._table.crashed[envs] > self._counters.collected[envs], KEEP, STEP)
 

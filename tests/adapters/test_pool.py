@@ -14,9 +14,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from safevec import CrashLoopError, EpisodePool, SafeVecError, env_context
 from safevec._pool.policy_pickler import encode_job
-from safevec._transport.messages import Job
+from safevec._pool.tasks import Job
 from tests.envs import Counter, Fault, Sampler, strike, wait_for_file
-from tests.support import assert_same, interrupt_after, kill_and_wait
+from tests.support import SHARED, assert_same, interrupt_after, kill_and_wait
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("one_torch_thread")
 @pytest.fixture(scope="module")
 def pool():
     """Shared, so that its workers import torch once."""
-    with EpisodePool(lambda: gymnasium.make("CartPole-v1"), None, n_workers=2) as pool:
+    with EpisodePool(lambda: gymnasium.make("CartPole-v1"), None, n_workers=2, env_vars=SHARED) as pool:
         yield pool
 
 

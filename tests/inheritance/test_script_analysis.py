@@ -1,3 +1,5 @@
+import ast
+
 import pytest
 
 from safevec._inheritance.script_analysis import analyse
@@ -31,7 +33,7 @@ IMPORTS = "import os, sys, torch, simlib\nimport numpy as np\nimport gymnasium a
     ],
 )
 def test_what_counts_as_changing_outside_state(source, expected):
-    found = {"certain" if effect.certain else "possible" for effect in analyse(IMPORTS + source).effects}
+    found = {"certain" if effect.certain else "possible" for effect in analyse(ast.parse(IMPORTS + source)).effects}
     assert found == ({expected} if expected else set())
 
 
@@ -39,4 +41,4 @@ def test_only_modules_that_are_imported_for_their_effect_come_along():
     source = (
         "import torch, json, used, plugin, pkg.extra, ale_py, gymnasium\nused.f(pkg)\ngymnasium.register_envs(ale_py)"
     )
-    assert analyse(source).effect_imports == ["plugin", "pkg.extra", "ale_py"]
+    assert analyse(ast.parse(source)).effect_imports == ["plugin", "pkg.extra", "ale_py"]

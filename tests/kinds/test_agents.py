@@ -109,6 +109,11 @@ def test_by_name_a_crash_truncates_only_the_living(mode):
         assert envs.step(actions)[0]["stays"][1, 1:3].tolist() == [1, mode == "SameStep"]
 
 
+def collect_from_a_party():
+    with EpisodePool(Party, lambda observation: 0, 1) as pool:
+        pool.collect(1)
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
@@ -118,7 +123,7 @@ def test_by_name_a_crash_truncates_only_the_living(mode):
         (lambda: SafeVectorEnv([Party, Counter], n_workers=1), "the same kind"),
         (lambda: SafeVectorEnv([Party] * 2, n_workers=1, batch_size=2), "a multiple"),
         (lambda: SafeEnv(Party), "or to SafeParallelVecEnv"),
-        (lambda: EpisodePool(Party, None, 1), "where one gymnasium.Env is needed"),
+        (collect_from_a_party, "where one gymnasium.Env is needed"),
     ],
 )
 def test_what_does_not_fit_is_refused_with_the_fix(make, words):

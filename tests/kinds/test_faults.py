@@ -58,6 +58,6 @@ def test_an_absent_row_stays_absent_in_a_crash_step_and_no_other_does():
     with SafeVectorEnv([functools.partial(Party, *faults)], autoreset_mode="SameStep", crash_reward=-1) as envs:
         envs.reset()
         steps = [envs.step([0] * 3) for _ in range(11)]
-    assert steps[6][1].tolist() == [-1] * 3 and "safevec.absent" not in steps[6][4]["final_info"]
-    assert steps[10][1].tolist() == [-1, 0, -1]
-    assert steps[10][4]["final_info"]["safevec.absent"].tolist() == [False, True, False]
+    for step in (steps[6], steps[10]):  # At the first crash, the second agent had only just left.
+        assert step[1].tolist() == [-1, 0, -1]
+        assert step[4]["final_info"]["safevec.absent"].tolist() == [False, True, False]

@@ -123,7 +123,7 @@ def test_other_states_are_refused_and_change_nothing():
         state, pids = envs.state_dict(), envs.pids
         for other, words in [
             ({**state, "of": {**state["of"], "environments": ["CartPole-v0"] * 2}}, "CartPole-v0"),
-            ({**state, "version": 2}, "Upgrade"),
+            ({**state, "version": 3}, "Upgrade"),
             ({**state, "content": state["content"][:-40]}, "cut short"),
             ({"weight": 1}, "takes what"),
         ]:

@@ -101,7 +101,7 @@ def test_a_fault_that_does_not_come_again_and_files_that_are_no_recording(tmp_pa
     assert "did not come again" in output and "at step 1: the reward" in output
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-50])
     with zipfile.ZipFile(tmp_path / "later", "w") as archive:
-        archive.writestr("header.json", '{"format": "safevec recording", "version": 2}')
+        archive.writestr("header.json", '{"format": "safevec recording", "version": 3}')
     for name, words in [
         ("cut", "cut short"),
         (__file__, "not a safevec"),

@@ -202,7 +202,7 @@ def test_the_journal_drops_what_no_episode_needs():
     with SafeVectorEnv([Walk] * 64, n_workers=1, on_crash="resume") as envs:
         envs.reset()
         steps = [envs.step(np.ones(64, int)) for _ in range(1003)]
-        assert len(envs._supervisor.history.journal._full) <= 1
+        assert len(envs._steps._journal._full_pages) <= 1
         kill_and_wait(envs.pids[0])
         assert (envs.step(np.ones(64, int))[0][:, 1] == steps[-1][0][:, 1] + 1).all() and envs.crashes[0].resumed
 

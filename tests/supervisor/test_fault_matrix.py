@@ -5,7 +5,6 @@ import os
 import signal
 import warnings
 
-import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -100,14 +99,15 @@ class Scene:
             assert ("in strike" in report.stack) == (self.kind not in ("kill", "os_exit"))
 
 
-def test_start(kind, packed, tmp_path, monkeypatch):
+def test_start(kind, packed, tmp_path):
     class Bomb:
+        def __call__(self, *_):
+            pass
+
         def __reduce__(self):
             return strike_once, (kind, str(tmp_path / "struck"))
 
-    spec = gymnasium.envs.registration.EnvSpec("Bomb-v0", "none:none", kwargs={"bomb": Bomb()})
-    monkeypatch.setitem(gymnasium.registry, "Bomb-v0", spec)
-    with Scene(kind, packed).venv as venv:
+    with np.errstate(call=Bomb()), Scene(kind, packed).venv as venv:
         (report,) = venv.crashes
         assert (report.operation, report.cause[:8]) == ("start", CAUSES[kind][:8])
         assert venv.reset()[:, 2].tolist() == [0] * venv.num_envs

@@ -401,7 +401,7 @@ def test_a_crash_just_after_a_reset_has_the_keys_of_the_step_before_it():
     with make(Fault("abort", "step", 3)) as venv:
         venv.reset(), step(venv, 2), venv.reset()
         info = step(venv)[3][1]
-        assert (info["steps"], info["is_success"], "resets" in info) == (2, False, False)
+        assert (info["steps"], info["is_success"], "resets" in info) == (0, False, False)
 
 
 def test_a_worker_that_dies_in_its_turn_frees_it():

@@ -22,22 +22,23 @@ def follow(state, events):
     ("start", "events", "end", "effects"),
     [
         ("DEAD", "RESTART DUE LAUNCHED BUILD_BEGAN BUILT", "READY", "LAUNCH"),
-        ("READY", "DIED", "DEAD", "BLAME BURY"),
-        ("WAITING", "DUE DIED", "DEAD", "LAUNCH BLAME BURY"),
-        ("READY", "RAISED CLOSE_BEGAN CLOSED DIED", "DEAD", "BLAME ASK_TO_CLOSE BURY"),
-        ("READY", "RAISED DUE DUE DUE", "DEAD", "BLAME ASK_TO_CLOSE TERMINATE KILL BURY"),
-        ("BUILDING", "HUNG DIED", "DEAD", "BLAME ABORT BURY"),
-        ("READY", "HUNG DUE DIED", "DEAD", "BLAME ABORT KILL BURY"),
-        ("READY", "RETIRED CLOSE_BEGAN CLOSED DIED", "DEAD", "BLAME_CLOSE BURY"),
-        ("READY", "CLOSE DIED", "DEAD", "ASK_TO_CLOSE BLAME_CLOSE BURY"),
-        ("READY", "CLOSE DUE DIED", "DEAD", "ASK_TO_CLOSE WARN_OF_SLOW_CLOSE TERMINATE BURY"),
-        ("READY", "CLOSE_WHILE_BUSY DUE DIED", "DEAD", "ASK_TO_CLOSE TERMINATE BURY"),
+        ("READY", "DIED", "DEAD", "BLAME REAP"),
+        ("WAITING", "DUE DIED", "DEAD", "LAUNCH BLAME REAP"),
+        ("READY", "RAISED CLOSE_BEGAN CLOSED DIED", "DEAD", "BLAME ASK_TO_CLOSE REAP"),
+        ("READY", "RAISED DUE DUE DUE", "DEAD", "BLAME ASK_TO_CLOSE TERMINATE KILL REAP"),
+        ("BUILDING", "HUNG DIED", "DEAD", "BLAME ABORT REAP"),
+        ("READY", "HUNG DUE DIED", "DEAD", "BLAME ABORT KILL REAP"),
+        ("READY", "HUNG CLOSE_BEGAN DUE DIED", "DEAD", "BLAME ABORT KILL REAP"),
+        ("READY", "RETIRED CLOSE_BEGAN CLOSED DIED", "DEAD", "BLAME_CLOSE REAP"),
+        ("READY", "CLOSE DIED", "DEAD", "ASK_TO_CLOSE BLAME_CLOSE REAP"),
+        ("READY", "CLOSE DUE DIED", "DEAD", "ASK_TO_CLOSE WARN_OF_SLOW_CLOSE TERMINATE REAP"),
+        ("READY", "CLOSE_WHILE_BUSY DUE DIED", "DEAD", "ASK_TO_CLOSE TERMINATE REAP"),
         ("READY", "CLOSE_WHILE_BUSY RETIRED CLOSE_BEGAN", "CLOSING", "ASK_TO_CLOSE"),
         ("BUILDING", "CLOSE BUILT CLOSE_BEGAN", "CLOSING", "ASK_TO_CLOSE"),
         ("READY", "RETIRED CLOSE", "CLOSING", "HURRY"),
-        ("STARTING", "CLOSE BUILD_BEGAN DIED", "DEAD", "KILL BURY"),
+        ("STARTING", "CLOSE BUILD_BEGAN DIED", "DEAD", "KILL REAP"),
         ("WAITING", "CLOSE DUE", "DEAD", ""),
-        ("READY", "DISMISS RAISED DIED", "DEAD", "KILL BURY"),
+        ("READY", "DISMISS RAISED DIED", "DEAD", "KILL REAP"),
     ],
 )
 def test_a_life(start, events, end, effects):
@@ -45,11 +46,11 @@ def test_a_life(start, events, end, effects):
 
 
 @pytest.mark.parametrize("state", sorted(WITH_A_PROCESS, key=str))
-def test_every_process_is_buried_once_even_if_it_never_answers(state):
+def test_every_process_is_reaped_once_even_if_it_never_answers(state):
     assert transition(state, Event.DIED)[0] is State.DEAD
     for events in ("DIED DIED DUE", "CLOSE DUE DUE DUE DUE DUE", "CLOSE_WHILE_BUSY DUE DUE DUE DUE DUE"):
         end, effects = follow(state, events)
-        assert end == "DEAD" and effects.split().count("BURY") == 1
+        assert end == "DEAD" and effects.split().count("REAP") == 1
 
 
 def test_every_end_has_a_deadline():

@@ -2,10 +2,9 @@ import os
 
 import numpy as np
 import pytest
-from safevec._worker.tally import are_quick
 
 from safevec import SafeSubprocVecEnv
-from safevec._system.affinity import homes, on_core
+from safevec._system.affinity import homes, tied_to_core
 from safevec._transport import tallies
 from tests.envs import Scripted
 
@@ -22,12 +21,15 @@ def test_workers_get_homes_only_where_each_core_can_have_as_many():
 def test_only_workers_with_quick_steps_go_to_a_shared_core():
     rows = np.zeros((3, tallies.COLUMNS))
     rows[:, tallies.TIMED_STEPS], rows[:, tallies.STEP_SECONDS] = (1000, 1000, 0), (0.01, 1, 0)
-    assert [are_quick(rows[own]) for own in ([0], [0, 1], [2])] == [True, False, False]
+    assert [tallies.are_quick(rows[own]) for own in ([0], [0, 1], [2])] == [True, False, False]
 
 
 def test_a_process_is_tied_to_its_core_only_meanwhile():
-    assert on_core(CORES[1], lambda: os.sched_getaffinity(0)) == {CORES[1]}
-    assert on_core(CORES[-1] + 1, lambda: os.sched_getaffinity(0)) == os.sched_getaffinity(0) == set(CORES)
+    with tied_to_core(CORES[1]):
+        assert os.sched_getaffinity(0) == {CORES[1]}
+    assert os.sched_getaffinity(0) == set(CORES)
+    with tied_to_core(CORES[-1] + 1):
+        assert os.sched_getaffinity(0) == set(CORES)
 
 
 @pytest.mark.parametrize("count", [2, 4])

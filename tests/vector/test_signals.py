@@ -15,7 +15,7 @@ from gymnasium.error import NoAsyncCallError
 
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv
 from tests.envs import Echo, Scripted
-from tests.support import alive, kill_and_wait
+from tests.support import SHARED, alive, kill_and_wait
 from tests.sweep import Tripwire, alarms_raise, interrupted, sweep
 
 MARKER = "safevec.crash"
@@ -63,9 +63,9 @@ def check_everything(envs):
     params=[SafeSubprocVecEnv, functools.partial(SafeVectorEnv, autoreset_mode="SameStep")],
     ids=["sb3", "gymnasium"],
 )
-def pool(request):
-    """Three-step episodes, so that the sweeps also cross their ends. The name tells conftest that it is shared."""
-    with request.param([functools.partial(Echo, 3)] * 4, n_workers=2) as envs:
+def shared_envs(request):
+    """Three-step episodes, so that the sweeps also cross their ends."""
+    with request.param([functools.partial(Echo, 3)] * 4, n_workers=2, env_vars=SHARED) as envs:
         envs.reset()
         yield envs
 
@@ -75,36 +75,39 @@ def pool(request):
     [step, functools.partial(step, form=list), functools.partial(step, form=torch.tensor), reset, call, set_and_get],
     ids=["step", "step with a list", "step with a tensor", "reset", "call", "set_attr"],
 )
-def test_a_call(pool, operation):
-    sweep(lambda: operation(pool), lambda hit: check_everything(pool))
+def test_a_call(shared_envs, operation):
+    sweep(lambda: operation(shared_envs), lambda hit: check_everything(shared_envs))
 
 
-def test_ctrl_c_twice_in_a_row(pool):
+def test_ctrl_c_twice_in_a_row(shared_envs):
     sweep(
-        lambda: step(pool),
-        lambda hit: check_everything(pool),
-        lambda: interrupted(lambda: step(pool), 22),
+        lambda: step(shared_envs),
+        lambda hit: check_everything(shared_envs),
+        lambda: interrupted(lambda: step(shared_envs), 22),
         number=signal.SIGINT,
     )
 
 
-def test_a_step_async_that_returned_is_pending_and_its_wait_can_be_repeated(pool):
+def test_a_step_async_that_returned_is_pending_and_its_wait_can_be_repeated(shared_envs):
     sent = []
 
     def begin():
         sent.append(next(numbers))
-        pool.step_async(np.full(4, sent[-1]))
+        shared_envs.step_async(np.full(4, sent[-1]))
         with pytest.raises(Exception, match=r"pending call|in flight"):
-            step(pool)
+            step(shared_envs)
 
     def finish(hit):
-        assert not hit or pool.step_wait()[1].tolist() == [sent[-1]] * 4
+        assert not hit or shared_envs.step_wait()[1].tolist() == [sent[-1]] * 4
 
-    sweep(pool.step_wait, finish, begin)
+    sweep(shared_envs.step_wait, finish, begin)
 
 
-def test_a_step_async_that_did_not_return_is_not_pending(pool):
-    sweep(lambda: pool.step_async(np.zeros(4, int)), lambda hit: check_everything(pool) if hit else pool.step_wait())
+def test_a_step_async_that_did_not_return_is_not_pending(shared_envs):
+    sweep(
+        lambda: shared_envs.step_async(np.zeros(4, int)),
+        lambda hit: check_everything(shared_envs) if hit else shared_envs.step_wait(),
+    )
 
 
 def test_without_linux_features(monkeypatch):
@@ -231,23 +234,25 @@ def test_giving_up_is_not_lost():
 
 
 @pytest.mark.posix
-def test_a_handler_that_uses_the_environments_never_causes_a_wrong_result(pool):
+def test_a_handler_that_uses_the_environments_never_causes_a_wrong_result(shared_envs):
     """It may read in the middle of a step. A call that it gets in the way of says so."""
     for outer, inner in [(step, call), (step, step), (call, functools.partial(call))]:
         refused = 0
-        before = signal.signal(signal.SIGUSR1, lambda *_, inner=inner: (inner is call or is_idle(pool)) and inner(pool))
+        before = signal.signal(
+            signal.SIGUSR1, lambda *_, inner=inner: (inner is call or is_idle(shared_envs)) and inner(shared_envs)
+        )
         try:
             for point in itertools.count(1):
                 wire = Tripwire(point, signal.SIGUSR1)
                 sys.setprofile(wire.profile)
                 try:
-                    outer(pool)
+                    outer(shared_envs)
                 except (SafeVecError, NoAsyncCallError) as error:
                     assert re.search("in the middle of this call|no step to wait|without any prior", str(error))
                     refused += 1
                 finally:
                     sys.setprofile(None)
-                check_everything(pool)
+                check_everything(shared_envs)
                 if wire.left > 0:
                     break
         finally:

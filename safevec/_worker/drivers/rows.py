@@ -96,6 +96,9 @@ class Row:
         """Return something that takes an observation by ``target[:] = observation``, or raises if it does not fit."""
         if self._shape and len(self._shape) == 1:
             return self._targets[slot].data  # A memoryview is the quickest, and refuses other lengths and dtypes.
+        if self._layout.is_dict_of_arrays:
+            columns: Any = self._table.observations
+            return _DictTarget(self._layout.join([column[self._result_rows[slot]] for column in columns]))
         return _ObservationTarget(self, slot)
 
     def _write_leaves(self, result_row: int, observation: Any) -> None:
@@ -183,6 +186,23 @@ class _ObservationTarget:
 
     def __setitem__(self, _: slice, observation: Any) -> None:
         self._write(self._slot, observation)
+
+
+class _DictTarget:
+    """Takes a dict of arrays that have just the shapes and dtypes of ``arrays``, and raises an error for any other."""
+
+    def __init__(self, arrays: dict[Any, np.ndarray]) -> None:
+        self._vectors = [(key, array.data) for key, array in arrays.items() if array.ndim == 1]
+        self._others = [(key, array) for key, array in arrays.items() if array.ndim > 1]
+
+    def __setitem__(self, everything: slice, observation: Any) -> None:
+        for key, memory in self._vectors:
+            memory[everything] = observation[key]
+        for key, array in self._others:
+            part = observation[key]
+            if type(part) is not np.ndarray or part.dtype != array.dtype or part.shape != array.shape:
+                raise ValueError("this part needs a cast")
+            array[...] = part
 
 
 class OwnRows:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safevec._transport.codec import decode
-from safevec._transport.table import PICKLED_ACTION, Table
+from safevec._transport.table import AS_PYTHON, PICKLED_ACTION, Table
 
 
 def action_reader(table: Table, envs: range) -> Callable[[Sequence[int]], Any]:
@@ -50,15 +50,20 @@ class _ActionLeaf:
         return view if self._scalars else view.copy()
 
     def _read_other(self, local_indices: Sequence[int]) -> Any:
-        """Read actions that are pickled, or whose dtype has not been seen before."""
+        """Read actions that are pickled, that were Python's own numbers, or whose dtype has not been seen before."""
         table = self._table
         code = self._types[local_indices[0]]
         if code == PICKLED_ACTION:
             mailboxes = (table.action_mailbox(self._leaf, self._envs[local_index]) for local_index in local_indices)
             return [decode(table.mailboxes.read(mailbox))[0] for mailbox in mailboxes]
-        view: Any = table.action_view(self._leaf, np.dtype(chr(code)))
-        self._views[code] = view[table.first_rows[self._envs.start] : table.first_rows[self._envs.stop]]
-        return self.read(local_indices)
+        dtype_code = code & ~AS_PYTHON
+        if dtype_code not in self._views:
+            view: Any = table.action_view(self._leaf, np.dtype(chr(dtype_code)))
+            self._views[dtype_code] = view[table.first_rows[self._envs.start] : table.first_rows[self._envs.stop]]
+        return self._as_python(self._views[dtype_code], local_indices) if code & AS_PYTHON else self.read(local_indices)
+
+    def _as_python(self, view: np.ndarray, local_indices: Sequence[int]) -> list[Any]:
+        return (view if type(local_indices) is range else view.take(local_indices, 0)).tolist()
 
 
 class _GroupedLeaf(_ActionLeaf):
@@ -72,3 +77,6 @@ class _GroupedLeaf(_ActionLeaf):
             if view is None
             else [view[self._spans[each]].copy() for each in local_indices]
         )
+
+    def _as_python(self, view: np.ndarray, local_indices: Sequence[int]) -> list[Any]:
+        return [view[self._spans[each]].tolist() for each in local_indices]

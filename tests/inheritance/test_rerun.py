@@ -1,40 +1,8 @@
-"""When safevec itself runs a script again, it runs only what the settings need, and harms no file."""
+"""When safevec itself runs a script again, every setting holds, and no file is harmed."""
 
 import textwrap
 
-import pytest
-from safevec._inheritance.script_part import choose_part
-
 from tests.support import run_script, write_modules
-
-IMPORTS = "import json, os, shutil, subprocess, simlib; import numpy as np; from pathlib import Path\n"
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "import torch #no\nshutil.rmtree('out') #no\nsimlib.G = 1\ntorch.save({}, 'x') #no\nprint(1) #no",
-        "data = np.load('big.npy') #no\nlog = open('log', 'w') #no\nlog.write('a') #no\nnp.random.seed(0)",
-        "cfg = {}\ncfg['g'] = 2\ncfg.update(a=1)\nother = {} #no\nsimlib.configure(cfg)",
-        "sim = simlib.get()\nsim.gravity = 2\nsim.start()\nOUT = Path('out') #no\nOUT.mkdir() #no",
-        "G = 2\ndef setup():\n    simlib.G = G\nsetup()\nsetup()",
-        "def clean(): #no\n    shutil.rmtree('o')\nclean() #no",
-        "def setup(table):\n    table['g'] = 1\nsetup({})\nsetup(simlib.TABLE)",
-        "table = {}\ndef fill():\n    table['g'] = 1\nfill()\nsimlib.use(table)",
-        "class Setup:\n    def apply(self):\n        simlib.G = 1\nSetup().apply()",
-        "class Task(simlib.Task):\n    pass\nclass Note: #no\n    pass",
-        "import decimal\ndecimal.getcontext().prec = 5",
-        "import torch\ntorch.manual_seed(0)\nos.system('rm -r out') #no\nsubprocess.run(['true']) #no",
-        "for name in 'ab':\n    simlib.add(name)\nif __name__ == '__main__': #no\n    simlib.G = 1",
-        "from other import *\nsimlib.G = LEVEL",
-    ],
-)
-def test_which_statements_run(source):
-    lines = (IMPORTS + source).splitlines()
-    part = choose_part(IMPORTS + source, "train.py", None, None)
-    expected = {number for number, line in enumerate(lines, 1) if not line.startswith(" ") and "#no" not in line}
-    assert {line for line, _ in part.needed} == expected
-
 
 HARMS = """
     shutil.rmtree("out/tree")
@@ -111,7 +79,7 @@ if __name__ == "__main__":
     }
     expected = {**dict.fromkeys([*NAMES.split(), "raw", "elsewhere"], "precious"), "kept open": "precious later"}
     assert {name: path.read_text() for name, path in contents.items()} == expected
-    assert done.stderr.count("was cut short in the workers") == 1 and "out/raw" in done.stderr
+    assert done.stderr.count("statements were cut short") == 1 and "out/raw" in done.stderr
 
 
 def test_rerun_main_true_is_literal_at_a_restart_too(tmp_path):

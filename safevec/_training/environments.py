@@ -1,0 +1,125 @@
+"""Saves and restores one of a run's vector environments, with SB3's wrappers around it."""
+
+from typing import Any
+
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from safevec._adapters import sb3_wrappers
+from safevec._adapters.sb3 import SafeSubprocVecEnv
+from safevec._adapters.single import SafeEnv
+from safevec._replay import outputs
+from safevec._replay.state.plain_data import Checksums
+from safevec._replay.state.restoring import Restorer
+from safevec._replay.state.snapshot import GENERATOR
+from safevec._replay.state.tracker import Tracker
+from safevec._training.attributes import Attributes, Saved
+from safevec._worker.layers import all_layers
+
+_NOT_A_WRAPPERS_OWN = ("observation_space", "action_space", "class_attributes", "metadata", "reset_infos")
+
+
+class SavedEnvironments:
+    """``title`` is what a warning calls the vector environment."""
+
+    def __init__(self, venv: Any, title: str) -> None:
+        self._title = title
+        self._base = venv.unwrapped
+        self._wrappers = sb3_wrappers.wrappers_of(venv)
+        self.is_ours = isinstance(self._base, SafeSubprocVecEnv)
+        # Of a wrapper that we do not know, the plain attributes are the best guess at its state.
+        self._other_wrappers = [
+            Attributes(wrapper, type(wrapper).__name__, _NOT_A_WRAPPERS_OWN)
+            for wrapper in self._wrappers
+            if sb3_wrappers.unknown_among([wrapper]) and not isinstance(wrapper, VecNormalize)
+        ]
+        self._local = list(map(_LocalEnv, self._base.envs)) if isinstance(self._base, DummyVecEnv) else []
+
+    def describe(self) -> dict[str, str]:
+        """Return what must be the same for a checkpoint to be of this run."""
+        base = self._base
+        described = {
+            "number of environments": str(base.num_envs),
+            "wrappers": ", ".join(type(wrapper).__name__ for wrapper in self._wrappers) or "none",
+        }
+        if self.is_ours:
+            described["environment"] = ", ".join(dict.fromkeys(each.name for each in base._engine.descriptions))
+        return {
+            **described,
+            "observation shapes": _shapes(base.observation_space),
+            "actions": _shapes(base.action_space),
+        }
+
+    def save(self) -> Saved:
+        """Return the state. An evaluation environment that has not been reset yet has none of its own."""
+        has_state = self.is_ours and not self._base._steps.never_reset()
+        return {
+            "state": self._base.state_dict() if has_state else None,
+            "local": [each.save() for each in self._local],
+            "next_seeds": self._base._seeds,
+            "wrappers": sb3_wrappers.states_of(self._wrappers),
+            "other_wrappers": [each.save() for each in self._other_wrappers],
+        }
+
+    def restore(self, saved: Saved) -> list[str]:
+        """Put the state back. Return the names of what could not be."""
+        lost = []
+        if self.is_ours and saved["state"] is not None:
+            self._base.load_state_dict(saved["state"])
+        for local, own in zip(self._local, saved["local"], strict=False):
+            lost += local.restore(own)
+        if not (self.is_ours or self._local) or len(self._local) != len(saved["local"]):
+            lost.append(f"{self._title} (a {type(self._base).__name__}), with the rows of any Monitor inside it")
+        self._base._seeds = saved["next_seeds"]
+        if not sb3_wrappers.restore_states(self._wrappers, saved["wrappers"]):
+            return [*lost, f"the wrappers of {self._title}, which are others now"]
+        for attributes, own in zip(self._other_wrappers, saved["other_wrappers"], strict=True):
+            lost += attributes.restore(own)
+        return lost
+
+
+def _shapes(space: Any) -> str:
+    """Describe a space in words that do not change from one version of Gymnasium to the next."""
+    if hasattr(space, "items"):
+        return "{" + ", ".join(f"{key}: {_shapes(part)}" for key, part in space.items()) + "}"
+    return f"{type(space).__name__}({getattr(space, 'n', getattr(space, 'nvec', space.shape))})"
+
+
+class _LocalEnv:
+    """An environment of a ``DummyVecEnv``.
+
+    It gets back what outlives a reset, which is all that an evaluation needs.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._safe_env = env.unwrapped if isinstance(env.unwrapped, SafeEnv) else None
+        self._tracker = Tracker(env, Checksums())
+        if self._safe_env is None:
+            self._tracker.set_baseline(self._tracker.look(thoroughly=True))
+
+    def save(self) -> Saved:
+        """Return the ``Monitor`` files, and how the environment differs from what the script made."""
+        saved: Saved = {"files": outputs.read_files_of(all_layers(self._env)), "entries": [], "lost": [], "state": None}
+        tracker = self._tracker
+        if self._safe_env is None:
+            values = tracker.look(thoroughly=True)
+            changes = tracker.changes(values)
+            saved["entries"] = list(map(tuple, changes.entries))
+            older = [path for path in changes.doubtful if not tracker.is_new_object(path, values[path])]
+            saved["lost"] = list(map(tracker.name_of, older))
+        elif not self._safe_env._engine.steps.never_reset():
+            saved["state"] = self._safe_env.state_dict()
+        return saved
+
+    def restore(self, saved: Saved) -> list[str]:
+        """Put the state back. Return the names of what could not be."""
+        restorer = Restorer(self._tracker, ports=(), restarts=0)
+        if self._safe_env is not None and saved["state"] is not None:
+            self._safe_env.load_state_dict(saved["state"])
+        elif self._safe_env is None:
+            if any(role != GENERATOR for _, role, _, _ in saved["entries"]):  # It had been used.
+                with outputs.recording_no_video(self._env):
+                    self._env.reset()  # Whatever the first reset sets up, such as a connection, must be its own.
+            restorer.put(saved["entries"])
+        outputs.restore_files_of(all_layers(self._env), saved["files"])
+        return [*saved["lost"], *restorer.not_carried]

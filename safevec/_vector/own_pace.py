@@ -1,0 +1,90 @@
+"""Has every environment make the same number of steps, each at its own pace. It is a loop over first-ready batches."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from safevec._transport.table import Table
+from safevec._vector.batch import Batch
+from safevec._vector.first_ready import FirstReady
+from safevec._vector.requester import overtaken
+from safevec._vector.steps import Steps
+
+Index = tuple[np.ndarray, np.ndarray]  # This has a step and a row for each result.
+# This takes some results and their index, and keeps them.
+Keep = Callable[[Any, Batch, Index], None]
+# This takes the index of some rows' next step, and returns their actions as ``Steps`` takes them.
+Act = Callable[[Index], Any]
+
+
+class OwnPace:
+    """Runs rollouts. When one ends, in whatever way, the environments can be stepped together again."""
+
+    def __init__(self, steps: Steps, first_ready: FirstReady, table: Table) -> None:
+        self._steps = steps
+        self._first_ready = first_ready
+        self._table = table
+        self._envs = np.arange(len(table.plan.rows))
+
+    def current_observations(self) -> Any:
+        """Wait for any abandoned step, and return the observation of every row."""
+        self._steps.drop_all()
+        return self._steps.results(self._envs)[0]
+
+    def run(self, length: int, act: Act, keep: Keep) -> Iterator[int]:
+        """Make ``length`` steps of each environment, and yield each step's number once all have made it.
+
+        Nothing may be in flight. While the caller handles a step, the environments that have an action go on.
+        """
+        taken = np.zeros(len(self._envs), np.int64)
+        self._first_ready.send_to_all(act(self._index(self._envs, taken)))
+        whole_steps = 0
+        patience = 0.0
+        while whole_steps < length:
+            ready = self._first_ready.wait(len(self._envs), timeout=patience)
+            began = time.perf_counter()
+            keep(*self._steps.results(ready), self._index(ready, taken))
+            self._first_ready.collect(ready)
+            taken[ready] += 1
+            unfinished = ready[taken[ready] < length]
+            if len(unfinished):
+                self._first_ready.send(act(self._index(unfinished, taken)), unfinished)
+            # A turn of this loop costs about the same for any number of environments. So it pays to wait about as long
+            # as a turn takes, in case more get ready meanwhile.
+            patience = time.perf_counter() - began
+            if (fewest := taken.min()) > whole_steps:
+                requests = self._first_ready.requests()
+                yield from range(whole_steps, fewest)
+                if self._first_ready.requests() != requests:
+                    raise overtaken()
+                whole_steps = fewest
+
+    def _index(self, envs: np.ndarray, taken: np.ndarray) -> Index:
+        rows = self._table.rows_of(envs)
+        return taken[self._table.owners[rows]], rows.copy()
+
+
+class Columns:
+    """Some arrays with the shape ``[steps, rows, ...]``. Each gets its dtype from the first values put into it."""
+
+    def __init__(self, steps: int, rows: int) -> None:
+        self.arrays: list[np.ndarray] = []
+        self._shape = steps, rows
+
+    def put(self, index: Any, batches: Sequence[np.ndarray]) -> None:
+        """Write one batch of values into each array. An array that cannot hold them gets a wider dtype."""
+        if not self.arrays:
+            self.arrays = [np.empty((*self._shape, *batch.shape[1:]), batch.dtype) for batch in batches]
+        for number, batch in enumerate(batches):
+            array = self.arrays[number]
+            if batch.dtype != array.dtype and not np.can_cast(batch.dtype, array.dtype):
+                with np.errstate(invalid="ignore"):  # Most of the array has not been written yet.
+                    array = self.arrays[number] = array.astype(np.result_type(array, batch))
+            array[index] = batch
+
+
+def as_objects(values: Sequence[Any]) -> np.ndarray:
+    """Return an array with one Python object for each value, whatever those are."""
+    return np.fromiter(values, object, len(values))
