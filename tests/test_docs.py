@@ -1,6 +1,7 @@
 """The examples in the README, the docs and examples/ run as written."""
 
 import dataclasses
+import json
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import safevec
 from safevec._options import OPTIONS
-from tests.support import ROOT, code_blocks, environ, run_python, run_script
+from tests.support import ROOT, code_blocks, environ, run_python, run_script, wait_until
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Ray's example and the simulators' recipes run with the tests that have those.
@@ -25,7 +26,7 @@ def test_a_pages_examples_run_in_order_as_one_script(page, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["ppo_through_crashes", "policy_gradient"])
+@pytest.mark.parametrize("name", ["ppo_through_crashes", "policy_gradient", "preempted"])
 def test_an_example_learns(name, tmp_path):
     output = run_python(tmp_path, ROOT / "examples" / f"{name}.py").stdout
     assert max(map(int, re.findall(r"mean return (\d+)", output))) > 100  # random actions score 22
@@ -41,6 +42,29 @@ def test_a_shared_policy_beats_random_actions_through_kills(tmp_path):
     output = (tmp_path / "output").read_text()
     crashes, learned, random = map(float, re.findall(r"-?\d+(?:\.\d)?", output.splitlines()[-1]))
     assert crashes >= 3 and learned > random + 3
+
+
+@pytest.mark.long
+@pytest.mark.timeout(300)
+def test_ppo_at_its_own_pace_learns_as_much(tmp_path):
+    pytest.importorskip("matplotlib")
+    output = run_python(tmp_path, ROOT / "examples" / "uneven_ppo.py", 1, timeout=290).stdout
+    lockstep, own_pace = map(int, re.findall(r"mean return (\d+)", output))
+    assert own_pace > 0.7 * lockstep > 60
+    assert (tmp_path / "uneven_ppo.png").exists()
+
+
+@pytest.mark.long
+def test_an_evaluation_that_is_killed_half_way_goes_on(tmp_path):
+    script = ROOT / "examples" / "evaluate.py"
+    results = tmp_path / "evaluation" / "results.jsonl"
+    with subprocess.Popen([sys.executable, script], cwd=tmp_path, env=environ()) as first:
+        wait_until(lambda: results.exists() and results.read_text().count("\n") >= 15, 90)
+        first.kill()
+    output = run_python(tmp_path, script).stdout
+    assert 15 <= int(output.split()[0]) < 40
+    assert sorted(json.loads(line)["seed"] for line in results.read_text().splitlines()) == list(range(100, 140))
+    assert re.search(r"Success rate: \d+%\nSeed 107 failed: .*SIGSEGV.*\nSeed 131 failed: .*time-out", output)
 
 
 def test_the_reference_has_every_public_name_option_and_field():

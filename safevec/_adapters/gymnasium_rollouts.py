@@ -73,6 +73,7 @@ class RolloutBuilder:
         self._actions = Columns(steps, count)
         self._outcomes = Columns(steps, count)
         self._infos = np.empty((steps, count), object)  # A row whose info is empty keeps None.
+        self._whole_infos: dict[int, Infos] = {}
         self._batcher = InfoBatcher(count)
 
     def begin(self, observations: Any) -> None:
@@ -111,14 +112,18 @@ class RolloutBuilder:
         steps, rows = index
         self._keep_observations((steps + 1, rows), observations)
         self._outcomes.put(index, [batch.rewards, batch.terminated, batch.truncated, batch.from_reset])
-        if batch.has_infos() or (self._same_step and batch.from_reset.any()):
+        if batch.count == len(self._rows) and (steps == steps[0]).all():  # A whole step is far quicker to batch.
+            self._whole_infos[steps.item(0)] = self._batcher.of_step(batch, self._same_step)
+        elif batch.has_infos() or (self._same_step and batch.from_reset.any()):
             self._infos[index] = as_objects(self._batcher.of_each_row(batch, self._same_step))
 
     def step(self, number: int) -> tuple[KeptStep, Infos]:
         """Return a step that all rows have made, with its infos as Gymnasium batches them."""
         outcomes = (array[number] for array in self._outcomes.arrays)
-        infos = self._batcher.of_rows(self._infos[number].tolist())
-        self._infos[number] = None
+        infos = self._whole_infos.pop(number, None)
+        if infos is None:
+            infos = self._batcher.of_rows(self._infos[number].tolist())
+            self._infos[number] = None
         return KeptStep(len(self._rows), self._rows, *outcomes), infos
 
     def arrays(self) -> tuple[Any, Any, np.ndarray, np.ndarray]:

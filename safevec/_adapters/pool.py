@@ -34,7 +34,8 @@ class EpisodePool(WorkerOwner):
     """Runs whole episodes or other tasks in workers, in place of ``Process`` and ``Queue``.
 
     :param env_fn: builds the environment, once in each worker. For ``map`` and ``as_completed`` it may return any
-    object. :param policy: a callable from observation to action, an ``nn.Module``, an object that holds modules,
+        object.
+    :param policy: a callable from observation to action, an ``nn.Module``, an object that holds modules,
         an SB3 model, or None for random actions. Each call uses it as it is at that moment.
     :param n_workers: how many processes there are.
     """

@@ -5,8 +5,10 @@ import logging
 import os
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -16,6 +18,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from safevec._cli.findings import Finding
 from safevec._cli.probing import Begin
 from safevec._cli.target import Target
+from safevec._replay.state import plain_data
 from safevec._system.process import tree
 from safevec._transport.casting import cast, fit_shape
 from safevec._transport.codec import decode, encode
@@ -167,79 +170,83 @@ def same_seed(target: Target) -> Findings:
 
 
 def resume(target: Target) -> Findings:
-    """Kill a worker in its third episode, and compare the episodes after that with those of a twin."""
+    """Play many episodes twice, once with a kill in the third, and compare."""
     yield Begin("resume")
     from safevec import SafeEnv
 
     logging.getLogger("safevec").disabled = True
     warnings.simplefilter("ignore")  # The report has the same news.
     options: Any = {"on_crash": "resume", "on_nan": "ignore", "spares": 0, "seed": 1}
-    with SafeEnv(target, **options) as env, SafeEnv(target, **options) as twin:
-        pair = _Twins(env, twin)
-        pair.play(episodes=2, steps=30)
-        differed_anyway = pair.play(episodes=1, steps=10)
-        worker = psutil.Process(env.pids[0])
-        worker.kill()
-        tree.wait_for([worker], 5.0)
-        difference = pair.go_on(_STEPS) or pair.play(_EPISODES_AFTER_A_RESUME, _STEPS)
-        report = env.crashes[-1] if env.crashes else None
+    calm = []
+    with SafeEnv(target, **options) as env:
+        deadline = time.monotonic() + _SECONDS
+        for result in _episodes(env, in_the_third=lambda: None):
+            calm.append(result)
+            if result.episode > 3 and time.monotonic() > deadline:
+                break
+    with SafeEnv(target, **options) as env:
+        pairs = zip(calm, _episodes(env, in_the_third=partial(_kill, env)), strict=False)
+        differences = [(one, name) for one, other in pairs if (name := one.first_difference(other))]
+        report = env.crashes[-1]
+    problems = []
+    if differences:
+        result, name = differences[0]
+        when = "after a resume" if result.episode >= 3 else "even with no crash"
+        problems.append(f"{when}, the {name} of step {result.step} in episode {result.episode} differs")
+    if report.not_carried:
+        problems.append(f"this could not be carried over: {', '.join(report.not_carried)}")
     fix = "Draw only from self.np_random, and have reset set all state anew."
-    if report is None or not report.resumed:
-        reason = "the kill was not noticed" if report is None else report.why_not_resumed
-        yield Finding(
-            "resume", "warning", f"it cannot be resumed: {reason}", f"{fix} Otherwise a crash is a truncation."
-        )
-    elif difference or report.not_carried:
-        problems = [f"this could not be carried over: {', '.join(report.not_carried)}"] if report.not_carried else []
-        if difference:
-            since = "even before a kill" if differed_anyway else "after a resume"
-            problems.insert(0, f"two copies with one seed differ {since}: {difference}")
+    if not report.resumed:
+        detail = f"it cannot be resumed: {report.why_not_resumed}"
+        yield Finding("resume", "warning", detail, f"{fix} Otherwise a crash is a truncation.")
+    elif problems:
         yield Finding("resume", "warning", "; ".join(problems), fix)
     else:
-        detail = f"on_crash='resume' undid a kill in mid-episode, and {pair.episodes - 3} more episodes were exact"
+        detail = f"on_crash='resume' undid a kill in mid-episode, and {calm[-1].episode - 3} more episodes were exact"
         yield Finding("resume", "ok", detail)
 
 
-class _Twins:
-    """Gives two environments the same actions, and says where their results first differ."""
+class _Result(NamedTuple):
+    """A reset, which is step 0, or a step. Its parts are kept as checksums, since observations may be large."""
 
-    def __init__(self, env: gymnasium.Env, twin: gymnasium.Env) -> None:
-        self.episodes = 0
-        self._envs = env, twin
-        self._actions = env.action_space
-        self._actions.seed(0)
-        self._steps = 0
-        self._has_ended = False
+    episode: int
+    step: int
+    checksums: list[int]
 
-    def play(self, episodes: int, steps: int) -> str | None:
-        """Play some episodes, as far as time allows, each for at most so many steps."""
-        deadline = time.monotonic() + _SECONDS
-        for _ in range(episodes):
-            self.episodes += 1
-            self._steps = 0
-            self._has_ended = False
-            difference = self._difference([env.reset()[:1] for env in self._envs]) or self.go_on(steps)
-            if difference or time.monotonic() > deadline:
-                return difference
-        return None
+    def first_difference(self, other: "_Result") -> str | None:
+        """Return the name of the first part that differs, if one does."""
+        parts = zip(
+            ("observation", "reward", "termination", "truncation"), self.checksums, other.checksums, strict=False
+        )
+        return next((name for name, one, another in parts if one != another), None)
 
-    def go_on(self, steps: int) -> str | None:
-        """Go on with the current episode."""
-        deadline = time.monotonic() + _SECONDS
-        while not self._has_ended and self._steps < steps and time.monotonic() < deadline:
-            action = self._actions.sample()
-            results = [env.step(action)[:4] for env in self._envs]
-            self._steps += 1
-            self._has_ended = any(result[2] or result[3] for result in results)
-            if difference := self._difference(results):
-                return difference
-        return None
 
-    def _difference(self, results: list[Any]) -> str | None:
-        for name, one, other in zip(("observation", "reward", "termination", "truncation"), *results, strict=False):
-            if encode(one) != encode(other) and not data_equivalence(one, other, exact=True):
-                return f"the {name} of step {self._steps} in episode {self.episodes}"
-        return None
+def _episodes(env: gymnasium.Env, in_the_third: Callable[[], None]) -> Iterator[_Result]:
+    """Play with seeded random actions. ``in_the_third`` is called after the first step of the third episode."""
+    env.action_space.seed(0)
+    for episode in range(1, 4 + _EPISODES_AFTER_A_RESUME):
+        observation, _ = env.reset()
+        yield _Result(episode, 0, [_checksum(observation)])
+        for step in range(1, 1 + (30 if episode < 3 else _STEPS)):
+            *outcome, _ = env.step(env.action_space.sample())
+            yield _Result(episode, step, list(map(_checksum, outcome)))
+            if (episode, step) == (3, 1):
+                in_the_third()
+            if outcome[2] or outcome[3]:
+                break
+
+
+def _checksum(value: Any) -> int:
+    try:
+        return plain_data.checksum(value).value
+    except plain_data.NotPlainError:
+        return zlib.crc32(encode(value))
+
+
+def _kill(env: Any) -> None:
+    worker = psutil.Process(env.pids[0])
+    worker.kill()
+    tree.wait_for([worker], 5.0)
 
 
 def memory(target: Target) -> Findings:

@@ -45,9 +45,8 @@ class CopyKeeper:
         self._began = time.time()
         self._warn_once = warn_once
         self._pid = os.getpid()
-        self._written_at_once: set[str] = (
-            set()
-        )  # This process wrote these so soon that their time could be a predecessor's.
+        # This process wrote these so soon that their time could be a predecessor's.
+        self._written_at_once: set[str] = set()
         self._appended_to: set[str] = set()  # These have a new time, but still hold what a predecessor wrote.
         self._copies: dict[str, str] = {}
         self._is_copying = False

@@ -24,9 +24,8 @@ class Logged(NamedTuple):
 
     fields: dict[str, Any]
     top_depth: int  # The record propagates up to the logger with so many parts in its name. The root has none.
-    handled: tuple[
-        tuple[str, HandlerKey], ...
-    ]  # These handlers have had it in the worker, each with its logger's name.
+    # These handlers have had it in the worker, each with its logger's name.
+    handled: tuple[tuple[str, HandlerKey], ...]
     was_shown: bool
 
 

@@ -194,9 +194,8 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
 
 def _is_direct(error: BaseException) -> bool:
     """Return whether only Python's own library ran between the statement and the refusal."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][
-        2:
-    ]  # The first is ours, and then the script's.
+    # The first is ours, and then the script's.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][2:]
     packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
     return packages <= {*sys.stdlib_module_names, "safevec"}
 

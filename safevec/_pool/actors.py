@@ -90,9 +90,8 @@ class Actor:
             if self._torch is None or not any(word in str(error) for word in ("Tensor", "numpy.")):
                 raise
             self._takes_tensors = True
-            return self._policy(
-                self._tensors(leaves)
-            )  # This is in the handler, so that a second failure shows the first.
+            # This is in the handler, so that a second failure shows the first.
+            return self._policy(self._tensors(leaves))
 
     def _arrays(self, leaves: list[Any]) -> Any:
         return self._layout.join([part.copy()[()] if isinstance(part, np.ndarray) else part for part in leaves])

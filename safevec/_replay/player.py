@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from safevec._replay.recording import CALL, RESET, Action, Event, ExpectedResult
 from safevec._system.memory.shared_file import SharedFile
 from safevec._system.process.status import FIELD_COUNT
 from safevec._transport.codec import decode
-from safevec._transport.messages import Call, StepPlan
+from safevec._transport.messages import Access, Call, StepPlan
 from safevec._transport.table import Table
 from safevec._worker.drivers.base import Driver, DriverSetup
 from safevec._worker.drivers.kinds import make_driver
 from safevec._worker.drivers.nans import Nans, TableWatch
 from safevec._worker.drivers.rows import Beginning, Outcome, OwnRows
-from safevec._worker.layers import perform
+from safevec._worker.layers import has, perform
 from safevec._worker.parent import Outbox
 from safevec._worker.stepping.stepper import Stepper
 
@@ -56,6 +55,7 @@ class Player:
         self._env = env
         self._plan = plan.table
         self._note_seed = note_seed
+        self._outbox = outbox
         self._file = SharedFile.create("replay")
         self._table = Table(self._file, plan.table)
         self._rows = OwnRows(self._table, _ONLY, outbox)
@@ -75,13 +75,23 @@ class Player:
         """Play one event. Return what differs from the expected result, if anything does."""
         kind, given, expected = event
         if kind == CALL:
-            with suppress(Exception):  # The learner had this exception too.
-                self.call(given)
+            self._repeat_call(Call.read(given))
         elif kind == RESET:
             self.reset(decode(given)[0])
         else:
             self._step(given)
         return None if expected is None else self._difference(ExpectedResult(*expected))
+
+    def _repeat_call(self, call: Call) -> None:
+        try:
+            perform(self._env, call)
+        except Exception:  # The learner had this exception too, unless the code has changed since a checkpoint.
+            if call.access in (Access.METHOD, Access.METHOD_OR_GET) and not has(self._env, call.name):
+                self._outbox.warn_once(
+                    f"setting {call.name}",
+                    f"the recorded episode has a call of {call.name!r}, which the environment does not have. It is "
+                    "left out, so later numbers may differ.",
+                )
 
     def call(self, encoded: bytes) -> None:
         """Make a method call."""

@@ -151,9 +151,8 @@ class _Recorder:
     def _save_after_snapshot(self, arguments: dict[str, Any]) -> bytes:
         layers = all_layers(self._env)
         if isinstance(layers[-1], gymnasium.Env) and arguments.get("seed") is None:
-            getattr(
-                layers[-1], "np_random", None
-            )  # It is made on first use, from entropy, which no replay could repeat.
+            # The generator is made on first use, from entropy, which no replay could repeat.
+            getattr(layers[-1], "np_random", None)
         is_search = self._plan is None or self._plan.watch_list is not None or self.resets >= self._next_search
         values = self._tracker.look(thoroughly=is_search and self._must_be_exact and self.resets > 0)
         changes = self._tracker.changes(values)
@@ -165,7 +164,8 @@ class _Recorder:
             if not self._must_be_exact or all(map(snapshot.is_stock, holders)):
                 watch_list = WatchList(layers, self._tracker, values, changes, all_changes=self._must_be_exact)
             self._plan = _Plan(self._env, watch_list, self._header)
-            self._next_search = self.resets + min(max(1, 5 * self.resets), _LONGEST_GAP)
+            # What only a reset changes can first be seen before the third one. After that, searches get ever rarer.
+            self._next_search = self.resets + (1 if self.resets < 2 else min(8 * self.resets, _LONGEST_GAP))
         header = self._header(self._plan.wrapper_keys, [], is_first=self._tracker.origin is None)
         start = header + self._body(arguments, list(map(tuple, changes.entries)), self._plan.read_known())
         self._plan.most_bytes = 2 * len(start) + MOST_WATCHED_BYTES

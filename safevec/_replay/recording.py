@@ -39,9 +39,8 @@ class Start(NamedTuple):
     wrapper_attributes: dict[tuple[int, str], Any]
     monitor_sizes: list[int]
     is_first: bool = True  # If so, no reset came before this one.
-    entries: list[Any] | None = (
-        None  # These are all that had changed in the environment, if the recorder looked at all.
-    )
+    # These are all that had changed in the environment, if the recorder looked at all.
+    entries: list[Any] | None = None
     watched: tuple[tuple[Path, str | None, bool, Any], ...] = ()  # Otherwise it saved these. See ``state/watch.py``.
     not_carried: tuple[str, ...] = ()
     uses_globals: bool = False

@@ -36,14 +36,12 @@ class Content(NamedTuple):
     timeouts: tuple[float | None, float | None]  # These are start_timeout and step_timeout.
     on_nan: str
     # How it is built
-    factories: tuple[
-        bytes, list[bytes], int
-    ]  # These are its worker's factories, their large arrays, and its local index.
+    # These are its worker's factories, their large arrays, and its local index.
+    factories: tuple[bytes, list[bytes], int]
     inheritance: Any  # See ``Inheritance.plain``.
     python: str  # The compiled code in there is for the Python with this tag.
-    surroundings: tuple[
-        str | None, list[str], list[str], dict[str, str]
-    ]  # These are cwd, sys.path, argv and variables.
+    # These are cwd, sys.path, argv and variables.
+    surroundings: tuple[str | None, list[str], list[str], dict[str, str]]
     wrapper_state: bytes | None
     settings: list[bytes]
     # How it was stepped

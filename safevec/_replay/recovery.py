@@ -98,9 +98,8 @@ class _Checkpoint(NamedTuple):
 
     loaded: Loaded
     ticket: int
-    was_cut: (
-        bool  # If so, a crash had cut the episode before it was saved, and the next one starts from the saved seed.
-    )
+    # If so, a crash had cut the episode before it was saved, and the next one starts from the saved seed.
+    was_cut: bool
 
 
 class Recovery:

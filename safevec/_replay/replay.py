@@ -105,9 +105,8 @@ class _Replays:
                 with outputs.counting_nothing_twice(env, start.monitor_sizes), outputs.sparing_videos(env):
                     failure = self._play_episode(replay, local_index, recording, start, snapshot)
             elif snapshot is not None and snapshot.origin is not None:
-                replay.repeat_first_reset(
-                    Origin(*snapshot.origin)
-                )  # The episode is lost, but its counters need not be.
+                # The episode is lost, but its counters need not be.
+                replay.repeat_first_reset(Origin(*snapshot.origin))
         if failure is not None:
             outputs.silence(env)
         return failure

@@ -54,9 +54,8 @@ class Kept:
     """What a rebuilt environment is given, whether or not its episode goes on."""
 
     settings: dict[Any, bytes] = field(default_factory=dict)  # These are encoded calls, in the order of their last use.
-    not_replayed: dict[str, bool] = field(
-        default_factory=dict
-    )  # This says of other methods whether they had arguments.
+    # This says of other methods whether they had arguments.
+    not_replayed: dict[str, bool] = field(default_factory=dict)
     wrapper_state: bytes | None = None
     episode_count: int = 0  # This is the count of its ``RecordEpisodeStatistics``.
     was_loaded: bool = False  # If so, the settings came from a checkpoint.

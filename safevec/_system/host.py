@@ -12,9 +12,8 @@ _SYSTEM_CALLS = {  # These are Linux's numbers. All of these machines are little
     "ppc64le": {"futex": 221, "memfd_create": 360},
 }
 
-PROGRESS_FILE = (
-    "SAFEVEC_PROGRESS_FILE"  # ``safevec run`` names a file in this variable, and each checkpoint touches it.
-)
+# ``safevec run`` names a file in this variable, and each checkpoint touches it.
+PROGRESS_FILE = "SAFEVEC_PROGRESS_FILE"
 
 
 def portable() -> bool:

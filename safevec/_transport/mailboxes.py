@@ -81,9 +81,8 @@ class Mailboxes:
         while data:
             segment = (position // _FIRST_SEGMENT + 1).bit_length() - 1
             size = _FIRST_SEGMENT << segment
-            inside = position - (
-                size - _FIRST_SEGMENT
-            )  # All smaller segments together are that much shorter than this.
+            # All smaller segments together are that much shorter than this.
+            inside = position - (size - _FIRST_SEGMENT)
             if not self._segments[mailbox, segment]:
                 self._segments[mailbox, segment] = self._free_from + self._allocate(mailbox, size)
             piece = data[: size - inside]

@@ -55,16 +55,6 @@ class FirstReady:
         self._steps.write_actions(actions, envs)
         self._steps.ask(NO_TICKET, envs, STEP | FIRST_READY)
 
-    def send_to_all(self, actions: Any) -> None:
-        """Begin a step of every environment, whether or not its latest result was collected. None may be in flight."""
-        envs = np.arange(len(self._counters.asked))
-        self._steps.write_actions(actions, envs)
-        self._steps.ask(NO_TICKET, envs, self._steps.step_or_show_crash(envs) | FIRST_READY)
-
-    def requests(self) -> bytes:
-        """Return something that changes whenever an environment is asked for a step or a reset."""
-        return self._counters.asked.tobytes()
-
     def _require_with_learner(self, envs: np.ndarray) -> None:
         self._steps.require_envs(envs)
         asked = self._counters.asked.take(envs)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from safevec._transport.requests import FIRST_READY, STEP
 from safevec._transport.table import Table
 from safevec._vector.batch import Batch
 from safevec._vector.first_ready import FirstReady
-from safevec._vector.requester import overtaken
-from safevec._vector.steps import Steps
+from safevec._vector.requester import NO_TICKET, overtaken
+from safevec._vector.steps import ALL, Steps
 
 Index = tuple[np.ndarray, np.ndarray]  # This has a step and a row for each result.
 # This takes some results and their index, and keeps them.
@@ -27,6 +28,7 @@ class OwnPace:
         self._first_ready = first_ready
         self._table = table
         self._envs = np.arange(len(table.plan.rows))
+        self._rows = np.arange(table.rows)
 
     def current_observations(self) -> Any:
         """Wait for any abandoned step, and return the observation of every row."""
@@ -38,32 +40,42 @@ class OwnPace:
 
         Nothing may be in flight. While the caller handles a step, the environments that have an action go on.
         """
-        taken = np.zeros(len(self._envs), np.int64)
-        self._first_ready.send_to_all(act(self._index(self._envs, taken)))
+        steps = self._steps
+        count = len(self._envs)
+        taken = np.zeros(count, np.int64)
+        self._send(act(self._index(self._envs, taken)), self._envs, steps.step_or_show_crash(self._envs))
         whole_steps = 0
         patience = 0.0
         while whole_steps < length:
-            ready = self._first_ready.wait(len(self._envs), timeout=patience)
+            ready: Any = np.sort(self._first_ready.wait(count, timeout=patience))
             began = time.perf_counter()
-            keep(*self._steps.results(ready), self._index(ready, taken))
-            self._first_ready.collect(ready)
+            # Even environments usually stay together, and then their results are one block, as in lockstep.
+            if len(ready) == count and steps.were_asked_together():
+                ready = ALL
+            keep(*steps.results(ready), self._index(ready, taken))
+            steps.collect(NO_TICKET, ready)
             taken[ready] += 1
-            unfinished = ready[taken[ready] < length]
-            if len(unfinished):
-                self._first_ready.send(act(self._index(unfinished, taken)), unfinished)
+            if taken.max() == length:
+                ready = self._envs[ready][taken[ready] < length]
+            if ready is ALL or len(ready):
+                self._send(act(self._index(ready, taken)), ready, STEP)
             # A turn of this loop costs about the same for any number of environments. So it pays to wait about as long
             # as a turn takes, in case more get ready meanwhile.
             patience = time.perf_counter() - began
             if (fewest := taken.min()) > whole_steps:
-                requests = self._first_ready.requests()
+                requests = steps.latest_requests()
                 yield from range(whole_steps, fewest)
-                if self._first_ready.requests() != requests:
+                if steps.latest_requests() != requests:
                     raise overtaken()
                 whole_steps = fewest
 
-    def _index(self, envs: np.ndarray, taken: np.ndarray) -> Index:
-        rows = self._table.rows_of(envs)
-        return taken[self._table.owners[rows]], rows.copy()
+    def _send(self, actions: Any, envs: Any, operations: Any) -> None:
+        self._steps.write_actions(actions, envs)
+        self._steps.ask(NO_TICKET, envs, operations | FIRST_READY)
+
+    def _index(self, envs: Any, taken: np.ndarray) -> Index:
+        rows = self._rows if envs is ALL else self._table.rows_of(envs)
+        return taken.take(self._table.owners.take(rows)), rows
 
 
 class Columns:

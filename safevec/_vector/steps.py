@@ -84,9 +84,7 @@ class Steps(Requester):
         """A request for all also needs their last results to lie in one slot, so that the next ones form one block."""
         if not self._counters.all_answered():
             return False
-        asked = self._counters.asked_view.tobytes()
-        all_alike = asked[8:] == asked[:-8]  # Each request equals the next. This is far quicker than the test below.
-        return all_alike or not np.ptp(slot_of(self._counters.asked))
+        return self.were_asked_together() or not np.ptp(slot_of(self._counters.asked))
 
     def _become_free(self, deadline: float = math.inf) -> bool:
         while self._supervisor.wait(self._counters, deadline):
@@ -118,10 +116,22 @@ class Steps(Requester):
         """If an abandoned step met a crash that the user never saw, this step shows it again, and drops the action."""
         return np.where(self._table.crashed[envs] > self._counters.collected[envs], KEEP, STEP)
 
-    def write_actions(self, actions: Any, envs: np.ndarray) -> None:
-        """Put the actions of some environments in place."""
-        rows = self._table.rows_of(envs)
-        self._actions.write(actions, rows, len(rows))
+    def write_actions(self, actions: Any, envs: Any) -> None:
+        """Put the actions of some environments, or of all, in place."""
+        if envs is ALL:
+            self._actions.write(actions, ALL, self._table.rows)
+        else:
+            rows = self._table.rows_of(envs)
+            self._actions.write(actions, rows, len(rows))
+
+    def latest_requests(self) -> bytes:
+        """Return each environment's latest request, in a form that is quick to compare."""
+        return self._counters.asked_view.tobytes()
+
+    def were_asked_together(self) -> bool:
+        """Return whether all environments have the very same latest request."""
+        asked = self._counters.asked_view.tobytes()
+        return asked[8:] == asked[:-8]  # Each request equals the next. This is far quicker than numpy.
 
     def require_envs(self, envs: np.ndarray) -> None:
         """Raise an error unless each of these environments exists, and is named once."""

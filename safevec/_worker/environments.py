@@ -26,9 +26,8 @@ class Recipe(NamedTuple):
     seed: int | None  # ``env_context()`` gives this while the factory runs.
     seeds_globals: bool  # If so, the global generators get that seed first.
     settings: Sequence[bytes]
-    global_states: dict[str, Any] | None = (
-        None  # The global generators get these states, if the factory drew from them.
-    )
+    # The global generators get these states, if the factory drew from them.
+    global_states: dict[str, Any] | None = None
     loaded_wrapper_state: bytes | None = None  # This is a checkpoint's.
 
     @classmethod

@@ -62,7 +62,8 @@ def find(env: Any, name: str) -> Any:
     return getattr(holder, name, _DEFAULTS[name]) if name in _DEFAULTS else getattr(holder, name)
 
 
-def _has(env: Any, name: str) -> bool:
+def has(env: Any, name: str) -> bool:
+    """Return whether any layer has this attribute."""
     try:
         find(env, name)
     except AttributeError:
@@ -96,7 +97,7 @@ def perform(env: Any, call: Call) -> Any:
             found = find(env, call.name)
             return () if inspect.isroutine(found) or isinstance(found, partial) else (found,)
         case Access.HAS:
-            return _has(env, call.name)
+            return has(env, call.name)
         case Access.SET_OUTERMOST:
             setattr(env, call.name, *call.args)
         case Access.SET_WHERE_FOUND:

@@ -25,6 +25,7 @@ def test_help_and_version_load_nothing_heavy(tmp_path):
         (["doctor", "tests.envs:Countr"], "has no function or class 'Countr'"),
         (["bench", "missing.py:make"], "no file 'missing.py'"),
         (["doctor", "--script", "missing.py"], "no file 'missing.py'"),
+        (["run", "missing.py"], "no file 'missing.py'"),
         (["crashes", "missing.jsonl"], "No such file"),
         (["crashes", __file__], "is not a safevec crash log"),
     ],
@@ -73,11 +74,14 @@ def test_a_newer_format_is_refused_by_name(tmp_path, capsys):
 def test_bench_ends_with_the_line_to_paste(tmp_path):
     text = safevec(tmp_path, "bench", "CartPole-v1", "--n-envs", "2", "--rounds", "1").stdout
     assert all(
-        name in text for name in ("n_workers=1", "first-ready", "SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv")
+        name in text
+        for name in ("n_workers=1", "first-ready", "rollout", "SubprocVecEnv", "AsyncVectorEnv", "DummyVecEnv")
     )
     assert text.splitlines()[-1].strip().startswith("venv = SafeSubprocVecEnv([make_env] * 2")
 
 
+@pytest.mark.long
 def test_the_demo_learns_through_segfaults(tmp_path):
     done = safevec(tmp_path, "demo", "--steps", "25000")
     assert "crashed during step: SIGSEGV" in done.stdout + done.stderr and "Mean return" in done.stdout
+    assert done.stdout.count("The weights are the same, bit for bit") == 2

@@ -1,6 +1,8 @@
 """Runs that are to be compared."""
 
+import contextlib
 import copy
+import warnings
 
 import numpy as np
 
@@ -46,3 +48,40 @@ def compare_with_kills(factories, steps, kills, cls=SafeVectorEnv, meddle=lambda
     assert all(report.resumed for report in envs.crashes)
     assert_same(*runs)
     return envs.crashes
+
+
+def verdicts(factory, steps, cls=SafeVectorEnv):
+    """Compare a run through a kill, and one through a checkpoint, with a calm one. The fault comes after a third.
+
+    Each verdict is "exact", "told" if there was a warning or the report admits a loss, or "silently wrong".
+    """
+    fault = steps // 3
+
+    def run(on_crash, at_the_fault=None):
+        with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
+            warnings.simplefilter("always")
+            envs = stack.enter_context(cls([factory], seed=3, on_crash=on_crash, spares=0))
+            act = sampler(envs)
+            envs.reset()
+            before = play(envs, act, range(fault))
+            if at_the_fault == "kill":
+                kill_and_wait(envs.pids[0])
+            elif at_the_fault == "load":
+                state = envs.state_dict()
+                envs.close()
+                envs = stack.enter_context(cls([factory], seed=3, on_crash=on_crash, spares=0))
+                envs.load_state_dict(state)
+            results = [result[:4] for result in before + play(envs, act, range(fault, steps))]
+            reports = envs.crashes
+        has_warned = any("safevec" in each.filename for each in caught)
+        return results, has_warned or any(not report.resumed or report.not_carried for report in reports)
+
+    def verdict(results, is_told):
+        try:
+            assert_same(results, calm)
+        except AssertionError:
+            return "told" if is_told else "silently wrong"
+        return "exact, with a warning" if is_told else "exact"
+
+    calm, _ = run("truncate")
+    return verdict(*run("resume", "kill")), verdict(*run("truncate", "load"))

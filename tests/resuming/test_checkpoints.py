@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.monitor import Monitor, load_results
+from stable_baselines3.common.vec_env import VecFrameStack
 
 from safevec import SafeEnv, SafeParallelVecEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, make_vec_env
+from tests.envs import Sampler
 from tests.kinds.envs import mpe
 from tests.resuming.envs import Strikes, Walk, normalised
 from tests.resuming.runs import play, sampler
-from tests.support import ROOT, assert_same, kill_and_wait, run_python
+from tests.support import assert_same, kill_and_wait
 
 pytestmark = pytest.mark.filterwarnings("error:.*checkpoint")
 PENDULUM = functools.partial(normalised, "Pendulum-v1")
@@ -134,7 +136,52 @@ def test_other_states_are_refused_and_change_nothing():
         env.load_state_dict(state)
 
 
-@pytest.mark.long
-def test_the_example_finishes_a_run_whose_trainer_was_killed(tmp_path):
-    output = run_python(tmp_path, ROOT / "examples" / "preempted.py").stdout
-    assert "was killed" in output and "the same weights" in output
+def test_saving_changes_nothing_among_first_ready_batches():
+    with SafeVectorEnv([Walk] * 4, n_workers=2, batch_size=2, seed=0) as envs:
+        envs.async_reset()
+        steps = np.zeros(4, int)
+        for _ in range(12):
+            observations, *_, info = envs.recv()
+            assert (observations[:, 1] == steps[info["env_id"]] % 8).all()
+            envs.state_dict()
+            envs.send(np.ones(2, int), info["env_id"])
+            steps[info["env_id"]] += 1
+
+
+def test_a_state_of_another_space_or_with_foreign_content_is_refused():
+    def make(size):
+        return SafeVectorEnv([functools.partial(Sampler, gymnasium.spaces.Discrete(size))], spares=0)
+
+    with make(64) as large, make(16) as small:
+        large.reset()
+        small.reset()
+        with pytest.raises(SafeVecError, match="n=64"):
+            small.load_state_dict(large.state_dict())
+        with pytest.raises(SafeVecError, match="damaged"):
+            small.load_state_dict({**small.state_dict(), "content": large.state_dict()["content"]})
+        assert small.step([0])[0] < 16
+
+
+def test_a_saved_method_that_is_gone_is_named():
+    class Plain(Walk):
+        next_level = property()
+
+    Plain.__name__ = Plain.__qualname__ = "Walk"
+    with SafeVectorEnv([Walk], spares=0) as first, SafeVectorEnv([Plain], spares=0) as second:
+        first.reset()
+        first.call("next_level")
+        with pytest.warns(match="next_level"):
+            second.load_state_dict(first.state_dict())
+        second.step([1])
+
+
+def test_a_frame_stack_comes_back_with_the_state():
+    with SafeSubprocVecEnv([Walk] * 2, n_workers=1, seed=0) as venv:
+        stack = VecFrameStack(venv, 3)
+        stack.reset()
+        seen = stack.step([1, 2])[0].copy()
+        state = stack.state_dict()
+        expected = stack.step([3, 4])[0]
+        stack = VecFrameStack(venv, 3)
+        assert_same(stack.load_state_dict(state), seen)
+        assert_same(stack.step([3, 4])[0], expected)

@@ -37,34 +37,13 @@ RESOURCE = "resource"  # It is a connection, a window or the like, of which each
 MOST_VALUES = 20_000
 _FEW_KEYS = 16  # A dict with few names is walked, since it may hold a port beside a counter.
 _STOCK = ("gymnasium.", "stable_baselines3.common.monitor", "builtins", "collections", "typing", "abc")
-_RESOURCES = (
-    *(
-        "safevec.",
-        "_thread",
-        "threading",
-        "multiprocess",
-        "subprocess",
-        "socket",
-        "ssl",
-        "select",
-        "asyncio",
-        "_asyncio",
-    ),
-    *(
-        "concurrent.",
-        "queue",
-        "_queue",
-        "logging",
-        "tempfile",
-        "weakref",
-        "_weakref",
-        "zipfile",
-        "sqlite3",
-        "mmap",
-        "csv",
-    ),
-    *("typing", "re.", "psutil", "http", "urllib", "requests", "grpc", "zmq", "websocket", "h5py", "numpy.lib", "tqdm"),
-    *("pygame", "pyglet", "matplotlib", "PIL", "glfw", "OpenGL", "gymnasium.envs.mujoco.mujoco_rendering"),
+# Objects from modules whose names begin like this are resources.
+_RESOURCES = tuple(
+    """
+    safevec. _thread threading multiprocess subprocess socket ssl select asyncio _asyncio concurrent. queue _queue
+    logging tempfile weakref _weakref zipfile sqlite3 mmap csv typing re. psutil http urllib requests grpc zmq websocket
+    h5py numpy.lib tqdm pygame pyglet matplotlib PIL glfw OpenGL gymnasium.envs.mujoco.mujoco_rendering
+    """.split()  # noqa: SIM905
 )
 _OPAQUE = ("pandas", "scipy.sparse", "Box2D", "ctypes", "_ctypes")  # Their attributes are only caches and handles.
 # These attributes of a layer describe how it was made, and cost time at every look.

@@ -53,9 +53,8 @@ def split(trainer: int, marker: str, socket_fd: int, status_fd: int, bell_fd: in
         os.dup2(workers_stderr, 2)
         os.close(workers_stderr)
         os.close(output)
-        signal.pthread_sigmask(
-            signal.SIG_SETMASK, JOB_SIGNALS
-        )  # They wait until the worker knows what to do with them.
+        # They wait until the worker knows what to do with them.
+        signal.pthread_sigmask(signal.SIG_SETMASK, JOB_SIGNALS)
         return
     try:
         libc.prctl(_PR_SET_NAME, b"safevec-keeper")

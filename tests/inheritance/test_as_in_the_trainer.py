@@ -1,0 +1,132 @@
+"""Whatever way a script makes a setting or logs, its workers behave as a fork would, and nothing is done twice."""
+
+import logging
+import os
+import sqlite3
+import sys
+
+import pytest
+
+from safevec import SafeVectorEnv
+from tests.envs import Echo
+from tests.support import SHARED, run_script, wait_until, write_modules
+
+MAIN = """
+if __name__ == "__main__":
+    import safevec
+    from tests.envs import Echo
+    from tests.support import kill_and_wait
+
+    with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+        {before}
+        for _ in range(2):
+            print(*envs.call("run", lambda: {probe}))
+            kill_and_wait(envs.pids[0])
+        envs.reset()
+"""
+
+
+def in_two_workers(folder, top_level, probe, before="pass"):
+    """Return what ``probe`` gives in a worker and in its successor, and the script's stderr."""
+    done = run_script(folder, top_level + MAIN.format(probe=probe, before=before))
+    return done.stdout.splitlines(), done.stderr
+
+
+def test_settings_hold_however_they_are_written(tmp_path):
+    write_modules(tmp_path, simlib="A = B = C = 0")
+    top_level = """
+import multiprocessing, os, string, tempfile
+import simlib
+multiprocessing.set_start_method("spawn")
+tempfile.tempdir = os.getcwd()
+string.capwords = str.upper
+for module in [simlib]:
+    module.A = 1
+alias = vars(simlib)
+alias["B"] = 2
+(lambda target: setattr(target, "C", 3))(simlib)
+"""
+    probe = "(tempfile.gettempdir() == os.getcwd(), string.capwords('ab'), simlib.A, simlib.B, simlib.C)"
+    lines, _ = in_two_workers(tmp_path, top_level, probe)
+    assert lines == ["(True, 'AB', 1, 2, 3)"] * 2
+
+
+def test_the_rerun_repeats_no_program_query_or_exit_handler(tmp_path):
+    write_modules(tmp_path, simlib="G = 0")
+    top_level = """
+import atexit, os, sqlite3, subprocess, sys
+import simlib
+simlib.G = 1
+atexit.register(lambda: open("exits", "a").write("x"))
+subprocess.call([sys.executable, "-c", "open('programs', 'a').write('x')"])
+database = sqlite3.connect("results.db")
+database.execute("drop table if exists results")
+database.execute("create table results (value)")
+"""
+    before = "database.execute('insert into results values (7)'); database.commit()"
+    lines, _ = in_two_workers(tmp_path, top_level, "simlib.G", before)
+    assert lines == ["1", "1"]
+    assert [(tmp_path / name).read_text() for name in ("exits", "programs")] == ["x", "x"]
+    database = sqlite3.connect(tmp_path / "results.db")
+    assert database.execute("select * from results").fetchall() == [(7,)]
+    database.close()
+
+
+def test_a_harmless_top_level_is_not_run_again_and_unchanged_values_get_no_warning(tmp_path):
+    write_modules(tmp_path, heavy="", config="import time\nfrom os import environ\nSTARTED = time.time()")
+    top_level = (
+        "import logging, sys\nimport config, heavy\nlog = logging.getLogger(__name__)\nLIMIT = 3\nused = heavy\n"
+    )
+    lines, errors = in_two_workers(tmp_path, top_level, "'heavy' in sys.modules or not config.STARTED")
+    assert lines == ["False"] * 2
+    assert "Warning" not in errors
+
+
+def test_modules_are_imported_in_the_scripts_order(tmp_path):
+    write_modules(tmp_path, zfirst="import sys\nassert 'asecond' not in sys.modules\nX = 1", asecond="Y = 2")
+    source = """
+        import zfirst
+        import asecond
+        import safevec
+        from tests.envs import Echo
+
+        def make():
+            return Echo(asecond.Y + zfirst.X)
+
+        with safevec.SafeVectorEnv([make]) as envs:
+            print(*envs.get_attr("length"))
+    """
+    assert run_script(tmp_path, source).stdout == "3\n"
+
+
+@pytest.fixture(scope="module")
+def shared_envs():
+    with SafeVectorEnv([Echo], env_vars=SHARED) as envs:
+        yield envs
+
+
+def test_logging_never_blocks_while_the_trainer_is_elsewhere(shared_envs, tmp_path, caplog):
+    def log_much():
+        for _ in range(2000):
+            logging.getLogger("simulator").warning("x" * 1000)
+        (tmp_path / "done").touch()
+
+    shared_envs.call_async("run", log_much)
+    wait_until((tmp_path / "done").exists)
+    shared_envs.call_wait()
+    wait_until(lambda: shared_envs.call("echo", 0) and len(caplog.records) == 2000)
+
+
+def test_a_private_handler_runs_in_the_worker_and_a_bad_record_raises_nothing(shared_envs, tmp_path, caplog):
+    def log():
+        private = logging.getLogger("private")
+        private.propagate = False
+        private.addHandler(logging.FileHandler(tmp_path / "log"))
+        private.warning("from %d", os.getpid())
+        logging.getLogger("simulator").warning("%d", "no number")
+        logging.getLogger("simulator").warning("held", extra={"stream": sys.stdin})
+
+    shared_envs.call("run", log)
+    assert (tmp_path / "log").read_text() == f"from {shared_envs.pids[0]}\n"
+    assert "held" in caplog.text
+    assert "from" not in caplog.messages

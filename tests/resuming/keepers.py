@@ -1,0 +1,152 @@
+"""Small environments that keep state across resets, in the ways that users' environments do.
+
+In each, that state shows only in the *next* episode, so a replay that matches proves nothing.
+"""
+
+import collections
+import ctypes
+import dataclasses
+import functools
+import itertools
+import os
+import random
+import tempfile
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+MODULES_GENERATOR = np.random.default_rng(1)
+
+
+class Keeper(gymnasium.Env):
+    """Observes what ``draw`` gave at the reset before the latest, and a random number."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Discrete(3)
+    shown = drawn = 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = self.drawn
+        self.drawn = float(self.draw())
+        self.steps = 0
+        return np.array([self.shown, self.np_random.random()]), {}
+
+    def step(self, action):
+        self.steps += 1
+        self.note(action)
+        return np.array([self.shown, self.np_random.random()]), 1.0, self.steps == 4, False, {}
+
+    def note(self, action):
+        pass
+
+
+class Counts(Keeper):
+    episodes = 0
+
+    def draw(self):
+        self.episodes += 1
+        return self.episodes
+
+
+class Cursor(Keeper):
+    def __init__(self):
+        self.rows = itertools.cycle(range(7))
+
+    def draw(self):
+        return next(self.rows)
+
+
+class Levels(Keeper):
+    def __init__(self):
+        self.levels = []
+
+    def draw(self):
+        self.levels = self.levels or self.np_random.permutation(5).tolist()
+        return self.levels.pop()
+
+
+@dataclasses.dataclass(slots=True)
+class Memory:
+    visits: collections.Counter
+    generator: random.Random
+
+
+class Visits(Keeper):
+    def __init__(self):
+        self.memory = Memory(collections.Counter(), random.Random(3))
+
+    def note(self, action):
+        self.memory.visits[int(action)] += 1
+
+    def draw(self):
+        return self.memory.visits[1] + self.memory.generator.random()
+
+
+class Hidden(Keeper):
+    """Holds generators in a closure, a bound method, a partial and its module, and spawns one."""
+
+    def __init__(self):
+        enclosed = np.random.default_rng(0)
+        self.parent = np.random.default_rng(4)
+        self.sources = (lambda: enclosed.random(), random.Random(1).random)
+        self.partial = functools.partial(np.random.RandomState.rand, np.random.RandomState(2))
+
+    def draw(self):
+        spawned = np.random.default_rng(self.parent.bit_generator._seed_seq.spawn(1)[0])
+        return sum(each() for each in self.sources) + self.partial() + MODULES_GENERATOR.random() + spawned.random()
+
+
+class LateGlobals(Counts):
+    def draw(self):
+        return np.random.random() + random.random() if super().draw() % 3 == 0 else 0
+
+
+class SetOrder(Keeper):
+    def draw(self):
+        return ord(list({"apple", "berry", "cherry", "date", "elder"})[self.np_random.integers(5)][0])
+
+
+class Connects(Counts):
+    """Names things outside its process, which its successor must not take over."""
+
+    def __init__(self):
+        self.pid = os.getpid()
+        self.folder = None
+
+    def draw(self):
+        self.folder = self.folder or tempfile.TemporaryDirectory()
+        assert self.pid == os.getpid() and os.path.isdir(self.folder.name)
+        return super().draw()
+
+
+class Iterates(Keeper):
+    def __init__(self):
+        self.levels = (level for level in itertools.count())
+
+    def draw(self):
+        return next(self.levels)
+
+
+class DrawsWhenBuilt(Counts):
+    def __init__(self):
+        self.layout = int.from_bytes(os.urandom(4), "little")
+
+    def draw(self):
+        return self.layout if super().draw() > 6 else 0
+
+
+class Native(Keeper):
+    """Keeps a counter where no snapshot can see it."""
+
+    def __init__(self):
+        self.count = ctypes.c_long()
+
+    def draw(self):
+        self.count.value += 1
+        return self.count.value
+
+
+EXACT = (Counts, Cursor, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects)
+TOLD = (Iterates, DrawsWhenBuilt)
