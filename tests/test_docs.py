@@ -12,9 +12,9 @@ import safevec
 from safevec._options import OPTIONS
 from tests.support import ROOT, code_blocks, environ, run_python, run_script, wait_until
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Ray's example and the simulators' recipes run with the tests that have those.
-RUN_HERE = [page for page in PAGES if code_blocks(page) and page.name != "ray.md"]
+PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+# Ray's example, and the recipes for simulators and other libraries, run with the tests that have those.
+RUN_HERE = [page for page in PAGES if code_blocks(page) and page.name not in ("ray.md", "libraries.md")]
 
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
@@ -23,6 +23,33 @@ def test_a_pages_examples_run_in_order_as_one_script(page, tmp_path):
         pytest.importorskip("mpe2", "1.2")
     done = run_script(tmp_path, "\n".join(code for _, code in code_blocks(page)))
     assert "Traceback" not in done.stderr
+
+
+def test_the_recipe_for_a_text_environment_runs(tmp_path):
+    source = dict(code_blocks(ROOT / "docs" / "libraries.md"))["A text environment under asyncio"]
+    assert run_script(tmp_path, source).stdout == "[1.0, 1.0, 1.0]\n"
+
+
+@pytest.mark.simulators
+@pytest.mark.parametrize("heading", ["TorchRL", "Tianshou", "skrl", "RL Zoo", "Minari"])
+def test_the_recipe_for_another_library_runs(heading, tmp_path):
+    source = dict(code_blocks(ROOT / "docs" / "libraries.md"))[heading]
+    done = run_script(tmp_path, source, env=environ(MINARI_DATASETS_PATH=str(tmp_path / "datasets")))
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.simulators
+def test_the_atari_recipe_gives_what_sb3s_own_function_does(tmp_path):
+    blocks = dict(code_blocks(ROOT / "docs" / "migrating.md"))
+    comparison = """
+from stable_baselines3.common.env_util import make_atari_env
+ours = make_atari(n_envs=1)
+theirs = VecFrameStack(make_atari_env("ALE/Breakout-v5", seed=0, env_kwargs={"frameskip": 1}), 4)
+ours.reset()
+theirs.reset()
+print(all((ours.step([1])[0] == theirs.step([1])[0]).all() for _ in range(99)))
+"""
+    assert run_script(tmp_path, "from safevec import make_vec_env\n" + blocks["Atari"] + comparison).stdout == "True\n"
 
 
 @pytest.mark.long
