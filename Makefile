@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PEERS := .venv-peers
 
-.PHONY: help demo test test-long lint test-simulators test-ray test-packaging test-compat test-windows bench bench-peers
+.PHONY: help demo docs test test-long lint test-simulators test-ray test-packaging test-compat test-windows test-arm bench bench-peers
 
 help:  ## list these commands
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -22,8 +22,11 @@ lint: $(VENV)/.dev  ## ruff and mypy
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity $(VENV)/.openmp  ## ViZDoom, SUMO, Unity, MuJoCo, EnvPool, Tianshou, OpenMP
-	$(BIN)/pytest -q -m simulators
+docs: $(VENV)/.docs  ## the manual as a site, in site/; a broken link fails
+	$(BIN)/mkdocs build --strict
+
+test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity $(VENV)/.openmp  ## real simulators, and the recipes for other libraries
+	$(BIN)/pytest -n 2 -q -m simulators
 
 test-ray: $(VENV)/.dev $(VENV)/.ray  ## a two-node Ray cluster, in a network namespace with loopback alone
 	scripts/loopback-only $(BIN)/pytest -q -m ray
@@ -36,6 +39,9 @@ test-compat:  ## Python 3.10 with the oldest dependencies, conda-forge's, 3.14, 
 
 test-windows:  ## every test that applies, on Windows' Python under wine
 	scripts/test-windows -m 'not simulators and not ray and not packaging'
+
+test-arm:  ## a job through faults, on ARM's Python under qemu
+	scripts/test-arm
 
 bench: $(VENV)/.bench  ## the speed, start and scaling benchmarks, into results/
 	$(BIN)/python -m benchmarks
@@ -51,7 +57,7 @@ $(VENV)/.core: pyproject.toml
 	$(BIN)/python -m compileall -q safevec tests
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench $(VENV)/.simulators $(VENV)/.ray: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.bench $(VENV)/.simulators $(VENV)/.ray: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@
 

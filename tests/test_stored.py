@@ -49,6 +49,32 @@ def test_a_state_of_version_1_goes_on():
         np.testing.assert_array_equal([observations, *(envs.step([0, 1])[0] for _ in range(27))], expected[2:])
 
 
+@needs_numpy_2
+def test_the_pickles_of_version_2_open():
+    stored = pickle.loads((RELEASED / "objects-v2.pickle").read_bytes())
+    episode = stored["episode"]
+    assert (len(episode.observations), episode.seed, episode.final_info, episode.infos) == (
+        len(episode) + 1,
+        3,
+        None,
+        None,
+    )
+    assert (stored["report"].cause, stored["report"].resumed, stored["report"].not_carried) == ("SIGKILL", True, ())
+    assert "nothing is lost" in str(stored["report"])
+    assert (stored["stats"].steps, stored["stats"].operation) == (4, "idle")
+    assert (stored["loop"].report, stored["loop"].results) == (stored["report"], {})
+    assert stored["context"] == safevec.EnvContext(3, 7, 1)
+    assert [getattr(safevec, each.__name__) for each in stored["names"]] == stored["names"]
+
+
+@needs_numpy_2
+def test_a_recording_of_version_1_is_played_exactly(tmp_path):
+    output = run_python(tmp_path, "-m", "safevec", "reproduce", RELEASED / "recording-v1.zip").stdout
+    assert "SIGKILL" in output
+    assert "3 steps and calls, and no fault" in output
+    assert "differ" not in output
+
+
 def test_new_pickles_name_nothing_private_and_keep_every_field():
     stored = pickle.loads((RELEASED / "names-v1.pickle").read_bytes())
     episode = safevec.Episode(np.zeros((2, 1)), np.zeros(1), np.ones(1), True, False, 5, 0)

@@ -14,6 +14,7 @@ jobs:
         command:
           - bash .ci/run
           - make test-long
+          - make test-arm
           - scripts/test-compat oldest
           - scripts/test-compat conda
           - scripts/test-compat newest

@@ -92,3 +92,8 @@ class _Announcing:
 def once_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """Cache a function of one class. Unlike ``functools.cache``, this keeps a signature that mypy accepts."""
     return functools.cache(function)
+
+
+def module_of(thing: Any) -> str:
+    """Return the name of a class's or a function's module. Some native classes, such as SWIG's, have none."""
+    return str(getattr(thing, "__module__", ""))

@@ -95,7 +95,7 @@ SINGLE = {
 MULTI_AGENT = {
     "simple_spread": pettingzoo("mpe2.simple_spread_v4"),
     "simple_tag": pettingzoo("mpe2.simple_tag_v4"),
-    "pursuit": pettingzoo("pettingzoo.sisl.pursuit_v5"),
+    "pursuit": pettingzoo("pettingzoo.sisl.pursuit_v6"),
     "knights_archers_zombies": pettingzoo("pettingzoo.butterfly.knights_archers_zombies_v11"),
 }
 SLOW = ("CarRacing-v3", "highway-fast-v0", "roundabout-v0", "parking-v0")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._system.imports import once_per_class
+from safevec._system.imports import module_of, once_per_class
 
 # With these attributes a ``Generator`` gives the same numbers, and also spawns the same children.
 NUMPY_STATE = tuple(
@@ -84,7 +84,7 @@ def kind_of(cls: type) -> str | None:
     """Return the key in ``KINDS`` for a type of generator, or None for any other type."""
     if issubclass(cls, random.SystemRandom):  # It has no state.
         return None
-    names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    names = (f"{module_of(base).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
     return next((name for name in names if name in KINDS), None)
 
 

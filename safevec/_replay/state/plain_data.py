@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._system.imports import once_per_class
+from safevec._system.imports import module_of, once_per_class
 from safevec._transport.code_pickler import is_importable, received_class
 from safevec.stored import _stored
 
@@ -40,7 +40,7 @@ def may_be_plain(kind: type) -> bool:
         return True
     if issubclass(kind, np.generic | np.dtype | enum.Enum) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return True
-    package = str(kind.__module__).partition(".")[0]
+    package = module_of(kind).partition(".")[0]
     return package in _PLAIN_MODULES or (package == "builtins" and kind.__name__ in _PLAIN_BUILTINS) or is_tensor(kind)
 
 

@@ -24,7 +24,7 @@ import gymnasium
 from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data
 from safevec._replay.state.plain_data import SCALARS, NotPlainError
-from safevec._system.imports import once_per_class
+from safevec._system.imports import module_of, once_per_class
 
 # These are the roles that a value can have. Recordings keep the strings.
 DATA = "data"  # It is plain data, as a whole.
@@ -78,7 +78,10 @@ def take(layers: Sequence[Any], checksum_of: Callable[[Path, Any], plain_data.Ch
             earlier = first_paths[id(value)]
             values[path] = Found(ALIAS, _checksum_of_text(earlier), value, keys=earlier)
             continue
-        found, parts = _look_at(path, value, checksum_of)
+        try:
+            found, parts = _look_at(path, value, checksum_of)
+        except Exception:  # A native or a proxy object may refuse the plainest question.
+            found, parts = Found(OPAQUE, 0, value), {}
         values[path] = found
         if found.role != DATA or _is_mutable(value):
             first_paths[id(value)] = path
@@ -123,7 +126,7 @@ def save_generator(generator: Any) -> bytes:
 @once_per_class
 def _role_of(kind: type) -> str:
     """Return the role that a value of this type has, unless it turns out to be no plain data, or to have no parts."""
-    module = f"{kind.__module__}."
+    module = f"{module_of(kind)}."
     if generators.kind_of(kind):
         return GENERATOR
     if plain_data.may_be_plain(kind) or issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType):
@@ -144,7 +147,7 @@ def is_stock(value: Any) -> bool:
     while isinstance(value, types.MethodType | functools.partial):
         value = value.func if isinstance(value, functools.partial) else value.__func__
     owner = value if isinstance(value, type | types.FunctionType) else type(value)
-    return str(owner.__module__).startswith(_STOCK)
+    return module_of(owner).startswith(_STOCK)
 
 
 def _parts_of(path: Path, value: Any) -> dict[Any, Any] | None:
