@@ -23,7 +23,7 @@ lint: $(VENV)/.dev  ## ruff and mypy
 	$(BIN)/mypy
 
 docs: $(VENV)/.docs  ## the manual as a site, in site/; a broken link fails
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 test-simulators: $(VENV)/.dev $(VENV)/.simulators $(VENV)/.unity $(VENV)/.openmp  ## real simulators, and the recipes for other libraries
 	$(BIN)/pytest -n 2 -q -m simulators

@@ -26,6 +26,7 @@ plugins:
             inherited_members: true
             merge_init_into_class: true
             show_root_toc_entry: false
+            separate_signature: true
             show_bases: false
             show_source: false
             heading_level: 2

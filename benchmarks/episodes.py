@@ -142,9 +142,20 @@ def soak(updates=1000, episodes=100):
     return samples
 
 
+def stream(tasks=100_000):
+    """Measure the memory of one long ``as_completed``, whose results have 1 KB each."""
+    samples = {}
+    with EpisodePool(workloads.cartpole) as pool:
+        for done, _ in enumerate(pool.as_completed(lambda env, policy, task: bytes(1000), range(tasks)), 1):
+            if done in (tasks // 10, tasks // 2, tasks):
+                samples[done] = round(pss_megabytes(family(os.getpid())), 1)
+    print_table("as_completed", ["tasks", "PSS MB"], [[f"{done:,}", size] for done, size in samples.items()])
+    return samples
+
+
 def measure(rounds=7):
     torch.set_num_threads(1)
-    return {"soak": soak(), **{case: race(case, rounds) for case in CASES}}
+    return {"soak": soak(), "stream": stream(), **{case: race(case, rounds) for case in CASES}}
 
 
 if __name__ == "__main__":

@@ -1,14 +1,32 @@
 """Draws the README's picture of PPO through segfaults: ``python -m benchmarks.picture docs/through-crashes.png``."""
 
 import contextlib
+import faulthandler
 import logging
 import sys
 
 import gymnasium
 import numpy as np
 
+from safevec import env_context
+
 STEPS = 60_000
-STEPS_BETWEEN_SEGFAULTS = 12_000  # This is the mean for one environment.
+STEPS_BETWEEN_SEGFAULTS = (3000, 12_000)  # These are the fewest and the most, for one environment.
+
+
+class Segfaults(gymnasium.Wrapper):
+    """Its first segfault comes at the same step whichever class runs it."""
+
+    def __init__(self, env, index):
+        super().__init__(env)
+        luck = np.random.default_rng([index, env_context().restarts])
+        self.steps_left = luck.integers(*STEPS_BETWEEN_SEGFAULTS)
+
+    def step(self, action):
+        self.steps_left -= 1
+        if self.steps_left == 0:
+            faulthandler._sigsegv()
+        return self.env.step(action)
 
 
 def train(vec_env_cls):
@@ -16,10 +34,8 @@ def train(vec_env_cls):
     from stable_baselines3 import PPO
     from stable_baselines3.common.monitor import Monitor
 
-    from safevec._cli.demo_env import Segfaults
-
     def make_env(index):
-        return Segfaults(Monitor(gymnasium.make("CartPole-v1")), STEPS_BETWEEN_SEGFAULTS, seed=10 + index)
+        return Segfaults(Monitor(gymnasium.make("CartPole-v1")), index)
 
     venv = vec_env_cls([lambda index=index: make_env(index) for index in range(4)])
     model = PPO("MlpPolicy", venv, n_steps=256, batch_size=256, learning_rate=1e-3, seed=1, device="cpu")

@@ -2,7 +2,10 @@
 
 To add an option, add a line to ``CommonOptions``, and a row to ``docs/reference.md``. Type checkers, ``help()`` and the
 check of the user's value all follow from that line. The trainer then reads it as ``options.name``. If workers need it,
-give ``Build`` a field, and fill that in ``_supervisor/blueprint.py``.
+give ``Build`` a field with a default, and fill that in ``_supervisor/blueprint.py``. If it is a path or holds the
+user's objects, handle it in ``Options.plain``. If it changes how an environment is built or stepped, ``safevec
+reproduce`` needs it too: follow ``on_nan`` through ``_replay/archive.py``, ``recording_file.py`` and
+``_cli/reproduce.py``.
 """
 
 import copy
@@ -157,7 +160,11 @@ class CommonOptions(TypedDict, total=False):
     ]
     restart_seed: Annotated[
         Callable[[int, int], int | None] | None,
-        Option(None, _SEED_FUNCTION, "This function of (index, restarts) chooses the seed after a crash."),
+        Option(
+            None,
+            _SEED_FUNCTION,
+            "This function of (index, count) chooses the count-th new seed, after a crash or a recycle.",
+        ),
     ]
     crash_reward: Annotated[float, Option(0.0, _FINITE, "The step that shows a crash has this reward.")]
     replay_methods: Annotated[
@@ -207,7 +214,7 @@ class CommonOptions(TypedDict, total=False):
 
 
 class GymnasiumOptions(CommonOptions, total=False):
-    """The options of a class that has ``copy`` among its own parameters."""
+    """``CommonOptions`` and ``n_workers``, for the Gymnasium vectors, whose own parameters have ``copy``."""
 
     n_workers: Annotated[
         int | Literal["auto"] | None,
@@ -220,7 +227,7 @@ class GymnasiumOptions(CommonOptions, total=False):
 
 
 class PoolOptions(CommonOptions, total=False):
-    """The options of a class that has ``n_workers`` among its own parameters."""
+    """``CommonOptions`` and ``copy``, for the pool, whose own parameters have ``n_workers``."""
 
     copy: Annotated[
         bool, Option(True, _BOOL, "With False, observations are views that the second step after overwrites.")

@@ -15,6 +15,7 @@ from safevec._inheritance.values import Comparison
 from safevec._system.process.as_child import name_child
 from safevec._system.process.status import LOCAL_INDEX, PHASE, StatusPage
 from safevec._system.process.worker_process import Endpoints
+from safevec._transport.memory import ARRAYS_FILE, TABLE_FILE
 from safevec._transport.messages import Build, Closed, Limit, Milestone, Phase, StepPlan
 from safevec._transport.requests import Operation
 from safevec._transport.table import Table
@@ -65,7 +66,7 @@ def _build(endpoints: Endpoints, parent: Parent, environments: Environments, bui
 
         copy_keeper = CopyKeeper(parent.setup.run_began, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies)
-    factories = load_factories(build.factories, endpoints.files[2], parent.setup)
+    factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup)
     comparison = Comparison(build.trainers_values or {}, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):
@@ -109,7 +110,7 @@ def _serve_vector(
         succession = Succession()
         _report_built(parent, environments, build)
         plan = parent.receive(StepPlan)  # At the first start, the trainer needs our spaces to make this.
-    rows = OwnRows(Table(endpoints.files[1], plan.table), build.envs, parent)
+    rows = OwnRows(Table(endpoints.files[TABLE_FILE], plan.table), build.envs, parent)
     recorders = Recorders(environments, trackers, rows.table, parent)
     server = StepServer(environments, parent, build, plan, rows, recorders, succession, endpoints.tree_root)
     caller = Caller(environments, parent, build, server.episodes, recorders.snapshot)

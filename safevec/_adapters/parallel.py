@@ -128,7 +128,7 @@ def _choose_shape(autoreset: Autoreset, descriptions: list[Description]) -> Shap
     # Given a list, a ``Dict`` does not sort its keys.
     observation_space = spaces.Dict([*first.observation_space.items(), (ALIVE, alive)])
     action_space = spaces.Dict(list(first.action_space.items()))
-    rows = Rows([Description(observation_space, action_space, {}, None)] * len(descriptions), autoreset)
+    rows = Rows([Description(observation_space, action_space, {}, None, first.kind)] * len(descriptions), autoreset)
     return Shape(rows, observation_space, action_space)
 
 

@@ -20,6 +20,7 @@ from safevec._system.process.worker_process import WorkerProcess, start_process
 from safevec._system.waiting import Readiness
 from safevec._transport.codec import encode
 from safevec._transport.connection import Connection
+from safevec._transport.memory import ARRAYS_FILE, FILE_NAMES, REQUESTS_FILE, TABLE_FILE
 from safevec._transport.messages import Order, Phase
 from safevec._transport.requests import Requests
 from safevec._transport.table import Table, TablePlan
@@ -145,8 +146,8 @@ class LocalBackend:
 
     def __init__(self, surroundings: Surroundings, placement: Placement) -> None:
         fill_closed_streams()
-        self._files = [SharedFile.create(name) for name in ("requests", "buffers", "arrays")]
-        self.requests = Requests(self._files[0], placement.first_envs, self._knock)
+        self._files = [SharedFile.create(name) for name in FILE_NAMES]
+        self.requests = Requests(self._files[REQUESTS_FILE], placement.first_envs, self._knock)
         self.ring = self.requests.bell.ring
         self.readiness = Readiness()
         self._table: Table | None = None
@@ -173,10 +174,10 @@ class LocalBackend:
 
     def share_arrays(self, arrays: Iterable[tuple[int, Bytes]]) -> None:
         for offset, content in arrays:
-            self._files[2].write(offset, content)
+            self._files[ARRAYS_FILE].write(offset, content)
 
     def open_table(self, plan: TablePlan) -> Table:
-        self._table = Table(self._files[1], plan)
+        self._table = Table(self._files[TABLE_FILE], plan)
         return self._table
 
     def _knock(self, workers: int) -> None:

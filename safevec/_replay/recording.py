@@ -158,7 +158,7 @@ class Replayed(NamedTuple):
     not_carried: tuple[str, ...]
 
 
-class NotReplayed(NamedTuple):
+class ReplayFailed(NamedTuple):
     """A replay has failed. The worker then retires, since the environment is in an unknown state."""
 
     env: int

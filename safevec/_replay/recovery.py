@@ -8,14 +8,17 @@
     LOADING ──► RUNNING                               a checkpoint's episode goes on
        └──► LOADING_TRUNCATED ──► TRUNCATED           it cannot, and is cut short at the checkpoint's observation
 
-A further crash leads from REPLAYING or RESUMED back to REPLAYING. These are all the reasons for a truncation:
+A further crash leads from REPLAYING or RESUMED back to REPLAYING. These are the reasons for a truncation, by
+the file that finds them. ``docs/resuming.md`` has their whole texts, and what the user can do about each.
 
-    found here            on_crash is "truncate", or the worker was recycled (``on_end``)
-                          the environment's replays have differed twice before (``on_end``)
-                          it keeps crashing at one step, or before it gets back to it (``_count_attempt``)
-    in ``journal.py``     the episode is too long to keep (``Journal.recording``)
-    in ``recorder.py``    an exception has left it in an unknown state, or its start could not be saved
-    in ``replay.py``      the replay differs, or would take longer than ``start_timeout``
+    this file       "it crashed three times ...", "it crashed N times before it got back ...", "it has twice failed ..."
+    journal.py      "its episode is longer than ...", "its episode's start was not recorded"
+    recorder.py     "it had raised an exception ...", "the start of its episode could not be recorded ..."
+    replay.py       "its replay differs ...", "its replay of N steps would take longer ..."
+    resumer.py      "its worker had just been recycled", "an earlier crash had cut its episode short", and two that only
+                    a report has: "its restart had not finished", "it crashed more than max_consecutive_restarts ..."
+
+A pool has no ``Recovery``, since it runs a crashed task again from its start. See ``_pool/dispatcher.py``.
 """
 
 from collections.abc import Callable
@@ -23,7 +26,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from safevec._replay.journal import Journal, NotRepeatableError
-from safevec._replay.recording import Handover, Loaded, NotReplayed, Recording
+from safevec._replay.recording import Handover, Loaded, Recording, ReplayFailed
 from safevec._supervisor.history import EnvHistory
 from safevec._supervisor.policy import CRASHES_AT_ONE_STEP
 from safevec._supervisor.workload import End
@@ -233,6 +236,8 @@ class Recovery:
         self.attempts.append(_Attempt(step, was_running=fault.local_index is not None))
         if self.attempts.count(_Attempt(step, was_running=True)) >= CRASHES_AT_ONE_STEP:
             where = "in its first reset" if recording.start is None else f"at step {step}"
+            if recording.start is not None and fault.phase not in (Phase.STEP, Phase.REPLAY):
+                where = f"during {fault.phase.name.lower()}, after step {step - 1}"
             raise NotRepeatableError(f"it crashed three times {where}")
         if len(self.attempts) > self._most_attempts:
             raise NotRepeatableError(f"it crashed {len(self.attempts)} times before it got back to that step")
@@ -251,7 +256,7 @@ class Recovery:
                 "generator, or set it anew in reset.",
             )
 
-    def on_not_replayed(self, message: NotReplayed) -> None:
+    def on_replay_failed(self, message: ReplayFailed) -> None:
         """Hear that the replay failed."""
         if message.differed and not self.is_loading:
             self._differences += 1

@@ -12,11 +12,11 @@ from safevec._replay.recorder import GLOBALS
 from safevec._replay.recording import (
     FirstReset,
     Handover,
-    NotReplayed,
     Origin,
     Path,
     Recording,
     Replayed,
+    ReplayFailed,
     Snapshot,
     Start,
 )
@@ -81,7 +81,7 @@ class _Replays:
         self._drew_in_steps: list[int] = []  # These environments drew from the global generators.
         self._shared_changes: dict[int, list[Entry]] = {}  # Their steps left these in shared objects.
 
-    def play(self, local_index: int, handover: Handover) -> NotReplayed | None:
+    def play(self, local_index: int, handover: Handover) -> ReplayFailed | None:
         """Replay one environment, and return why that failed, if it did."""
         recording, loaded = handover
         env = self._environments.envs[local_index]
@@ -113,7 +113,7 @@ class _Replays:
 
     def _play_episode(
         self, replay: EpisodeReplay, local_index: int, recording: Recording, start: Start, snapshot: Snapshot | None
-    ) -> NotReplayed | None:
+    ) -> ReplayFailed | None:
         index = self._build.envs[local_index]
         # An exception in here counts as a crash. The replay is tried again, since a new simulator may not be up yet.
         values_at_start = replay.begin(recording, start, snapshot)
@@ -125,13 +125,13 @@ class _Replays:
             self._note_shared_changes(local_index, values_at_start)
         return failure
 
-    def _play_events(self, replay: EpisodeReplay, index: int, recording: Recording) -> NotReplayed | None:
+    def _play_events(self, replay: EpisodeReplay, index: int, recording: Recording) -> ReplayFailed | None:
         began = time.monotonic()
         limit = self._build.replay_seconds
         steps = recording.steps
         for item in replay.events(recording):
             if isinstance(item, Difference):
-                return NotReplayed(index, f"its replay differs {item.text}", differed=True)
+                return ReplayFailed(index, f"its replay differs {item.text}", differed=True)
             if self._status[CLOSING]:
                 raise Leaving
             done = self._status[TICKS]
@@ -139,7 +139,7 @@ class _Replays:
             is_too_slow = spent > _SHARE_BEFORE_FORECAST * limit and done > 2 and spent * steps > limit * done
             if spent > limit or is_too_slow:
                 why = f"its replay of {steps} steps would take longer than start_timeout, {limit:g} s"
-                return NotReplayed(index, why, differed=False)
+                return ReplayFailed(index, why, differed=False)
             self._status[TICKS] = item.steps
         return None
 

@@ -7,7 +7,7 @@ import gymnasium
 from safevec._options import Options
 from safevec._replay.archive import Archive, Episode, describe_stepping
 from safevec._replay.journal import Journal, NotRepeatableError, calls_for
-from safevec._replay.recording import CALL, Event, FirstReset, NotReplayed, Replayed
+from safevec._replay.recording import CALL, Event, FirstReset, Replayed, ReplayFailed
 from safevec._replay.recovery import Recovery
 from safevec._reports.faults import Bug, Fault
 from safevec._reports.report import CrashReport, name_envs
@@ -53,8 +53,8 @@ class Resumer(Workload):
                 self.recoveries[env].on_first_reset(origin)
             case Replayed(env, not_carried):
                 self.recoveries[env].on_replayed(not_carried)
-            case NotReplayed():
-                self.recoveries[message.env].on_not_replayed(message)
+            case ReplayFailed():
+                self.recoveries[message.env].on_replay_failed(message)
             case Stable(env):
                 self.recoveries[env].on_stable()
             case Changed() if message.call is not None:
@@ -75,7 +75,10 @@ class Resumer(Workload):
         is_repeat = self._is_repeat(end)
         # A worker also leaves of its own accord for a load, and before it is built if a replay has failed.
         is_recycle = end.fault is None and end.was_built and not any(each.is_loading for each in recoveries)
-        why_not = "its episode had been cut short already" if is_recycle or not self._is_wanted else None
+        # The user sees this reason only if another crash or a recording comes before the next episode begins.
+        why_not = None if self._is_wanted else "an earlier crash had cut its episode short"
+        if is_recycle:
+            why_not = "its worker had just been recycled"
         for recovery in recoveries:
             recovery.on_end(end, why_not)
         if end.fault is not None and self._is_wanted:
@@ -89,6 +92,12 @@ class Resumer(Workload):
             is_repeat=is_repeat,
             attempts=max(len(recovery.attempts) for recovery in recoveries),
         )
+
+    def on_giving_up(self, worker: int) -> None:
+        """Correct the report, which was waiting for a restart."""
+        report = self._reporter.crashes[-1]
+        if report.why_not_resumed == _STILL_RESTARTING:
+            self._reporter.amend(worker, why_not_resumed="it crashed more than max_consecutive_restarts times in a row")
 
     def _is_repeat(self, end: End) -> bool:
         """Return whether this crash came of trying to resume. A truncation would have been spared it."""

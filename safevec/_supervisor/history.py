@@ -41,7 +41,8 @@ class Crashes:
     in_a_row: int = 0
     in_render: int = 0  # These are in a row too.
     crashed_reset: int = 0  # This is the latest request for a reset that crashed.
-    was_last_end: bool = False  # If not, the last process was recycled, or there was none.
+    # The last process crashed, or left for a checkpoint's load. It was not recycled.
+    ended_abruptly: bool = False
 
     @property
     def renders(self) -> bool:
@@ -210,7 +211,7 @@ class History:
         self._latest_port = max([self._latest_port, *end.death.ports])
         for env, port in zip(self.of(end.envs), ports_of(end.envs, end.death.ports), strict=True):
             env.ended_processes += 1
-            env.crashes.was_last_end = not aftermath.is_recycle
+            env.crashes.ended_abruptly = not aftermath.is_recycle
             if end.fault is not None:
                 env.crashes.restarts += 1
             if env.index not in aftermath.keep_seeds:

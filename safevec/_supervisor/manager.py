@@ -117,7 +117,7 @@ class WorkerManager:
         self.dispatch(worker, Event.LAUNCHED, link=link)
         if worker.envs:
             identities = [self._history.identity(env, self._workload.handover(env)) for env in worker.envs]
-            after_crash = histories[0].crashes.was_last_end
+            after_crash = histories[0].crashes.ended_abruptly
             link.assign(worker.index)
             link.send(self._blueprint.build(worker.index, identities, is_restart, after_crash, not worker.ever_built))
             if self._plan is not None:
@@ -310,10 +310,12 @@ class WorkerManager:
         """Return how long to wait before the restart, or raise ``CrashLoopError``."""
         limit = self._most_restarts
         in_a_row = self._history.count_crash(worker.envs, fault, aftermath)
+        # Failed resumes lengthen the pause too. They are capped, so that they alone never make us give up.
         tries = max(in_a_row, min(aftermath.attempts, limit))
         crash = policy.Crash(fault.cause, fault.phase, tries, worker.ever_built, worker.served)
-        pause = policy.restart_time(crash, limit, now=0.0)
+        pause = policy.pause_before_restart(crash, limit)
         if pause is None:
+            self._workload.on_giving_up(worker.index)
             report = self._reporter.crashes[-1]
             times = "one crash" if in_a_row == 1 else f"{in_a_row} crashes in a row"
             raise CrashLoopError(f"giving up after {times} (max_consecutive_restarts={limit}):\n{report}", report)

@@ -24,14 +24,14 @@ class Crash:
     served: bool  # If so, the process that crashed had answered a request.
 
 
-def restart_time(crash: Crash, max_consecutive_restarts: int, now: float) -> float | None:
-    """Return when to start the next process, or None to give up."""
+def pause_before_restart(crash: Crash, max_consecutive_restarts: int) -> float | None:
+    """Return how many seconds to wait before the next process starts, or None to give up."""
     if crash.in_a_row > max_consecutive_restarts:
         return None
     if crash.in_a_row == 1 or not _looks_like_an_outage(crash):
-        return now
+        return 0.0
     # 1, 3, 9 and 27 s, so that the default five restarts span 40 s.
-    return now + min(3.0 ** min(crash.in_a_row - 2, 4), _LONGEST_PAUSE)
+    return min(3.0 ** min(crash.in_a_row - 2, 4), _LONGEST_PAUSE)
 
 
 def _looks_like_an_outage(crash: Crash) -> bool:

@@ -45,6 +45,9 @@ class Workload:
         """Decide what becomes of the work that a process had in flight."""
         return Aftermath(is_recycle=end.fault is None)
 
+    def on_giving_up(self, worker: int) -> None:
+        """Hear, just after ``on_end``, that the worker gets no successor after all."""
+
     def handover(self, env: int) -> Any:
         """Return what this environment's next process needs in order to go on, if anything."""
 

@@ -55,3 +55,8 @@ def release(*holders: object) -> None:
     for holder in holders:
         vars(holder).clear()
         holder.__class__ = _Released
+
+
+# A back end shares these files with each worker, in this order. The last has the factories' large arrays.
+FILE_NAMES = ("requests", "table", "arrays")
+REQUESTS_FILE, TABLE_FILE, ARRAYS_FILE = range(len(FILE_NAMES))

@@ -156,13 +156,13 @@ class Milestone(Enum):
 
 
 class Description(NamedTuple):
-    """What a driver tells the trainer about one environment. The trainer goes by these facts, and not by the kind."""
+    """What a driver tells the trainer about one environment. The trainer lays out its rows by these facts."""
 
     observation_space: Any  # The spaces are those of one row, or else dicts with the space of each agent.
     action_space: Any
     metadata: dict[str, Any]
     render_mode: str | None
-    kind: str = "a Gymnasium environment"  # This is for messages.
+    kind: str  # Each driver has its own words here. The trainer compares them to refuse mixed kinds, and prints them.
     name: str = ""  # This is its id, or else the name of its class.
     rows: int = 1
     grouped: bool = False  # If so, it takes the actions of all its rows at once.

@@ -58,7 +58,7 @@ class Requester:
         else:
             # This is one statement, so that no signal handler can run between asking and recording.
             self._counters.asked[which], self._journal.page[number] = requests, entry
-        self._ring(self._new_number(), workers)
+        self._ring(self._new_number(), workers)  # Workers serve only requests that are below the bell's number.
 
     def _is_free(self) -> bool:
         """Return whether a new request can be asked at once."""

@@ -15,6 +15,7 @@ from safevec._system.process.status import LOCAL_INDEX, PHASE, REQUEST
 from safevec._system.process.worker_process import Endpoints
 from safevec._transport.codec import ReplyEncoder, decode
 from safevec._transport.connection import Connection
+from safevec._transport.memory import REQUESTS_FILE
 from safevec._transport.messages import Failure, Limit, Milestone, Notice, Order, Phase, Setup, Turn
 from safevec._transport.requests import ATTENTION, Requests
 from safevec._worker import failures
@@ -59,7 +60,7 @@ class Parent:
         self._thread = threading.get_ident()
         self.encoder = ReplyEncoder()
         self.setup: Setup = self.receive(Setup)
-        self.requests = Requests(endpoints.files[0], self.setup.first_envs)
+        self.requests = Requests(endpoints.files[REQUESTS_FILE], self.setup.first_envs)
 
     def send(self, message: Any, name: str = "a message") -> None:
         """Send a message, after any log records that are waiting.

@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from safevec import EpisodePool, SafeEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
 from safevec._system.host import usable_cores
-from tests.envs import Counter, Echo, Fault, Gated, Sampler, WithSimulator
+from tests.envs import Counter, Echo, Fault, Gated, Sampler, Scripted, WithSimulator
 from tests.kinds.envs import Party, counters
 from tests.kinds.plain import compare_by_name, compare_rows
 from tests.resuming.envs import Walk
@@ -174,7 +174,9 @@ def test_a_module_that_a_node_lacks_points_to_runtime_env(cluster, tmp_path, mon
 def test_a_killed_trainer_leaves_nothing_on_any_node(cluster, tmp_path):
     source = f"""
         import ray, safevec
-        from tests.envs import Fault, WithSimulator
+        from safevec import EpisodePool
+from tests.envs import Scripted
+from tests.envs import Fault, WithSimulator
 
         ray.init({cluster.address!r}, log_to_driver=False)
         envs = safevec.SafeVectorEnv([lambda: WithSimulator(Fault("hang", "step"))] * 2, backend="ray")
@@ -321,7 +323,9 @@ def test_workers_get_their_share_of_threads_and_only_the_gpus_that_they_reserved
 def test_a_break_in_the_connection_to_a_node_is_no_crash(tmp_path):
     source = """
         import numpy as np, ray, safevec
-        from tests.envs import Echo
+        from safevec import EpisodePool
+from tests.envs import Scripted
+from tests.envs import Echo
 
         ray.init("local", num_cpus=2, include_dashboard=False)
         with safevec.SafeVectorEnv([Echo] * 2, backend="ray") as envs:
@@ -332,3 +336,27 @@ def test_a_break_in_the_connection_to_a_node_is_no_crash(tmp_path):
     # Ray's own switch: it drops some requests, and some replies to requests that were carried out.
     failures = '{"CoreWorkerService.grpc_client.PushTask":{"num_failures":6,"req_failure_prob":15,"resp_failure_prob":15,"in_flight_failure_prob":0}}'  # noqa: E501
     assert "True 0" in run_script(tmp_path, source, env=environ(RAY_testing_rpc_failure=failures)).stdout
+
+
+@on_ray
+def test_a_rollout_crosses_nodes_with_strings_and_lists_of_actions(cluster):
+    def step(action):
+        return np.full(2, action, np.float32), 0.0, action == 3, False, {"sent": type(action).__name__}
+
+    rollouts = []
+    for backend in ("local", "ray"):
+        factory = functools.partial(Scripted, step, lambda: (np.zeros(2, np.float32), {}))
+        with SafeVectorEnv([factory] * 4, n_workers=3, autoreset_mode="SameStep", backend=backend) as envs:
+            envs.reset()
+            rollouts.append(vars(envs.rollout(lambda observations, index: (sum(index) % 5).tolist(), 12)))
+            assert [each.operation for each in envs.stats()] == ["idle"] * 4
+    assert_same(*rollouts)
+    assert rollouts[1]["infos"][0]["sent"][0] == "int"
+
+
+@on_ray
+def test_a_task_that_keeps_crashing_costs_only_itself(cluster):
+    with EpisodePool(Counter, n_workers=2, max_consecutive_restarts=1, backend="ray") as pool:
+        results = dict(pool.as_completed(lambda env, policy, task: task or os.abort(), range(4), errors="return"))
+    assert "SIGABRT" in str(results.pop(0))
+    assert results == {1: 1, 2: 2, 3: 3}

@@ -126,6 +126,11 @@ def raising(module, name, text=""):
         ("torch", "AcceleratorError", "CUDA error: device-side assert triggered", True),
         ("builtins", "RuntimeError", "CUDA error: an illegal memory access was encountered", True),
         ("builtins", "RuntimeError", "INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS", True),
+        ("builtins", "RuntimeError", "HIP error: an illegal memory access was encountered", True),
+        ("builtins", "RuntimeError", "CUDA error: Invalid access of peer GPU memory over nvlink", True),
+        ("builtins", "RuntimeError", "CUDA error: uncorrectable NVLink error detected during the execution", True),
+        ("builtins", "RuntimeError", "INTERNAL: CUDA_ERROR_INVALID_PC", True),
+        ("builtins", "OSError", "[WinError -529697949] Windows Error 0xe06d7363", True),
         ("torch", "OutOfMemoryError", "CUDA out of memory", False),
         (
             "builtins",

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safevec._supervisor.policy import Cause, Crash, derive_seed, next_port_search, restart_time
+from safevec._supervisor.policy import Cause, Crash, derive_seed, next_port_search, pause_before_restart
 from safevec._transport.messages import Phase
 
 
@@ -20,13 +20,13 @@ from safevec._transport.messages import Phase
     ],
 )
 def test_only_an_outage_is_waited_out(cause, phase, ever_built, served, pauses):
-    times = [restart_time(Crash(cause, phase, count, ever_built, served), 5, now=100) for count in range(1, 7)]
-    assert times == [*(100 + pause for pause in pauses), None]
+    times = [pause_before_restart(Crash(cause, phase, count, ever_built, served), 5) for count in range(1, 7)]
+    assert times == [*pauses, None]
 
 
 def test_pauses_have_a_ceiling_and_zero_restarts_means_none():
-    assert restart_time(Crash(Cause.EXCEPTION, Phase.BUILD, 5000, True, False), 10_000, now=0) == 30
-    assert restart_time(Crash(Cause.SIGNAL, Phase.STEP, 1, True, True), 0, now=0) is None
+    assert pause_before_restart(Crash(Cause.EXCEPTION, Phase.BUILD, 5000, True, False), 10_000) == 30
+    assert pause_before_restart(Crash(Cause.SIGNAL, Phase.STEP, 1, True, True), 0) is None
 
 
 @given(st.integers(0, 2**64), st.integers(0, 2000), st.integers(1, 2000))

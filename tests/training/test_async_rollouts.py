@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import time
+import warnings
 
 import numpy as np
 import pytest
@@ -10,8 +12,8 @@ from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecFrameStack, VecMonitor, VecNormalize
 
-from safevec import SafeSubprocVecEnv, SafeVecError, with_async_rollouts
-from tests.envs import Gated, Goal, Masked
+from safevec import CrashCallback, SafeSubprocVecEnv, SafeVecError, with_async_rollouts
+from tests.envs import Counter, Gated, Goal, Masked
 from tests.support import assert_same
 from tests.training.envs import Pictures, cartpole, pendulum
 
@@ -138,3 +140,19 @@ def test_what_cannot_work_is_refused_with_the_reason():
         with_async_rollouts(PPO)("MlpPolicy", cartpole()).learn(1)
     with SafeSubprocVecEnv([cartpole], spares=0) as venv, pytest.raises(SafeVecError, match="with VecCheckNan"):
         with_async_rollouts(PPO)("MlpPolicy", VecCheckNan(venv)).learn(1)
+
+
+@pytest.mark.long
+def test_the_crash_callback_names_this_fix_once_and_only_where_it_helps():
+    class Uneven(Counter):
+        def reset(self, **arguments):
+            time.sleep(0.1)  # This is the simulator's slow reset.
+            return super().reset(**arguments)
+
+    factories = [functools.partial(Uneven, length=length) for length in (5, 7, 9, 11)]
+    with SafeSubprocVecEnv(factories) as venv:
+        for algorithm, expected in [(PPO, 1), (with_async_rollouts(PPO), 0)]:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                algorithm("MlpPolicy", venv, n_steps=64, n_epochs=1).learn(1024, CrashCallback())
+            assert sum("with_async_rollouts" in str(each.message) for each in caught) == expected

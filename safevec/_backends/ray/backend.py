@@ -34,6 +34,7 @@ from safevec._options import Options
 from safevec._system.interrupts import signals_held
 from safevec._system.memory.shared_file import Bytes, SharedFile
 from safevec._system.process.streams import fill_closed_streams
+from safevec._transport.memory import REQUESTS_FILE, TABLE_FILE
 from safevec._transport.messages import Phase
 from safevec._transport.requests import ATTENTION, CANCELLED, JOB, Requests
 from safevec._transport.table import Table, TablePlan
@@ -145,8 +146,8 @@ class RayBackend:
     def __init__(self, placement: Placement, options: Options) -> None:
         fill_closed_streams()
         self.ray = cluster.acquire()
-        self._files = SharedFile.create("requests"), SharedFile.create("buffers")
-        self.requests = Requests(self._files[0], placement.first_envs)
+        self._files = SharedFile.create("requests"), SharedFile.create("table")
+        self.requests = Requests(self._files[REQUESTS_FILE], placement.first_envs)
         self._mirror = Mirror(self.requests)
         # The nodes have been given these requests.
         self._steps_sent = self.requests.steps.asked.copy()
@@ -168,7 +169,7 @@ class RayBackend:
         """Do nothing, since Ray sees the trainer's death by itself."""
 
     def open_table(self, plan: TablePlan) -> Table:
-        self._mirror.table = Table(self._files[1], plan)
+        self._mirror.table = Table(self._files[TABLE_FILE], plan)
         return self._mirror.table
 
     # Placing

@@ -42,8 +42,12 @@ class Driver(Protocol):
     ) -> list[Outcome] | None:
         """Step each local index with its action, and write its rows, whose flags and infos have been cleared.
 
-        Stop where an episode ends, and return its last step. The status page says whose it is. The caller then calls
-        again with the same iterator.
+        For each environment, a driver must:
+
+        1. Store its local index in ``status[LOCAL_INDEX]`` first. A crash or an exception is blamed on that one.
+        2. If it is in ``stand_ins``, call that with the slot *in place of* the step. This is how a crash's truncation
+           and a next-step reset happen. If the stand-in returns a last step, return that.
+        3. Stop where an episode ends, and return its last step. The caller then calls again with the same iterator.
         """
 
     def reset(self, local_index: int, **arguments: Any) -> Beginning:

@@ -339,13 +339,17 @@ class _SB3Batch(_Batch):
         return [(self._layout.row(columns, row), info) for row, info in enumerate(self._reset_infos())]
 
     def _reset_with_seed(self, seed: int) -> Any:
-        """SuperSuit's ``VecEnv`` has a ``seed`` that always fails, and takes the seed in ``reset`` instead."""
-        if "seed" in inspect.signature(self._env.reset).parameters:
-            return self._env.reset(seed=seed)
         try:
             self._env.seed(seed)
         except (AttributeError, NotImplementedError) as error:
-            self._outbox.warn_once(
-                "no seed", f"environment {self._index} cannot be seeded, since its seed method raises {error!r}."
-            )
+            # SuperSuit's ``VecEnv`` has a ``seed`` that always fails. The vector inside it takes a seed in ``reset``.
+            core = self._env
+            while "venv" in vars(core):
+                core = core.venv
+            if "seed" in inspect.signature(core.reset).parameters:
+                core.reset(seed=seed)
+            else:
+                self._outbox.warn_once(
+                    "no seed", f"environment {self._index} cannot be seeded, since its seed method raises {error!r}."
+                )
         return self._env.reset()

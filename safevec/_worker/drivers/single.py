@@ -18,6 +18,7 @@ def describe(env: Any, index: int) -> Description:
         checked_space(getattr(env, "action_space", None), "action_space", index),
         dict(getattr(env, "metadata", {})),
         find(env, "render_mode"),
+        kind="a Gymnasium environment",
     )
 
 

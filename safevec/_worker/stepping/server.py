@@ -159,7 +159,7 @@ class StepServer:
             self._takeover.truncate(local_index, slot)
 
     def _keep(self, request: int, local_indices: Sequence[int]) -> None:
-        if request & RENEW and not self._was_loaded:
+        if request & RENEW and not self._was_loaded:  # Only a process that was built from the checkpoint may answer.
             self._parent.retire()
         self._was_loaded = False
         self._rows.keep(slot_of(request), local_indices)

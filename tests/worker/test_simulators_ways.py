@@ -1,0 +1,93 @@
+"""What real simulators do in a worker: watchdogs, large calls, scene files, and odd interfaces."""
+
+import _thread
+import functools
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+from safevec import SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
+from tests.envs import Echo, wait_for_file
+from tests.support import kill_and_wait, run_script
+
+
+def test_an_environments_own_watchdog_can_interrupt_it(tmp_path):
+    def watched():
+        threading.Timer(0.05, _thread.interrupt_main).start()
+        try:
+            wait_for_file(tmp_path / "never")
+        except KeyboardInterrupt:
+            return "interrupted"
+
+    with SafeVectorEnv([Echo]) as envs:
+        assert envs.call("run", watched) == ("interrupted",)
+
+
+@pytest.mark.posix
+def test_a_small_job_runs_under_a_limit_on_the_size_of_files(tmp_path):
+    source = """
+        import resource
+        from safevec import SafeVectorEnv
+        from tests.envs import Echo
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20 * 2**20, 20 * 2**20))
+        with SafeVectorEnv([Echo] * 8, n_workers=1) as envs:
+            envs.reset()
+            print(len(envs.call("echo", "x" * 100_000)[7]), envs.step([1] * 8)[1].sum())
+    """
+    assert run_script(tmp_path, source).stdout == "100000 8.0\n"
+
+
+@pytest.mark.linux
+def test_memory_that_a_large_call_needed_is_given_back():
+    with SafeVectorEnv([Echo]) as envs:
+        worker = psutil.Process(envs.pids[0])
+        before = worker.memory_info().shared
+        envs.call("echo", np.ones(50_000_000, np.uint8))
+        for _ in range(100):
+            envs.call("echo", 1)
+        assert worker.memory_info().shared < before + 10_000_000
+
+
+def test_a_file_that_each_build_writes_alike_is_not_copied(tmp_path):
+    def make():
+        (tmp_path / "scene.xml").write_text("<scene/>")
+        return Echo(length=1)
+
+    with SafeVectorEnv([make], recycle_after=1, autoreset_mode="SameStep", spares=0) as envs:
+        envs.reset()
+        first = envs.pids
+        for _ in range(2):
+            envs.step([0])
+        assert envs.pids != first
+    assert [path.name for path in tmp_path.iterdir()] == ["scene.xml"]
+
+
+def test_a_factory_that_fails_only_when_packed_gets_a_hint():
+    def only_one_in_a_process():
+        if env_context().index:
+            raise RuntimeError("the simulator is running already")
+        return Echo()
+
+    with pytest.raises((RuntimeError, SafeVecError)) as caught:
+        SafeVectorEnv([only_one_in_a_process] * 2, n_workers=1)
+    assert "n_workers" in f"{caught.value} {getattr(caught.value, '__notes__', '')} {caught.value.__cause__}"
+
+
+@pytest.mark.long
+def test_supersuits_vector_survives_a_crash_though_it_cannot_be_seeded():
+    pytest.importorskip("mpe2", "1.2")
+
+    def make(count):
+        import supersuit
+        from mpe2 import simple_spread_v4
+
+        one = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env())
+        return supersuit.concat_vec_envs_v1(one, count, base_class="stable_baselines3")
+
+    with SafeSubprocVecEnv([functools.partial(make, 2)], spares=0) as venv:
+        venv.reset()
+        kill_and_wait(venv.pids[0])
+        assert [venv.step(np.zeros(6, int))[2].tolist() for _ in range(2)] == [[True] * 6, [False] * 6]
