@@ -113,7 +113,7 @@ def _serve_vector(
     rows = OwnRows(Table(endpoints.files[TABLE_FILE], plan.table), build.envs, parent)
     recorders = Recorders(environments, trackers, rows.table, parent)
     server = StepServer(environments, parent, build, plan, rows, recorders, succession, endpoints.tree_root)
-    caller = Caller(environments, parent, build, server.episodes, recorders.snapshot)
+    caller = Caller(environments, parent, build, server.episodes, recorders.snapshot, trackers.checksums.distrust)
     return {**server.operations, Operation.CALL: caller.serve}
 
 

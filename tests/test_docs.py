@@ -42,14 +42,13 @@ def test_the_recipe_for_another_library_runs(heading, tmp_path):
 def test_the_atari_recipe_gives_what_sb3s_own_function_does(tmp_path):
     blocks = dict(code_blocks(ROOT / "docs" / "migrating.md"))
     comparison = """
-from stable_baselines3.common.env_util import make_atari_env
 ours = make_atari(n_envs=1)
-theirs = VecFrameStack(make_atari_env("ALE/Breakout-v5", seed=0, env_kwargs={"frameskip": 1}), 4)
+theirs = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", seed=0), 4)
 ours.reset()
 theirs.reset()
 print(all((ours.step([1])[0] == theirs.step([1])[0]).all() for _ in range(99)))
 """
-    assert run_script(tmp_path, "from safevec import make_vec_env\n" + blocks["Atari"] + comparison).stdout == "True\n"
+    assert run_script(tmp_path, blocks["Atari"] + comparison).stdout == "True\n"
 
 
 @pytest.mark.long

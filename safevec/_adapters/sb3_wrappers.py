@@ -48,12 +48,16 @@ def unknown_among(wrappers: list[Any]) -> list[str]:
     return [type(wrapper).__name__ for wrapper in wrappers if type(wrapper) not in _STATE]
 
 
+def known_state_of(wrapper: Any) -> list[str]:
+    """Return the names of the attributes that are known to change as this wrapper is stepped."""
+    return [name for kind, own in _STATE.items() if isinstance(wrapper, kind) for name in own]
+
+
 def states_of(wrappers: list[Any]) -> list[tuple[str, dict[str, Any]]]:
     """Return the name and the known state of each wrapper."""
     states = []
     for wrapper in wrappers:
-        names = [name for kind, own in _STATE.items() if isinstance(wrapper, kind) for name in own]
-        state = {name: vars(wrapper)[name] for name in names if name in vars(wrapper)}
+        state = {name: vars(wrapper)[name] for name in known_state_of(wrapper) if name in vars(wrapper)}
         if isinstance(wrapper, VecMonitor):
             state["file"] = outputs.read_files_of([wrapper])
         states.append((type(wrapper).__name__, state))

@@ -77,7 +77,7 @@ def _fatal_signal(exit_code: int, dump: str, output: str, libraries: list[str], 
         cause = "two OpenMP runtimes:\n" + "\n".join(runtimes)
         fix = hints.OPENMP
     elif known or exit_code == -9:
-        cause = "a known one"
+        cause = "the one that its last output shows" if known else "it was killed from outside, most often for memory"
         fix = known or hints.KILLED
     elif in_env:
         cause = "a fault in the simulator's native code"

@@ -22,7 +22,8 @@ _ENDING = ("SIGINT", "SIGTERM", "SIGHUP")  # After one of these, the script is n
 _FORWARDED = [getattr(signal, name) for name in (*_ENDING, "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 _AT_ONCE_SECONDS = 60
 _MOST_DEATHS_AT_ONCE = 5
-_KILLED = -9
+# The system sends SIGKILL when it is out of memory. Any signal that is not here is someone's wish to end the script.
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS", "SIGKILL")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     while True:
         code, output, got_on = _run_once(arguments.script, signals)
         stack = last_stack_in(output)
-        if signals.is_ending or code in INTERRUPTED or not (code == _KILLED or is_fault(code, stack)):
+        if signals.is_ending or not _is_worth_a_restart(code, stack):
             return _status(code)
         with redirect_stdout(sys.stderr):
             show(diagnose(code, output, [], source), as_json=False)
@@ -49,12 +50,21 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"safevec: the script died of {name_of_exit(code, stack)}. Restart {restarts}.", file=sys.stderr)
 
 
+def _is_worth_a_restart(code: int, stack: str) -> bool:
+    if code in INTERRUPTED or not is_fault(code, stack) or (code < 0 and name_of_exit(code) not in _FAULTS):
+        return False
+    # Simulators often crash while Python shuts down. The stack then lacks the script's own frame, unless it is cut
+    # short.
+    has_ended = stack != "" and code != -9 and "in <module>" not in stack and "\n  ...\n" not in stack
+    return not has_ended
+
+
 def _run_once(command: list[str], signals: "_Forwarder") -> tuple[int, str, bool]:
     """Return the exit code, the end of stderr, and whether the script ran for a while or saved a checkpoint."""
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="safevec-run-") as folder:
         progress = Path(folder, "saved")
-        script = WatchedScript(command, {PROGRESS_FILE: str(progress)})
+        script = WatchedScript(command, {PROGRESS_FILE: str(progress)}, ends_with_us=True)
         signals.forward_to(script.process)
         code = script.process.wait()
         return code, script.output(), progress.exists() or time.monotonic() - began > _AT_ONCE_SECONDS

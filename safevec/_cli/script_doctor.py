@@ -1,8 +1,10 @@
 """``safevec doctor --script``: runs a script as it is, and records what a fatal signal would erase."""
 
 import contextlib
+import ctypes
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,7 @@ from safevec._cli.findings import Finding
 from safevec._errors import BadValueError
 
 _KEPT_BYTES = 256 * 1024
+_PR_SET_PDEATHSIG = 1
 
 
 def read_script(path: str) -> str:
@@ -23,6 +26,11 @@ def read_script(path: str) -> str:
     if not os.path.isfile(path):
         raise BadValueError(f"there is no file {path!r}")
     return Path(path).read_text(errors="replace")
+
+
+def _terminate_with_parent() -> None:
+    """Have Linux send this process SIGTERM when its parent dies. An orphan would keep its run's folder locked."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 class WatchedScript:
@@ -34,12 +42,14 @@ class WatchedScript:
         variables: dict[str, str],
         keep_stdout_clean: bool = False,
         on_first_stack: Callable[[subprocess.Popen[bytes]], None] | None = None,
+        ends_with_us: bool = False,
     ) -> None:
         self.process = subprocess.Popen(
             [sys.executable, *command],
             env={**os.environ, "PYTHONFAULTHANDLER": "1", **variables},
             stdout=sys.stderr if keep_stdout_clean else None,
             stderr=subprocess.PIPE,
+            preexec_fn=_terminate_with_parent if ends_with_us and sys.platform == "linux" else None,
         )
         self._on_first_stack = on_first_stack
         self._output = bytearray()

@@ -36,9 +36,7 @@ class _Guard:
     def __init__(self) -> None:
         self.active = True
         self._created: set[tuple[int, int]] = set()
-        self._muted: dict[
-            int, tuple[str, tuple[int, int]]
-        ] = {}  # Each descriptor has its path, and what stands in for that.
+        self._muted: dict[int, tuple[str, tuple[int, int]]] = {}  # A descriptor has its path and its stand-in.
         self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
         self._trusted = False
         self._os_open = os.open
@@ -85,10 +83,17 @@ class _Guard:
             return opened
         self._trusted = True
         try:
+            # Only text may reach the real file later. An archive writes its trailer when it is closed, and a worker's
+            # would ruin the trainer's file.
+            is_text = "b" not in mode
             if "r" not in mode:
-                return real(file, mode, *args, **{**kwargs, "opener": lambda path, flags: self._stand_in(path)})
+                opened = real(file, mode, *args, **{**kwargs, "opener": lambda path, flags: self._stand_in(path)})
+                if not is_text:
+                    del self._muted[opened.fileno()]
+                return opened
             opened = real(file, mode, *args, **kwargs)
-            self._updating.add(opened)
+            if is_text:
+                self._updating.add(opened)
             # These three take the same arguments as the methods, and change nothing.
             opened.write = len
             opened.writelines = list
@@ -152,7 +157,7 @@ class _Guard:
             raise RefusedError(f"safevec does not let this change {arguments[0]!r} again in a worker")
 
     def end(self) -> None:
-        """Stop protecting. What is still open, such as a log, appends to the real file from now on."""
+        """Stop protecting. A text file that is still open, such as a log, appends to the real file from now on."""
         self.active = False
         for file in self._updating:
             del file.write, file.writelines, file.truncate

@@ -3,7 +3,7 @@
 Every statement runs. What would reach outside the process is stopped, since the trainer has done that already:
 
     files                                      ``file_guard.py`` pretends that the change was made
-    programs, connections, databases, threads  an audit hook refuses them
+    programs, connections, databases, threads  an audit hook refuses them, and writable memory maps too
     native writers, such as OpenCV's           they are replaced by functions that refuse
     handlers for the exit and for signals      they are dropped
 
@@ -12,6 +12,7 @@ A statement that is refused something is cut short, and the user is warned, unle
 
 import atexit
 import marshal
+import mmap
 import os
 import signal
 import sys
@@ -27,19 +28,9 @@ from safevec._errors import MisuseError
 from safevec._system.imports import when_imported
 
 _REFUSED_EVENTS = {
-    **dict.fromkeys(
-        (
-            "subprocess.Popen",
-            "os.system",
-            "os.exec",
-            "os.posix_spawn",
-            "os.spawn",
-            "os.fork",
-            "os.startfile",
-            "webbrowser.open",
-        ),
-        "starts another program",
-    ),
+    **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"), "starts another program"),
+    **dict.fromkeys(("os.spawn", "os.fork", "os.startfile", "webbrowser.open"), "starts another program"),
+    "mmap.__new__": "maps a file for writing",
     **dict.fromkeys(("socket.connect", "socket.bind", "socket.sendto"), "uses the network"),
     **dict.fromkeys(("_thread.start_new_thread", "_thread.start_joinable_thread"), "starts a thread"),
     **dict.fromkeys(("os.kill", "os.killpg"), "signals a process"),
@@ -66,6 +57,7 @@ _NATIVE_WRITERS = {
 }
 _ONLY_ASKING = ("ctypes.util", "platform", "uuid")  # These run programs only to learn about the machine.
 _is_rerunning = False
+_refusals: list[str] = []  # These are of the statement that is running.
 
 
 class Statement(NamedTuple):
@@ -102,6 +94,10 @@ class TopLevel(NamedTuple):
 
 class _RefusedError(PermissionError):
     """The script has tried to reach outside the process."""
+
+    def __init__(self, deed: str) -> None:
+        super().__init__(deed)
+        _refusals.append(deed)  # The script may catch this error, and go on with a wrong answer.
 
 
 def is_rerunning() -> bool:
@@ -175,6 +171,7 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
     import pickle
 
     problem = None
+    _refusals.clear()
     try:
         exec(marshal.loads(statement.code), names)
     except _RefusedError as error:
@@ -185,6 +182,9 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
         names.update({name: pickle.loads(trainers_values[name]) for name in assigned or () if name in trainers_values})
     except (Exception, SystemExit) as error:
         problem = f"it raised {error!r:.200}"
+    else:
+        if _refusals:
+            problem = f"it {_refusals[0]}, was refused that, and went on without it"
     # A time or a random name is the trainer's, or else each worker would make folders and settings of its own from it.
     for name in statement.binds:
         if name in trainers_values and type(names.get(name)).__hash__ is not None:
@@ -214,9 +214,16 @@ def _is_the_scripts_doing() -> bool:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _is_rerunning or event not in _REFUSED_EVENTS:
         return
-    is_in_memory = event == "sqlite3.connect" and (arguments[0] == ":memory:" or "mode=ro" in str(arguments[0]))
-    if not is_in_memory and _is_the_scripts_doing():
+    if not _changes_no_file(event, arguments) and _is_the_scripts_doing():
         raise _RefusedError(_REFUSED_EVENTS[event])
+
+
+def _changes_no_file(event: str, arguments: tuple[Any, ...]) -> bool:
+    """Return whether a database or a memory map is only read, or lies in memory or in a scratch file."""
+    if event == "mmap.__new__":
+        fd, _, access, _ = arguments
+        return fd < 0 or access in (mmap.ACCESS_READ, mmap.ACCESS_COPY) or os.fstat(fd).st_nlink == 0
+    return event == "sqlite3.connect" and (arguments[0] == ":memory:" or "mode=ro" in str(arguments[0]))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from safevec._replay import outputs
 from safevec._replay.player import Player
 from safevec._replay.recording import CALL, Origin, Recording, Snapshot, Start
 from safevec._replay.state import generators, watch
+from safevec._replay.state.plain_data import Checksums
 from safevec._replay.state.restoring import Restorer
 from safevec._replay.state.snapshot import GENERATOR, Values
 from safevec._replay.state.tracker import Entry, Tracker
@@ -34,6 +35,10 @@ class Difference(NamedTuple):
     text: str
 
 
+def _checksums_of(env: Any) -> dict[Any, int]:
+    return {path: found.checksum for path, found in Tracker(env, Checksums()).look(thoroughly=True).items()}
+
+
 def recipe_for(identity: Identity, build: Build) -> Recipe:
     """Return how to build an environment: as the recorded one was built, if there is a recording."""
     recipe = Recipe.of(identity, build)
@@ -45,7 +50,9 @@ def recipe_for(identity: Identity, build: Build) -> Recipe:
     if recording is None:
         return recipe
     # In a first process, only the worker's first environment was built straight after the seeding.
-    recipe = recipe._replace(settings=recording.settings, seeds_globals=identity.env == build.envs.start)
+    recipe = recipe._replace(
+        settings=recording.settings, look=_checksums_of, seeds_globals=identity.env == build.envs.start
+    )
     if recording.start is None:
         return recipe
     seed, global_states = Start.read(recording.start).build
@@ -63,6 +70,9 @@ class EpisodeReplay:
         self._tracker = tracker
         self._note_seed = partial(environments.note_seed, local_index)
         self.restorer = Restorer(tracker, environments.status_page.ports[: len(environments.envs)], context.restarts)
+        if (before := environments.before_settings.get(local_index)) is not None:
+            after = _checksums_of(self._env)
+            self.restorer.set_by_the_user.update(path for path in after if after[path] != before.get(path))
         self.player = Player(self._env, context.index, plan, outbox, nans, self._note_seed)
 
     def close(self) -> None:

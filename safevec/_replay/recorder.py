@@ -84,8 +84,7 @@ class Recorders:
         changes = tracker.changes(values)
         not_carried = dict(tracker.not_carried)
         if self._each[local_index].resets > 1:  # The first episode's replay leaves even hidden state as it was.
-            older = [path for path in changes.doubtful if not tracker.is_new_object(path, values[path])]
-            not_carried.update(dict.fromkeys(map(tracker.name_of, older)))
+            not_carried.update(dict.fromkeys(tracker.lost_by_a_checkpoint(changes, values)))
         changed = [entry.path for entry in changes.entries if tracker.has_changed(entry.path, values[entry.path])]
         shared = [tracker.name_of(path) for path in self._trackers.shared_among(changed, values)]
         self._trackers.look_for_use_of_globals()

@@ -51,7 +51,9 @@ def with_async_rollouts(algorithm: _Algorithm) -> _Algorithm:
 
 @functools.cache
 def _subclass_of(algorithm: Any) -> Any:
-    return type(algorithm.__name__, (_OwnPaceCollector, algorithm), {"__doc__": algorithm.__doc__})
+    return type(
+        algorithm.__name__, (_OwnPaceCollector, algorithm), {"__doc__": algorithm.__doc__, "__module__": "safevec"}
+    )
 
 
 class _OwnPaceCollector:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from safevec._adapters import sb3_wrappers
 from safevec._adapters.sb3 import SafeSubprocVecEnv
@@ -15,7 +15,10 @@ from safevec._replay.state.tracker import Tracker
 from safevec._training.attributes import Attributes, Saved
 from safevec._worker.layers import all_layers
 
-_NOT_A_WRAPPERS_OWN = ("observation_space", "action_space", "class_attributes", "metadata", "reset_infos")
+_NOT_A_WRAPPERS_OWN = (
+    *("observation_space", "action_space", "class_attributes", "metadata", "reset_infos"),
+    *("results_writer", "t_start"),  # These two of ``VecMonitor``'s come back with its file.
+)
 
 
 class SavedEnvironments:
@@ -26,11 +29,11 @@ class SavedEnvironments:
         self._base = venv.unwrapped
         self._wrappers = sb3_wrappers.wrappers_of(venv)
         self.is_ours = isinstance(self._base, SafeSubprocVecEnv)
-        # Of a wrapper that we do not know, the plain attributes are the best guess at its state.
-        self._other_wrappers = [
-            Attributes(wrapper, type(wrapper).__name__, _NOT_A_WRAPPERS_OWN)
+        # A callback may have changed a setting such as ``training``, and a wrapper that we do not know has its own
+        # state.
+        self._attributes = [
+            Attributes(wrapper, type(wrapper).__name__, {*_NOT_A_WRAPPERS_OWN, *sb3_wrappers.known_state_of(wrapper)})
             for wrapper in self._wrappers
-            if sb3_wrappers.unknown_among([wrapper]) and not isinstance(wrapper, VecNormalize)
         ]
         self._local = list(map(_LocalEnv, self._base.envs)) if isinstance(self._base, DummyVecEnv) else []
 
@@ -39,7 +42,7 @@ class SavedEnvironments:
         base = self._base
         described = {
             "number of environments": str(base.num_envs),
-            "wrappers": ", ".join(type(wrapper).__name__ for wrapper in self._wrappers) or "none",
+            "wrappers": ", ".join(type(wrapper).__name__ for wrapper in self._wrappers) or "(none)",
         }
         if self.is_ours:
             described["environment"] = ", ".join(dict.fromkeys(each.name for each in base._engine.descriptions))
@@ -57,7 +60,7 @@ class SavedEnvironments:
             "local": [each.save() for each in self._local],
             "next_seeds": self._base._seeds,
             "wrappers": sb3_wrappers.states_of(self._wrappers),
-            "other_wrappers": [each.save() for each in self._other_wrappers],
+            "wrapper_attributes": [each.save() for each in self._attributes],
         }
 
     def restore(self, saved: Saved) -> list[str]:
@@ -72,7 +75,7 @@ class SavedEnvironments:
         self._base._seeds = saved["next_seeds"]
         if not sb3_wrappers.restore_states(self._wrappers, saved["wrappers"]):
             return [*lost, f"the wrappers of {self._title}, which are others now"]
-        for attributes, own in zip(self._other_wrappers, saved["other_wrappers"], strict=True):
+        for attributes, own in zip(self._attributes, saved["wrapper_attributes"], strict=True):
             lost += attributes.restore(own)
         return lost
 
@@ -105,8 +108,7 @@ class _LocalEnv:
             values = tracker.look(thoroughly=True)
             changes = tracker.changes(values)
             saved["entries"] = list(map(tuple, changes.entries))
-            older = [path for path in changes.doubtful if not tracker.is_new_object(path, values[path])]
-            saved["lost"] = list(map(tracker.name_of, older))
+            saved["lost"] = tracker.lost_by_a_checkpoint(changes, values)
         elif not self._safe_env._engine.steps.never_reset():
             saved["state"] = self._safe_env.state_dict()
         return saved

@@ -30,6 +30,7 @@ class SavedLearner:
         aliases = [name for name, value in vars(model).items() if id(value) in parts or "batch_norm_stats" in name]
         skipped = {*own_names, *_NOT_SAVED, *aliases}
         self._attributes = Attributes(model, "model", skipped, _ALWAYS_SAVED)
+        self._network_settings = _settings_of(model)
         buffer = getattr(model, "replay_buffer", None)
         self._buffer = None if buffer is None else SavedBuffer(buffer)
         self._noise: list[dict[str, torch.Tensor]] = []  # ``read`` finds this, for ``restore_random_state``.
@@ -53,6 +54,8 @@ class SavedLearner:
             torch.save({"states": model.get_parameters(), "variables": variables, "noise": noise}, file)
         return {
             "attributes": self._attributes.save(),
+            "settings_at_first": self._network_settings,
+            "settings": _settings_of(model),
             "replay_buffer": None if self._buffer is None else self._buffer.write(archive),
             "log": _read_log(model.logger),
             "generators": global_generators.save(),
@@ -83,6 +86,9 @@ class SavedLearner:
     def restore_attributes(self, saved: Saved) -> list[str]:
         """Restore the model's counters, and whatever a callback has changed in it."""
         lost = self._attributes.restore(saved["attributes"])
+        for key, value in saved["settings"].items():
+            if saved["settings_at_first"].get(key) == self._network_settings.get(key):  # Otherwise the script wins.
+                _put_setting(self._model, key, value)
         self._model._num_timesteps_at_start = self._model.num_timesteps  # SB3 counts its steps a second from here.
         return lost
 
@@ -105,10 +111,28 @@ def _noise_sources(model: Any) -> list[Any]:
     return [each for each in distributions if hasattr(each, _NOISE[0])]
 
 
+def _settings_of(model: Any) -> dict[tuple[Any, ...], Any]:
+    """Return what a callback may change beside the weights: which are frozen, and each optimiser's settings."""
+    settings: dict[tuple[Any, ...], Any] = {
+        ("requires_grad", name): each.requires_grad for name, each in model.policy.named_parameters()
+    }
+    for name in model._get_torch_save_params()[0]:
+        for number, group in enumerate(getattr(recursive_getattr(model, name), "param_groups", ())):
+            settings.update({(name, number, key): value for key, value in group.items() if key != "params"})
+    return settings
+
+
+def _put_setting(model: Any, key: tuple[Any, ...], value: Any) -> None:
+    if key[0] == "requires_grad":
+        model.policy.get_parameter(key[1]).requires_grad_(value)
+    elif (optimizer := recursive_getattr(model, key[0])) is not None:
+        optimizer.param_groups[key[1]][key[2]] = value
+
+
 def _load_state(target: Any, state: dict[str, Any]) -> None:
     if target is None:  # The script no longer learns the entropy coefficient.
         return
-    if isinstance(target, torch.optim.Optimizer):  # Its settings are hyperparameters, and so the script's to give.
+    if isinstance(target, torch.optim.Optimizer):  # Its settings come later, since the script may have changed some.
         state = {**state, "param_groups": target.state_dict()["param_groups"]}
     target.load_state_dict(state)
 

@@ -39,7 +39,8 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise MisuseError(
-                f"another trainer is using the folder {self.path}. Stop that one, or give each run its own folder."
+                f"another trainer is using the folder {self.path}. Stop that one, or give each run its own folder. "
+                "If the two also share Monitor files, building these environments has erased that trainer's rows."
             ) from None
 
     def unlock(self) -> None:

@@ -67,19 +67,37 @@ class Surroundings:
         """Put the states back. Return the names of what could not be, and of what the script has changed."""
         lost = []
         changed = []
+        their_titles = self._match(saved["callbacks"])
         for title, envs in self._envs.items():
-            if title in saved["envs"]:
+            owner, dot, name = title.partition(".")
+            their_title = f"{their_titles.get(owner)}.{name}" if dot else title
+            if their_title in saved["envs"]:
                 try:
-                    lost += envs.restore(saved["envs"][title])
+                    lost += envs.restore(saved["envs"][their_title])
                 except BadValueError:  # An evaluation environment may have been exchanged for another.
                     if title == "the training environment":
                         raise
                     changed.append(title)
         for title, attributes in self._callbacks.items():
-            if (own := saved["callbacks"].get(title)) is not None:
+            if title in their_titles:
+                own = saved["callbacks"][their_titles[title]]
                 changed += attributes.full_names(attributes.changed_by_script(own))
                 lost += attributes.restore(own)
         return lost, changed
+
+    def _match(self, saved: dict[str, Saved]) -> dict[str, str]:
+        """Pair each callback with a saved one of its class. Those whose parameters differ least are paired first."""
+        pairs = [
+            (len(attributes.changed_by_script(own)), title != theirs, title, theirs)
+            for title, attributes in self._callbacks.items()
+            for theirs, own in saved.items()
+            if title.rstrip("'") == theirs.rstrip("'")
+        ]
+        matched: dict[str, str] = {}
+        for _, _, title, theirs in sorted(pairs):
+            if title not in matched and theirs not in matched.values():
+                matched[title] = theirs
+        return matched
 
 
 def _is_users(callback: BaseCallback) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from safevec._errors import MisuseError
 from safevec._transport.requests import FIRST_READY, STEP
 from safevec._transport.table import Table
 from safevec._vector.batch import Batch
 from safevec._vector.first_ready import FirstReady
-from safevec._vector.requester import NO_TICKET, overtaken
+from safevec._vector.requester import NO_TICKET
 from safevec._vector.steps import ALL, Steps
 
 Index = tuple[np.ndarray, np.ndarray]  # This has a step and a row for each result.
@@ -66,7 +67,10 @@ class OwnPace:
                 requests = steps.latest_requests()
                 yield from range(whole_steps, fewest)
                 if steps.latest_requests() != requests:
-                    raise overtaken()
+                    raise MisuseError(
+                        "the environments were stepped or reset in the middle of a rollout, most likely by a callback. "
+                        "Give an evaluation environments of its own."
+                    )
                 whole_steps = fewest
 
     def _send(self, actions: Any, envs: Any, operations: Any) -> None:

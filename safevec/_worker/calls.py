@@ -34,6 +34,7 @@ class Caller:
         build: Build,
         episodes: ServedEpisodes,
         snapshot: Callable[[int], Any],
+        before_calls: Callable[[], None],
     ) -> None:
         requests = parent.requests
         self._environments = environments
@@ -41,6 +42,7 @@ class Caller:
         self._parent = parent
         self._episodes = episodes
         self._snapshot = snapshot
+        self._before_calls = before_calls
         self._first_index = build.envs.start
         self._replay_methods = build.replay_methods
         self._mailboxes = requests.mailboxes
@@ -57,6 +59,7 @@ class Caller:
 
     def serve(self, request: int, local_indices: Sequence[int]) -> None:
         """Make every call in the mailbox, and write the reply."""
+        self._before_calls()
         try:
             self._status[PHASE] = _CALL
             message = self._mailboxes.read(self._call_mailbox)

@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
     # The global generators get these states, if the factory drew from them.
     global_states: dict[str, Any] | None = None
     loaded_wrapper_state: bytes | None = None  # This is a checkpoint's.
+    look: Callable[[Any], Any] | None = None  # This gets the new environment, before its settings are repeated.
 
     @classmethod
     def of(cls, identity: Identity, build: Build) -> "Recipe":
@@ -43,6 +44,7 @@ class Environments:
         self.status_page = status_page
         self.status = status_page.fields
         self.envs: list[Any] = []
+        self.before_settings: dict[int, Any] = {}  # This has what ``Recipe.look`` returned, by local index.
         self.contexts: list[EnvContext] = []
         # This has each factory's seed, and the global generators' states before it ran if it drew from them.
         self.builds: list[tuple[int | None, dict[str, Any] | None]] = []
@@ -103,6 +105,8 @@ class Environments:
         self.envs.append(env)
         self._has_statistics.append(wrapper_state.has_statistics(env))
         self._episode_counters.append(wrapper_state.continue_count(env, identity.episode_count))
+        if recipe.look is not None and recipe.settings:
+            self.before_settings[len(self.envs) - 1] = recipe.look(env)
         for encoded in recipe.settings:
             self._repeat_setting(env, Call.read(encoded), identity)
         wrapper_state.restore(env, state)  # This comes after the settings, since it is newer than any of them.

@@ -37,6 +37,14 @@ def test_faults_are_explained_and_the_last_status_is_passed_on(tmp_path):
         assert words in done.stderr
 
 
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("source", "status"), [("os.kill(os.getpid(), 15)", 143), ("import atexit; atexit.register(os.abort)", 134)]
+)
+def test_a_schedulers_signal_or_a_crash_after_the_end_starts_nothing_again(source, status, tmp_path):
+    assert run(tmp_path, source, expect=status).stdout.count("start") == 1
+
+
 def test_an_exception_ends_it(tmp_path):
     done = run(tmp_path, "1 / 0", expect=1)
     assert done.stdout.count("start") == 1
@@ -59,12 +67,15 @@ def test_it_gives_up_on_a_script_that_does_not_get_on(source, options, starts, w
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGUSR1", 9)])
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGUSR1", 9), ("SIGKILL", -9)])
 def test_signals_reach_the_script(name, status, tmp_path):
+    if name == "SIGKILL" and sys.platform != "linux":
+        pytest.skip("only Linux can end a child with its parent")
     source = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(9))\nprint('ready', flush=True)\ntime.sleep(100)"
     command = [sys.executable, "-m", "safevec", "run", write_script(tmp_path, COUNTS_ITS_STARTS + source)]
     with subprocess.Popen(command, cwd=tmp_path, env=environ(), stdout=subprocess.PIPE, start_new_session=True) as job:
         assert [job.stdout.readline().strip() for _ in range(2)] == [b"start 1", b"ready"]
         job.send_signal(getattr(signal, name))
-        assert job.wait(30) == status
+        job.communicate(timeout=30)  # The pipe ends only when the script has.
+        assert job.returncode == status
     assert (tmp_path / "starts").read_text() == "x"

@@ -1,5 +1,6 @@
 """Whatever way a script makes a setting or logs, its workers behave as a fork would, and nothing is done twice."""
 
+import gzip
 import logging
 import os
 import sqlite3
@@ -70,6 +71,27 @@ database.execute("create table results (value)")
     database = sqlite3.connect(tmp_path / "results.db")
     assert database.execute("select * from results").fetchall() == [(7,)]
     database.close()
+
+
+def test_archives_and_memory_maps_are_spared_and_a_refusal_that_is_caught_is_told(tmp_path):
+    (tmp_path / "numbers").write_bytes(b"ab")
+    top_level = """
+import gzip, subprocess, sys
+import numpy as np
+log = gzip.open("log.gz", "wt")
+numbers = np.memmap("numbers", mode="r+")
+numbers[:] = 0
+try:
+    has_tool = subprocess.call([sys.executable, "-c", ""]) == 0
+except OSError:
+    has_tool = False
+"""
+    _, errors = in_two_workers(
+        tmp_path, top_level, "1", "log.write('kept'); log.close(); numbers[:] = 7; numbers.flush()"
+    )
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"kept"
+    assert (tmp_path / "numbers").read_bytes() == b"\7\7"
+    assert "line 7: it starts another program, was refused that" in errors
 
 
 def test_a_harmless_top_level_is_not_run_again_and_unchanged_values_get_no_warning(tmp_path):

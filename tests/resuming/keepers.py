@@ -148,5 +148,48 @@ class Native(Keeper):
         return self.count.value
 
 
-EXACT = (Counts, Cursor, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects)
-TOLD = (Iterates, DrawsWhenBuilt)
+class LateWords(Counts):
+    """Its state is unset at first, has a name that sounds like a path, and lies partly in a class of its module."""
+
+    goal_dir = None
+
+    def draw(self):
+        if super().draw() == 3:
+            self.goal_dir = -1
+            Settings.level += 1
+        return (self.goal_dir or 0) + 10 * Settings.level
+
+
+class Settings:
+    level = 0
+
+
+class Learns(Keeper):
+    """Trains a network of its own, as an exploration bonus does."""
+
+    def __init__(self):
+        import torch
+
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.optimizer = torch.optim.Adam([self.weight], 0.1)
+
+    def draw(self):
+        self.optimizer.zero_grad()
+        self.weight.square().sum().backward()
+        self.optimizer.step()
+        return self.weight.item()
+
+
+class Stock(Counts):
+    def __init__(self):
+        import pandas
+
+        self.table = pandas.DataFrame({"left": [100.0]})
+
+    def draw(self):
+        self.table.loc[0, "left"] -= 1
+        return self.table.loc[0, "left"] if super().draw() > 6 else 0
+
+
+EXACT = (Counts, Cursor, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns)
+TOLD = (Iterates, DrawsWhenBuilt, Stock)

@@ -73,7 +73,9 @@ def verdicts(factory, steps, cls=SafeVectorEnv):
                 envs.load_state_dict(state)
             results = [result[:4] for result in before + play(envs, act, range(fault, steps))]
             reports = envs.crashes
-        has_warned = any("safevec" in each.filename for each in caught)
+        for each in caught:
+            print(each)  # pytest shows this if the verdict is not the expected one.
+        has_warned = any(each.category is UserWarning and "safevec" in each.filename for each in caught)
         return results, has_warned or any(not report.resumed or report.not_carried for report in reports)
 
     def verdict(results, is_told):

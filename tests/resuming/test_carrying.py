@@ -4,6 +4,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import gymnasium
 import pytest
 
 from safevec import SafeEnv, SafeVectorEnv, env_context
@@ -28,6 +29,19 @@ def test_it_is_exact_with_no_warning(factory):
 @pytest.mark.parametrize("factory", each_of(keepers.TOLD))
 def test_it_is_told(factory):
     assert verdicts(factory, 69) == ("told", "told")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_value_that_the_user_has_set_gets_no_warning():
+    with SafeEnv(lambda: gymnasium.make("CartPole-v1"), on_crash="resume", spares=0) as env:
+        for number in range(6):
+            env.reset(seed=number)
+            if number == 4:
+                env.set_wrapper_attr("gravity", 20.0)
+        kill_and_wait(env.pids[0])
+        env.step(0)
+        env.load_state_dict(env.state_dict())
+        assert (env.get_wrapper_attr("gravity"), env.crashes[0].not_carried) == (20.0, ())
 
 
 def test_the_warning_the_report_and_the_log_name_the_attribute(tmp_path):

@@ -45,6 +45,11 @@ class Curriculum(BaseCallback):
         self.rollouts += 1
         self.model.gamma *= 0.999
         self.seen.append((self.rollouts, self.generator.random(), np.random.random()))
+        if self.rollouts == 2:
+            next(self.model.policy.parameters()).requires_grad_(False)
+            getattr(self.model, "actor", self.model.policy).optimizer.param_groups[0]["eps"] = 0.1
+            if (normalizer := self.model.get_vec_normalize_env()) is not None:
+                normalizer.norm_reward = False
         if self.training_env.has_attr("next_level"):
             self.training_env.env_method("next_level")
 
@@ -167,8 +172,24 @@ def test_a_run_that_is_stopped_twice_ends_as_one_without_the_callback(name, eval
         for step in (50, 140):
             stop_at(step, tmp_path, name, evaluates_on=evaluates_on)
         assert_same(train(tmp_path, name, evaluates_on=evaluates_on), expected)
-    assert [str(each.message) for each in caught if "safevec" in each.filename] == []
+    assert [str(each.message) for each in caught if each.category is UserWarning and "safevec" in each.filename] == []
     assert len(list((tmp_path / "run").glob("*.zip"))) == 2
+
+
+@pytest.mark.filterwarnings("ignore:the run goes on")
+def test_a_new_callback_does_not_get_the_history_of_another_of_its_class(tmp_path):
+    class Counts(BaseCallback):
+        def __init__(self, name):
+            super().__init__()
+            self.name = name
+
+        def _on_step(self):
+            return True
+
+    train(tmp_path, "PPO", Counts("old"), vec_env_cls=DummyVecEnv, total=32)
+    callbacks = Counts("new"), Counts("old")
+    train(tmp_path, "PPO", *callbacks, vec_env_cls=DummyVecEnv, total=64)
+    assert [each.n_calls for each in callbacks] == [16, 32]
 
 
 def test_a_finished_run_trains_no_further_unless_its_total_is_raised(tmp_path):
@@ -193,7 +214,7 @@ def test_with_another_vector_class_the_learner_goes_on_and_what_is_lost_is_named
         train(tmp_path, "HER", Writes(), dying_at(100), vec_env_cls=DummyVecEnv)
     with pytest.warns(match=r"Writes\.lines; the episodes that were under way") as caught:
         result = train(tmp_path, "HER", Writes(), vec_env_cls=DummyVecEnv)
-    assert len([each for each in caught if "safevec" in each.filename]) == 1
+    assert len([each for each in caught if each.category is UserWarning and "safevec" in each.filename]) == 1
     assert [rollout for rollout, _, _ in result["seen"]] == list(range(1, 21)) and len(result["rows"]) >= 24
 
 

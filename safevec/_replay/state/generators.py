@@ -1,6 +1,10 @@
-"""Saves and restores the random generators that an environment holds."""
+"""Saves and restores the random generators that an environment holds.
+
+Atari's emulator and torch's optimisers count as generators here, since they too have their own way to give their state.
+"""
 
 import operator
+import pickle
 import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safevec._replay.state import plain_data
 from safevec._system.imports import module_of, once_per_class
 
 # With these attributes a ``Generator`` gives the same numbers, and also spawns the same children.
@@ -73,6 +78,11 @@ KINDS = {
     ),
     "random.Random": Kind(random.Random.getstate, random.Random.setstate, lambda state: random.Random()),
     "torch.Generator": Kind(lambda own: own.get_state().numpy().tobytes(), _restore_torch, _make_torch),
+    "torch.Optimizer": Kind(
+        lambda own: plain_data.dumps(own.state_dict()),
+        lambda own, state: own.load_state_dict(pickle.loads(state)),
+        None,
+    ),
     "ale_py.ALEInterface": Kind(
         lambda ale: ale.cloneState(include_rng=True), lambda ale, state: ale.restoreState(state), None
     ),

@@ -1,11 +1,13 @@
 """Recognises a value that names something outside the process, such as a port, or that tells the time.
 
 This is asked only of a value that is already seen to differ from one process to the next, or to be set only on first
-use. So a wrong guess here decides between a warning and none, and never stops a counter from being carried.
+use. A wrong yes loses a value in silence, so the words here are few: ``goal_dir`` and ``level_file`` are ordinary
+state.
 """
 
 import os
 import re
+import tempfile
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -15,13 +17,21 @@ from safevec._replay.recording import Path
 
 _WORDS = frozenset(
     """
-    port ports pid pids process proc session sid token cookie url uri address addr host endpoint socket sock fd handle
-    connection conn connected client server uuid guid tmp temp tempdir tmpdir dir directory folder workdir file filename
-    timestamp seconds elapsed duration clock restart restarts worker
+    port ports pid pids process proc session sid cookie url uri address addr endpoint socket sock fd handle connection
+    conn connected client uuid guid tmp tempdir tmpdir workdir timestamp restart restarts worker
     """.split()  # noqa: SIM905
 )
-_OUTSIDE_TEXT = re.compile(r"[/\\]|[0-9a-f]{8}|:\d{2,5}\b", re.IGNORECASE)  # This finds paths, ids and addresses.
+_TEMPORARY_NAME = re.compile(r"(?<![a-z])tmp[a-z0-9_]{8}")  # The module ``tempfile`` makes such names.
+# This finds ids in hexadecimal, dates, and addresses with a port.
+_OUTSIDE_TEXT = re.compile(r"(?=\d{0,7}[a-f])[0-9a-f]{8}|20\d\d-?[01]\d-?[0-3]\d|:\d{2,5}\b", re.IGNORECASE)
 _IMPORTED_AT = {time.time: time.time(), time.monotonic: time.monotonic(), time.perf_counter: time.perf_counter()}
+
+
+def is_made_on_first_use(path: Path, value: Any) -> bool:
+    """Return whether a value that was unset at first is one that each process must set for itself."""
+    if isinstance(value, str | os.PathLike) and _TEMPORARY_NAME.search(str(value).removeprefix(os.getcwd())):
+        return True
+    return has_outside_name(path) or (type(value) is int and value == os.getpid())
 
 
 def has_outside_name(path: Path) -> bool:
@@ -34,7 +44,8 @@ def has_outside_name(path: Path) -> bool:
 
 def names_something_outside(path: Path, value: Any, ports: Collection[int]) -> bool:
     """Judge by the name, and by a value that this process has made itself. ``ports`` are those that it has leased."""
-    return has_outside_name(path) or _is_outside_value(value, ports)
+    is_secret = isinstance(value, str | bytes) and "token" in str(path[-1]).lower()
+    return has_outside_name(path) or is_secret or _is_outside_value(value, ports)
 
 
 def _is_outside_value(value: Any, ports: Collection[int]) -> bool:
@@ -43,6 +54,8 @@ def _is_outside_value(value: Any, ports: Collection[int]) -> bool:
     if isinstance(value, str | bytes | os.PathLike):
         text = os.fsdecode(value)[:1000]
         numbers = map(int, re.findall(r"\d{2,7}", text))
+        if text.startswith((tempfile.gettempdir(), "/dev/shm", "/run/")) or _TEMPORARY_NAME.search(text):
+            return True
         return bool(_OUTSIDE_TEXT.search(text)) or any(_is_outside_value(number, ports) for number in numbers)
     if isinstance(value, bool):
         return False
@@ -54,8 +67,8 @@ def _is_outside_value(value: Any, ports: Collection[int]) -> bool:
 def _own_processes() -> set[int]:
     import psutil
 
-    with suppress(psutil.Error):
-        return {os.getpid(), os.getppid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    with suppress(psutil.Error):  # A simulator whose own parent has exited is the child of our keeper.
+        return {os.getppid(), *(each.pid for each in psutil.Process(os.getppid()).children(recursive=True))}
     return {os.getpid()}
 
 

@@ -41,6 +41,8 @@ def may_be_plain(kind: type) -> bool:
     if issubclass(kind, np.generic | np.dtype | enum.Enum) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return True
     package = module_of(kind).partition(".")[0]
+    if package == "pygame":
+        return kind.__name__ in ("Vector2", "Vector3", "Rect", "FRect", "Color")
     return package in _PLAIN_MODULES or (package == "builtins" and kind.__name__ in _PLAIN_BUILTINS) or is_tensor(kind)
 
 
@@ -66,6 +68,7 @@ class _PlainPickler(pickle.Pickler):
     """Refuses whatever is not plain. Python's own numbers and containers never reach its slow ``reducer_override``."""
 
     takes_objects = False
+    root: Any = None  # This is the value that is being pickled.
 
     def reducer_override(self, value: Any) -> Any:
         """Let plain values through."""
@@ -75,6 +78,8 @@ class _PlainPickler(pickle.Pickler):
         if kind is types.FunctionType or (kind is types.BuiltinFunctionType and not _is_bound(value)):
             return NotImplemented  # It goes by its name, and pickle raises an error if it has none.
         if is_tensor(kind):
+            if value.requires_grad and value is not self.root:  # An optimiser holds it too, so it must not be copied.
+                raise NotPlainError
             return _tensor, (value.detach().cpu().numpy(),)
         if may_be_plain(kind) or (self.takes_objects and is_python_class(kind)):
             return NotImplemented
@@ -95,6 +100,7 @@ def _tensor(array: np.ndarray) -> Any:
 def _dump(pickler: _PlainPickler, value: Any) -> None:
     if type(value) is collections.defaultdict and not is_importable(value.default_factory):
         value = collections.defaultdict(None, value)  # Its factory is a lambda. The successor has its own.
+    pickler.root = value
     pickler.takes_objects = isinstance(value, list | tuple | dict | collections.deque) and len(value) > _MANY
     try:
         pickler.dump(value)
@@ -168,6 +174,10 @@ class Checksums:
     def __init__(self) -> None:
         self._settled: dict[int, _Settled] = {}  # These go by the object's id.
         self._changing: set[int] = set()
+
+    def distrust(self) -> None:
+        """Read everything again at the next look, since a method call may have changed any of it."""
+        self._settled.clear()
 
     def of(self, value: Any, is_known: bool) -> Checksum:
         """Return the value's checksum. ``is_known`` allows a recent one, and says that the id has not been reused."""

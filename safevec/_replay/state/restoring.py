@@ -24,6 +24,7 @@ class Restorer:
 
     def __init__(self, tracker: Tracker, ports: Collection[int], restarts: int) -> None:
         self.not_carried: dict[str, None] = {}
+        self.set_by_the_user: set[Path] = set()  # Repeated settings explain why these differ from the predecessor's.
         self._tracker = tracker
         self._ports = ports
         self._restarts = restarts
@@ -34,7 +35,8 @@ class Restorer:
         """Find the data that this process has drawn or been given for itself."""
         self._their_baseline = theirs
         for path, checksum in theirs.items():
-            if (found := own.get(path)) is not None and found.role == DATA and found.checksum != checksum:
+            found = None if path in self.set_by_the_user else own.get(path)
+            if found is not None and found.role == DATA and found.checksum != checksum:
                 self._own_values[path] = found.value
 
     def name_unexplained(self, values: Values) -> None:
@@ -77,12 +79,14 @@ class Restorer:
         elif entry.role == HOLDER:
             kind, keys = pickle.loads(entry.content)
             change.put_holder(entry.path, kind, keys, removable=self._their_baseline)
-        elif self._is_this_process_own(entry.path):
+        elif self._is_this_process_own(entry.path) and plain_data.dumps(self._own_values[entry.path]) != entry.content:
             own = self._own_values[entry.path]
             self._name_unless_outside(entry.path, own)
             change.keep(entry.path, own)
         else:
-            self._own_values.pop(entry.path, None)
+            if entry.path in self._own_values:  # It may have been named before this entry came to explain it.
+                del self._own_values[entry.path]
+                self.not_carried.pop(self._tracker.name_of(entry.path), None)
             change.put_data(entry.path, pickle.loads(entry.content), entry.is_new_object)
 
     def _is_this_process_own(self, path: Path) -> bool:

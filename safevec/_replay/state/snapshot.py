@@ -10,7 +10,10 @@ Only what is stored is read. No property runs, so nothing lazy is loaded.
 import functools
 import inspect
 import io
+import itertools
+import os
 import pickle
+import queue
 import sys
 import types
 import zlib
@@ -20,7 +23,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
+from safevec._inheritance.own_modules import is_own
 from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data
 from safevec._replay.state.plain_data import SCALARS, NotPlainError
@@ -40,12 +45,15 @@ _STOCK = ("gymnasium.", "stable_baselines3.common.monitor", "builtins", "collect
 # Objects from modules whose names begin like this are resources.
 _RESOURCES = tuple(
     """
-    safevec. _thread threading multiprocess subprocess socket ssl select asyncio _asyncio concurrent. queue _queue
+    safevec. _thread threading multiprocess subprocess socket ssl select asyncio _asyncio concurrent.
     logging tempfile weakref _weakref zipfile sqlite3 mmap csv typing re. psutil http urllib requests grpc zmq websocket
     h5py numpy.lib tqdm pygame pyglet matplotlib PIL glfw OpenGL gymnasium.envs.mujoco.mujoco_rendering
     """.split()  # noqa: SIM905
 )
-_OPAQUE = ("pandas", "scipy.sparse", "Box2D", "ctypes", "_ctypes")  # Their attributes are only caches and handles.
+_TABLES = ("pandas", "scipy.sparse")
+_OPAQUE = (*_TABLES, "Box2D", "ctypes", "_ctypes", "queue.", "_queue.")  # Their attributes are caches and handles.
+_SAMPLED_ROWS = 1000
+_OWN_SPACES = frozenset({"observation_space", "action_space", "_observation_space", "_action_space"})
 # These attributes of a layer describe how it was made, and cost time at every look.
 _DESCRIPTIONS = frozenset(
     {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata", "_ezpickle_args", "_ezpickle_kwargs"}
@@ -101,7 +109,8 @@ def _look_at(
     path: Path, value: Any, checksum_of: Callable[[Path, Any], plain_data.Checksum]
 ) -> tuple[Found, dict[Any, Any]]:
     """Return what a value is, and its parts."""
-    role = HOLDER if len(path) == 1 or path[-1] in ("__class__", "__base__", "__globals__") else _role_of(type(value))
+    is_on_the_way_to_a_module = len(path) == 1 or path[-1] in ("__class__", "__base__", "__globals__")
+    role = HOLDER if is_on_the_way_to_a_module or _holds_settings(path, value) else _role_of(type(value))
     if role == DATA and not _is_better_walked(path, value):
         with suppress(NotPlainError):
             checksum, size = checksum_of(path, value)
@@ -115,6 +124,27 @@ def _look_at(
         return Found(OPAQUE, _checksum_of_text((type(value).__name__, _outward_state(value))), value), {}
     keys = tuple(parts)
     return Found(HOLDER, _checksum_of_text((type(value).__name__, keys)), value, keys=keys), parts
+
+
+def _holds_settings(path: Path, value: Any) -> bool:
+    """Return whether this is one of the user's own modules, or a class of theirs that a module names."""
+    if type(value) is type and len(path) > 2 and path[-2] == "__globals__":
+        return value.__module__.endswith("_main__") or _holds_settings(path, sys.modules.get(value.__module__))
+    return type(value) is types.ModuleType and is_own(vars(value).get("__file__") or os.__file__)
+
+
+def _settings_in(path: Path, names: Any) -> dict[str, Any]:
+    """Return what a module or a class holds, without its code."""
+    return {
+        name: part
+        for name, part in list(names.items())
+        if name[:2] != "__" and (not isinstance(part, _CODE) or _holds_settings((*path, name), part))
+    }
+
+
+def is_table(value: Any) -> bool:
+    """Return whether this is a data frame or a sparse matrix."""
+    return module_of(type(value)).startswith(_TABLES)
 
 
 def save_generator(generator: Any) -> bytes:
@@ -155,11 +185,15 @@ def _parts_of(path: Path, value: Any) -> dict[Any, Any] | None:
     if len(path) == 1:
         return _parts_of_layer(value)
     if path[-1] == "__globals__":
-        return {(name,): part for name, part in list(value.items()) if name[:2] != "__" and not isinstance(part, _CODE)}
-    if isinstance(value, type):
-        return _parts_of_class(value) if path[-1] in ("__class__", "__base__") else None
-    if isinstance(value, gymnasium.Space):  # Of a space, only the generators can change.
-        return {name: part for name, part in vars(value).items() if name in ("_np_random", "spaces", "feature_space")}
+        return {(name,): part for name, part in _settings_in(path, value).items()}
+    if isinstance(value, type) and path[-1] in ("__class__", "__base__"):
+        return _parts_of_class(value)
+    if isinstance(value, type | types.ModuleType):
+        return _settings_in(path, vars(value)) if _holds_settings(path, value) else None
+    if isinstance(value, gymnasium.Space):
+        # The bounds of the environment's own spaces are fixed, and can be large. Another may be a range of goals.
+        names = ["_np_random", "spaces", "feature_space", *(("low", "high") if _OWN_SPACES.isdisjoint(path) else ())]
+        return {name: part for name, part in vars(value).items() if name in names}
     if isinstance(value, types.FunctionType):
         names = ["__closure__", "__defaults__", *([] if is_stock(value) else ["__globals__"])]
         return {name: getattr(value, name) for name in names if getattr(value, name)}
@@ -177,7 +211,9 @@ def _parts_of(path: Path, value: Any) -> dict[Any, Any] | None:
 def _items_and_attributes(value: Any) -> dict[Any, Any] | None:
     parts = _attributes(value)
     if isinstance(value, dict):
-        items = list(dict.items(value))
+        items = [
+            (key.item() if isinstance(key, np.integer | np.str_) else key, part) for key, part in dict.items(value)
+        ]
         if not all(_is_plain_key(key) for key, _ in items):
             return None
         return {**(parts or {}), **{(key,): part for key, part in items}}
@@ -259,10 +295,21 @@ def _outward_state(value: Any) -> Any:
         if isinstance(value, io.IOBase):
             return value.tell() if value.readable() and not value.writable() else None
         if isinstance(value, set | frozenset | dict):
-            return len(value)
-        if type(value).__module__.startswith("pandas"):
-            return value.shape
+            members = itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLED_ROWS)
+            return len(value), sum(map(_checksum_of_numbers, members))
+        if isinstance(value, queue.Queue | queue.SimpleQueue):
+            return value.qsize()
+        if hasattr(type(value), "iloc"):
+            return value.shape, plain_data.checksum(value.iloc[:: 1 + len(value) // _SAMPLED_ROWS].to_numpy()).value
+        if is_table(value):
+            return value.shape, value.sum()
     return None
+
+
+def _checksum_of_numbers(member: Any) -> int:
+    """Return a checksum of a single value, or of an object's attributes that are single values."""
+    parts = [member] if type(member) in SCALARS else (_attributes(member) or {}).values()
+    return _checksum_of_text([part for part in parts if type(part) in SCALARS])
 
 
 def keeps_hidden_state(value: Any) -> bool:
@@ -293,9 +340,12 @@ def follow(layers: Sequence[Any], path: Path) -> Any:
 
 def name_of(layers: Sequence[Any], path: Path) -> str:
     """Return a path as a user would write it, such as ``Maze.levels[0]``."""
+    if path[-1] == "__globals__":
+        return f"the module of {name_of(layers, path[:-1])}"
     if "__globals__" in path:
         start = len(path) - path[::-1].index("__globals__")
-        name, keys = (f"the global {path[start][0]}", path[start + 1 :]) if start < len(path) else ("a module", ())
+        name = f"the global {path[start][0]}"
+        keys = path[start + 1 :]
     else:
         name = type(layers[path[0]]).__name__ if -len(layers) <= path[0] else "a wrapper"
         keys = path[1:]

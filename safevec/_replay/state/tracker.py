@@ -11,8 +11,8 @@ import gymnasium
 
 from safevec._inheritance import global_generators
 from safevec._replay.recording import Path
-from safevec._replay.state import plain_data, snapshot
-from safevec._replay.state.outside import has_outside_name
+from safevec._replay.state import generators, plain_data, snapshot
+from safevec._replay.state.outside import has_outside_name, is_made_on_first_use
 from safevec._replay.state.plain_data import MOST_BYTES, Checksum, Checksums, NotPlainError
 from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, MOST_VALUES, OPAQUE, RESOURCE, Found, Values
 from safevec._worker.layers import all_layers
@@ -102,7 +102,7 @@ class Tracker:
         is_simple = found.role == DATA and (
             type(found.value) in plain_data.SCALARS or hasattr(found.value, "__fspath__")
         )
-        return is_simple and (known is None or known.is_unset) and has_outside_name(path)
+        return is_simple and (known is None or known.is_unset) and is_made_on_first_use(path, found.value)
 
     def name_of(self, path: Path) -> str:
         """Return a path as a user would write it."""
@@ -161,8 +161,21 @@ class Tracker:
     def _doubt(self, changes: Changes, path: Path, found: Found) -> None:
         """What was unset at the baseline is made on first use, as a window is, and the successor makes its own."""
         known = self._baseline.get(path)
-        if known is not None and not known.is_unset and known.role != RESOURCE and not has_outside_name(path):
+        was_there = known is not None and not known.is_unset and known.role != RESOURCE
+        if (was_there or snapshot.is_table(found.value)) and not has_outside_name(path):
             changes.doubtful[path] = found.value
+
+    def lost_by_a_checkpoint(self, changes: Changes, values: Values) -> list[str]:
+        """Return the names of the doubtful values that a replay of the current episode would not make again.
+
+        What a reset makes was there at the baseline too, as another object.
+        """
+
+        def is_made_by_resets(path: Path) -> bool:
+            known = self._baseline.get(path)
+            return known is not None and not known.is_unset and self.is_new_object(path, values[path])
+
+        return [self.name_of(path) for path in changes.doubtful if not is_made_by_resets(path)]
 
     def note_survivors(self, doubtful: dict[Path, Any]) -> None:
         """Just after a reset, note which of the values that could not be carried are still there."""
@@ -186,8 +199,8 @@ def _holders_of_the_uncarriable(values: Values) -> set[Path]:
     for path, found in reversed(values.items()):
         if found.role == HOLDER and not _can_be_made(type(found.value)):
             blocked.add(path)
-        is_native_generator = found.role == GENERATOR and type(found.value).__name__ == "ALEInterface"
-        if path in blocked or found.role in (OPAQUE, RESOURCE) or is_native_generator:
+        kind = generators.kind_of(type(found.value)) if found.role == GENERATOR else None
+        if path in blocked or found.role in (OPAQUE, RESOURCE) or (kind and generators.KINDS[kind].make is None):
             blocked.add(path[:-1])
     return blocked
 
@@ -201,8 +214,8 @@ class Trackers:
     """The trackers of one worker's environments, and what those environments share."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        checksums = Checksums()
-        self.each = [Tracker(env, checksums) for env in envs]
+        self.checksums = Checksums()
+        self.each = [Tracker(env, self.checksums) for env in envs]
         holders: Counter[int] = Counter()
         for tracker in self.each:
             with suppress(Exception):  # The recorder will meet the same error, and give it as its reason.

@@ -15,7 +15,7 @@ import numpy as np
 
 from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data, snapshot
-from safevec._replay.state.outside import has_outside_name
+from safevec._replay.state.outside import is_made_on_first_use
 from safevec._replay.state.plain_data import SCALARS, NotPlainError
 from safevec._replay.state.snapshot import DATA, GENERATOR, Found, Values
 from safevec._replay.state.tracker import Changes, Entry, Tracker
@@ -101,6 +101,6 @@ def entries_of(watched: Sequence[tuple[Path, str | None, bool, Any]], baseline: 
             yield Entry(path, GENERATOR, pickle.dumps((kind, value), 5), False)
             continue
         with suppress(NotPlainError):  # Since the list was drawn up, something else has taken its place.
-            was_unset = baseline.get(path) in _UNSET
-            if plain_data.checksum(value).value != baseline.get(path) and not (was_unset and has_outside_name(path)):
+            is_own = baseline.get(path) in _UNSET and is_made_on_first_use(path, value)
+            if plain_data.checksum(value).value != baseline.get(path) and not is_own:
                 yield Entry(path, DATA, plain_data.dumps(value), is_new_object)
