@@ -174,9 +174,7 @@ def test_a_module_that_a_node_lacks_points_to_runtime_env(cluster, tmp_path, mon
 def test_a_killed_trainer_leaves_nothing_on_any_node(cluster, tmp_path):
     source = f"""
         import ray, safevec
-        from safevec import EpisodePool
-from tests.envs import Scripted
-from tests.envs import Fault, WithSimulator
+        from tests.envs import Fault, WithSimulator
 
         ray.init({cluster.address!r}, log_to_driver=False)
         envs = safevec.SafeVectorEnv([lambda: WithSimulator(Fault("hang", "step"))] * 2, backend="ray")
@@ -250,7 +248,7 @@ def test_a_node_that_is_only_slow_to_answer_is_kept(cluster, monkeypatch):
 
 @on_ray
 def test_the_example_in_the_docs(cluster):
-    assert recipe("ray.md", "Across machines on Ray")["observations"].shape == (8, 4)
+    assert recipe("ray.md", "Several machines")["observations"].shape == (8, 4)
 
 
 @on_ray
@@ -323,9 +321,7 @@ def test_workers_get_their_share_of_threads_and_only_the_gpus_that_they_reserved
 def test_a_break_in_the_connection_to_a_node_is_no_crash(tmp_path):
     source = """
         import numpy as np, ray, safevec
-        from safevec import EpisodePool
-from tests.envs import Scripted
-from tests.envs import Echo
+        from tests.envs import Echo
 
         ray.init("local", num_cpus=2, include_dashboard=False)
         with safevec.SafeVectorEnv([Echo] * 2, backend="ray") as envs:

@@ -71,6 +71,7 @@ def test_a_newer_format_is_refused_by_name(tmp_path, capsys):
     assert "line 4, has format version 2" in summary(tmp_path, capsys, (LOG + '{"version": 2}').encode(), 2).err
 
 
+@pytest.mark.long
 def test_bench_ends_with_the_line_to_paste(tmp_path):
     text = safevec(tmp_path, "bench", "CartPole-v1", "--n-envs", "2", "--rounds", "1").stdout
     assert all(

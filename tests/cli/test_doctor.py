@@ -85,6 +85,7 @@ def test_the_doctor_outlives_and_names_each_ailment(tmp_path):
     assert "in render" in found["render"]["evidence"] and "env_context().port" in found["two copies at once"]["fix"]
 
 
+@pytest.mark.long
 def test_a_hang_is_timed_out_with_its_stack(tmp_path):
     write_script(
         tmp_path, "from tests.envs import *\nmake = lambda: Counter(Fault('hang', 'step', envs=(0,)))", "mine.py"

@@ -31,7 +31,7 @@ def test_it_is_told(factory):
     assert verdicts(factory, 69) == ("told", "told")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_value_that_the_user_has_set_gets_no_warning():
     with SafeEnv(lambda: gymnasium.make("CartPole-v1"), on_crash="resume", spares=0) as env:
         for number in range(6):

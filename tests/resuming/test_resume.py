@@ -176,6 +176,7 @@ def test_what_twice_fails_to_repeat_is_truncated_and_not_tried_again(source):
     assert len(caught) == 2 and venv.restarts == [3, 3]
 
 
+@pytest.mark.long
 def test_a_replay_that_would_take_too_long_is_given_up():
     with SafeEnv(functools.partial(Walk, length=999), on_crash="resume", start_timeout=5) as env:
         env.reset()

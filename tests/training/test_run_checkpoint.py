@@ -127,11 +127,13 @@ def train(folder, name, *extra, total=TOTAL, saves=True, evaluates_on=None, vec_
         judge = wrap(VecMonitor(evaluates_on([factory]), str(folder / "eval" / "judge")))
         judge.seed(5)
         callbacks.append(EvalCallback(judge, n_eval_episodes=2, eval_freq=20, log_path=folder, verbose=0))
+    log = logger.configure(str(folder), ["csv"])
     try:
         model = make_model(venv, **{"seed": 1, "device": "cpu", "policy_kwargs": {"net_arch": [8]}, **changes})
-        model.set_logger(logger.configure(str(folder), ["csv"]))
+        model.set_logger(log)
         model.learn(total, [*callbacks, *([RunCheckpoint(folder / "run", every_steps=30)] if saves else [])])
     finally:
+        log.close()
         venv.close()
         if evaluates_on is not None:
             judge.close()

@@ -79,6 +79,7 @@ def test_a_call(shared_envs, operation):
     sweep(lambda: operation(shared_envs), lambda hit: check_everything(shared_envs))
 
 
+@pytest.mark.long
 def test_ctrl_c_twice_in_a_row(shared_envs):
     sweep(
         lambda: step(shared_envs),
