@@ -32,12 +32,17 @@ def saving_a_run(rounds):
         buffer = model.replay_buffer
         buffer.observations[:] = buffer.next_observations[:] = 1
         buffer.full = True
+        plain_files = []
 
         def write_the_buffer():
-            with open(os.path.join(folder, "plain"), "wb") as file:
+            """Write a new file, and keep the one before, as a checkpoint does."""
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                 file.write(buffer.observations.data)
                 file.write(buffer.next_observations.data)
                 os.fsync(file.fileno())
+            plain_files.append(file.name)
+            if len(plain_files) > 2:
+                os.remove(plain_files.pop(0))
 
         def save_the_run():
             model.learn(1, RunCheckpoint(os.path.join(folder, "run")), reset_num_timesteps=False)
@@ -71,7 +76,7 @@ def state_times(rounds):
     return times
 
 
-def measure(rounds=5):
+def measure(rounds=9):
     return {"run": saving_a_run(rounds), "state_dict_ms": state_times(rounds)}
 
 

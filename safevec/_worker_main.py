@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from safevec._inheritance.apply import load_factories, set_up
@@ -44,6 +45,8 @@ def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> 
         _debug_through(parent)
         _end_hangs_by_closing(endpoints.status)
         set_up(parent.setup, parent.post, parent.warn_once)
+        if parent.setup.run_began is not None:
+            _import_what_a_restart_needs()
         build: Build = parent.receive(Build)  # A spare waits here.
         name_child(build.worker)
         parent.send(Milestone.BUILDING)
@@ -55,6 +58,12 @@ def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> 
     except BaseException as error:
         parent.report(error)
         raise Leaving from None
+
+
+def _import_what_a_restart_needs() -> None:
+    """A spare has time for this while it waits. A first process may never need some of these."""
+    for name in ("_inheritance.copies", "_inheritance.file_guard", "_replay.replay", "_worker.drivers.single"):
+        import_module(f"safevec.{name}")
 
 
 def _build(endpoints: Endpoints, parent: Parent, environments: Environments, build: Build) -> None:
