@@ -37,10 +37,14 @@ Saved = dict[str, Any]
 class _Pickler(pickle.Pickler):
     """Refuses an object that holds a part of the run, of which a copy would be made."""
 
+    root: Any = None  # This is the value that is being pickled.
+
     def reducer_override(self, value: Any) -> Any:
         """Raise an error for a part of the run. Pickle a tensor so that equal tensors give equal bytes."""
         if isinstance(value, _SAVED_ELSEWHERE):
             raise pickle.PicklingError(f"it holds a {type(value).__name__}")
+        if isinstance(value, torch.nn.Parameter) and value is not self.root:  # A copy would leave its optimiser.
+            raise pickle.PicklingError("it holds a parameter")
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and value.dtype != torch.bfloat16:
             return torch.from_numpy, (value.detach().numpy().copy(),)
         return NotImplemented
@@ -49,8 +53,10 @@ class _Pickler(pickle.Pickler):
 def _dumps(value: Any) -> bytes | None:
     """Return a value's pickle, or None if it has none."""
     file = io.BytesIO()
+    pickler = _Pickler(file, 5)
+    pickler.root = value
     try:
-        _Pickler(file, 5).dump(value.state_dict() if isinstance(value, _HAS_STATE_DICT) else value)
+        pickler.dump(value.state_dict() if isinstance(value, _HAS_STATE_DICT) else value)
     except Exception:
         return None
     return file.getvalue()
@@ -96,8 +102,11 @@ class Attributes:
 
     @staticmethod
     def _mark_of(value: Any, pickled: bytes | None) -> int:
-        """Return a number that changes with the value. Of one that cannot be pickled, only a replacement is seen."""
-        return id(value) if pickled is None else zlib.crc32(pickled)
+        """Return a number that changes with the value. Of a container that cannot be pickled, each part counts."""
+        if pickled is not None:
+            return zlib.crc32(pickled)
+        parts = list(value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ())
+        return hash((id(value), *(zlib.crc32(_dumps(part) or b"") for part in parts)))
 
     def save(self) -> Saved:
         """Return what has changed, and what the script gave at first."""
@@ -110,7 +119,8 @@ class Attributes:
                 lost.append(name)
             elif pickled is not None and (not is_unchanged or name in self._always):
                 changed[name] = pickled
-        return {"given": self._given, "changed": changed, "lost": lost}
+        with_state_dict = [name for name, value in self._items() if isinstance(value, _HAS_STATE_DICT)]
+        return {"given": self._given, "changed": changed, "lost": lost, "with_state_dict": with_state_dict}
 
     def changed_by_script(self, saved: Saved) -> list[str]:
         """Return the names of the parameters for which the script now gives another value."""
@@ -121,7 +131,9 @@ class Attributes:
         lost = list(saved["lost"])
         overruled = self.changed_by_script(saved)
         for name, pickled in saved["changed"].items():
-            if name not in overruled:
+            if name in saved["with_state_dict"] and not isinstance(vars(self._owner).get(name), _HAS_STATE_DICT):
+                lost.append(name)  # The object is made only later, so there is nothing to load its state into.
+            elif name not in overruled:
                 try:
                     self._put(name, pickle.loads(pickled))
                 except Exception:  # Its class is gone, say.

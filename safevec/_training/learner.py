@@ -73,9 +73,9 @@ class SavedLearner:
             networks = torch.load(file, map_location=model.device, weights_only=False)
         for name, state in networks["states"].items():
             _load_state(recursive_getattr(model, name), state)
-        for name in networks["variables"].keys() & {"log_ent_coef"}:  # Any other is a constant of the script's.
-            if getattr(model, name) is not None:
-                getattr(model, name).detach().copy_(networks["variables"][name])
+        for name in networks["variables"].keys() & self._variables:
+            if (variable := recursive_getattr(model, name)).requires_grad:  # Any other is a constant of the script's.
+                variable.detach().copy_(networks["variables"][name])
         self._noise = networks["noise"]
         lost = self.restore_attributes(saved)
         if self._buffer is not None:

@@ -47,7 +47,7 @@ class PacedWrappers:
         stacks = [wrapper for wrapper in self._wrappers if isinstance(wrapper, VecFrameStack)]
         self._early_stacks = {id(wrapper): copy.deepcopy(wrapper.stacked_obs) for wrapper in stacks}
         normalizers = [wrapper for wrapper in self._wrappers if isinstance(wrapper, VecNormalize)]
-        self._statistics = [_NextStatistics(wrapper) for wrapper in normalizers if wrapper.training]
+        self._statistics = [_NextStatistics(wrapper) for wrapper in normalizers]
 
     def observations_of(self, rows: np.ndarray, observations: Any, dones: np.ndarray) -> Any:
         """Return what the wrappers will make of these rows' next observations, and change no wrapper."""
@@ -63,26 +63,28 @@ class PacedWrappers:
         if not self._wrappers:
             return results
         innermost = self._wrappers[0]
+        learning = [each for each in self._statistics if each.wrapper.training]  # A callback may have changed that.
         try:
             innermost.venv = _Stepped(results)
-            for each in self._statistics:
+            for each in learning:
                 each.wrapper.training = False
             results = self._env.step_wait()
         finally:
             innermost.venv = self.venv
-            for each in self._statistics:
+            for each in learning:
                 each.wrapper.training = True
-        for each in self._statistics:
+        for each in learning:
             each.add_step(dones=results[2])
         return results
 
     def end(self, last_observations: Any) -> Any:
         """Update the statistics. Return the last observations as the next rollout should see them."""
-        for each in self._statistics:
+        updated = [each for each in self._statistics if each.has_steps]
+        for each in updated:
             each.apply()
-        if not self._statistics:
+        if not updated:
             return last_observations
-        normalizer = self._statistics[0].wrapper
+        normalizer = updated[0].wrapper
         outer = self._wrappers[self._wrappers.index(normalizer) :]
         if any(isinstance(wrapper, VecFrameStack) for wrapper in outer):  # Its frames stay as they were normalised.
             return last_observations
@@ -127,12 +129,14 @@ class _NextStatistics:
 
     def __init__(self, wrapper: VecNormalize) -> None:
         self.wrapper = wrapper
+        self.has_steps = False
         self._observations: Any = copy.deepcopy(wrapper.obs_rms) if wrapper.norm_obs else None
         self._return_statistics = wrapper.ret_rms.copy()
         self._returns = wrapper.returns.copy()
 
     def add_step(self, dones: np.ndarray) -> None:
         """Add the step that the wrapper has just seen."""
+        self.has_steps = True
         seen: Any = self.wrapper.old_obs
         if isinstance(self._observations, dict):
             for key, statistics in self._observations.items():

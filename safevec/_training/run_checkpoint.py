@@ -124,6 +124,12 @@ class _Run:
         path, about = found
         self._state.require_fit(path, about["of"])
         if self._folder.learn_calls:
+            if about["moment"] == BETWEEN_UPDATES and about["steps"] > self._model.num_timesteps:
+                warnings.warn(
+                    f"{path} has an unfinished run at step {about['steps']:,}, but only a process's first learn loads "
+                    "a checkpoint. This call will replace it. To go on from it, stop now and start a new process.",
+                    stacklevel=1,
+                )
             return
         self._state.begin_restoring(path)
         steps = self._model.num_timesteps
@@ -186,7 +192,7 @@ class _Run:
         except OSError as error:
             warnings.warn(
                 f"no checkpoint could be written in {self._folder.path} ({error}). The earlier ones are kept, and "
-                "training goes on.",
+                "the next start goes on from the latest of them.",
                 stacklevel=1,
             )
         else:

@@ -4,6 +4,7 @@ A checkpoint is written under another name, flushed to the disk and then renamed
 earlier ones as they were. The zip format's own checksums show any later damage.
 """
 
+import errno
 import json
 import os
 import re
@@ -31,6 +32,7 @@ class RunFolder:
         self.learn_calls = 0
         self._lock = FileLock(path / "lock", thread_local=False)
         self._latest: Path | None = None  # This checkpoint is known to be whole.
+        self._damaged: set[Path] = set()
 
     def lock(self) -> None:
         """Make the folder ours, or raise an error if another trainer has it. A process's end frees it."""
@@ -57,10 +59,12 @@ class RunFolder:
         for path in reversed(self._checkpoints().values()):
             try:
                 about = _read_about(path, check_all=path != self._latest)
-            except PermissionError:  # The file may be whole, so training must not go on and replace it.
-                raise
             except Exception as error:
+                # If the disk or the network has failed, the file may be whole, and training must not go on without it.
+                if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno != errno.EINVAL):
+                    raise
                 warnings.warn(f"the checkpoint {path} is damaged ({error}), and is passed over.", stacklevel=1)
+                self._damaged.add(path)
                 continue
             if about["version"] > FORMAT_VERSION:
                 raise BadValueError(
@@ -87,7 +91,10 @@ class RunFolder:
         finally:
             unfinished.unlink(missing_ok=True)
         for old in set(earlier.values()) - {self._latest}:
-            old.unlink()
+            if old in self._damaged:  # Its weights may still be worth rescuing by hand.
+                old.replace(old.with_suffix(".damaged"))
+            else:
+                old.unlink()
         self._latest = path
 
 

@@ -22,7 +22,7 @@ Act = Callable[[Index], Any]
 
 
 class OwnPace:
-    """Runs rollouts. When one ends, in whatever way, the environments can be stepped together again."""
+    """Runs rollouts. One that is cut short needs no cleaning up, since the next call waits for what is in flight."""
 
     def __init__(self, steps: Steps, first_ready: FirstReady, table: Table) -> None:
         self._steps = steps
@@ -48,6 +48,7 @@ class OwnPace:
         whole_steps = 0
         patience = 0.0
         while whole_steps < length:
+            # This waits for at least one environment, however short the time-out is.
             ready: Any = np.sort(self._first_ready.wait(count, timeout=patience))
             began = time.perf_counter()
             # Even environments usually stay together, and then their results are one block, as in lockstep.

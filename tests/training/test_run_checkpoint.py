@@ -210,11 +210,12 @@ def test_with_another_vector_class_the_learner_goes_on_and_what_is_lost_is_named
     class Writes(BaseCallback):
         def _on_step(self):
             self.lines = (line for line in "ab")
+            self.network = torch.nn.Identity()
             return True
 
     with pytest.raises(Died):
         train(tmp_path, "HER", Writes(), dying_at(100), vec_env_cls=DummyVecEnv)
-    with pytest.warns(match=r"Writes\.lines; the episodes that were under way") as caught:
+    with pytest.warns(match=r"Writes\.lines; Writes\.network; the episodes that were under way") as caught:
         result = train(tmp_path, "HER", Writes(), vec_env_cls=DummyVecEnv)
     assert len([each for each in caught if each.category is UserWarning and "safevec" in each.filename]) == 1
     assert [rollout for rollout, _, _ in result["seen"]] == list(range(1, 21)) and len(result["rows"]) >= 24
@@ -260,7 +261,8 @@ def test_a_damaged_checkpoint_is_passed_over_and_one_of_another_run_is_refused(t
     newer.write_bytes(content)
     with pytest.warns(match="is damaged"):
         assert len(dummy("PPO", total=64)["seen"]) == 2
-    assert older.exists() and not newer.exists()
+    assert older.exists()
+    assert newer.with_suffix(".damaged").exists()
     with zipfile.ZipFile(tmp_path / "run" / "checkpoint-000099.zip", "w") as archive:
         archive.writestr("about.json", '{"format": "safevec run", "version": 2}')
     with pytest.raises(SafeVecError, match="Upgrade safevec"):
