@@ -45,8 +45,10 @@ def play(env, model, task):
 
 
 def trained_model():
+    import torch
     from stable_baselines3 import PPO
 
+    torch.set_num_threads(1)  # More would only slow a network this small.
     if not MODEL.exists():
         model = PPO("MlpPolicy", "CartPole-v1", n_steps=512, learning_rate=1e-3, seed=0, device="cpu").learn(8000)
         model.save(MODEL.with_name("unfinished.zip"))

@@ -81,6 +81,7 @@ def test_ppo_at_its_own_pace_learns_as_much(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(240)
 def test_an_evaluation_that_is_killed_half_way_goes_on(tmp_path):
     script = ROOT / "examples" / "evaluate.py"
     results = tmp_path / "evaluation" / "results.jsonl"
