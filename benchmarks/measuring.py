@@ -86,8 +86,17 @@ def family(pid):
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
+def total_of(read, processes):
+    """Add up a figure of each process that is still there. A simulator may start a new one at each reset."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += read(process)
+    return total
+
+
 def pss_megabytes(processes):
-    return sum(process.memory_full_info().pss for process in processes) / 1e6
+    return total_of(lambda process: process.memory_full_info().pss, processes) / 1e6
 
 
 def child_environ(label=""):
@@ -147,7 +156,7 @@ class Contender:
         return json.loads(line)
 
     def _cpu_seconds(self):
-        return sum(sum(process.cpu_times()[:2]) for process in self._family)
+        return total_of(lambda process: sum(process.cpu_times()[:2]), self._family)
 
     def _each(self, action):
         for process in self._family:
