@@ -91,19 +91,22 @@ def load(wrappers: list[Any], saved: str | None, observations: Any) -> Any:
             )
         return observations
     _warn_of_unknown(wrappers)
-    if not restore_states(wrappers, [] if saved is None else pickle.loads(base64.b64decode(saved))):
-        names = [type(wrapper).__name__ for wrapper in wrappers if _STATE.get(type(wrapper))]
-        if names:
-            warnings.warn(
-                f"this state was saved without these wrappers, so it has nothing for {', '.join(names)}. Call "
-                "state_dict on the outermost wrapper, as load_state_dict is.",
-                stacklevel=3,
-            )
-        for wrapper in wrappers:
-            observations = _as_shown_by(wrapper, observations, is_restored=False)
-        return observations
+    states = [] if saved is None else pickle.loads(base64.b64decode(saved))
+    is_restored = restore_states(wrappers, states)
+    names = [type(wrapper).__name__ for wrapper in wrappers if _STATE.get(type(wrapper))]
+    if names and not is_restored:
+        warnings.warn(
+            f"this state was saved without these wrappers, so it has nothing for {', '.join(names)}. Call "
+            "state_dict on the outermost wrapper, as load_state_dict is.",
+            stacklevel=3,
+        )
     for wrapper in wrappers:
-        observations = _as_shown_by(wrapper, observations, is_restored=True)
+        if not isinstance(wrapper, VecFrameStack):
+            observations = shown_by(wrapper, observations)
+        elif is_restored:
+            observations = current_stack(wrapper.stacked_obs)
+        else:
+            observations = wrapper.stacked_obs.reset(observations)
     return observations
 
 
@@ -114,9 +117,8 @@ def _warn_of_unknown(wrappers: list[Any]) -> None:
         )
 
 
-def _as_shown_by(wrapper: Any, observations: Any, is_restored: bool) -> Any:
-    if isinstance(wrapper, VecFrameStack):
-        return current_stack(wrapper.stacked_obs) if is_restored else wrapper.stacked_obs.reset(observations)
+def shown_by(wrapper: Any, observations: Any) -> Any:
+    """Return what a wrapper makes of some observations, without changing it. Callers handle a frame stack."""
     if isinstance(wrapper, VecNormalize):
         return wrapper.normalize_obs(observations)
     if isinstance(wrapper, VecTransposeImage):

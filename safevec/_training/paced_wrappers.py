@@ -55,7 +55,7 @@ class PacedWrappers:
             if isinstance(wrapper, VecFrameStack):
                 observations = _stacked(self._early_stacks[id(wrapper)], rows, observations, dones)
             else:
-                observations = _shown_by(wrapper, observations)
+                observations = sb3_wrappers.shown_by(wrapper, observations)
         return observations
 
     def pass_in_order(self, results: Any) -> Any:
@@ -90,14 +90,8 @@ class PacedWrappers:
             return last_observations
         observations = normalizer.old_obs
         for wrapper in outer:
-            observations = _shown_by(wrapper, observations)
+            observations = sb3_wrappers.shown_by(wrapper, observations)
         return observations
-
-
-def _shown_by(wrapper: Any, observations: Any) -> Any:
-    if isinstance(wrapper, VecNormalize):
-        return wrapper.normalize_obs(observations)
-    return wrapper.transpose_observations(observations) if isinstance(wrapper, VecTransposeImage) else observations
 
 
 def _stacked(stack: Any, rows: np.ndarray, observations: Any, dones: np.ndarray) -> Any:

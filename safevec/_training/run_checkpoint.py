@@ -84,13 +84,14 @@ class RunCheckpoint(_Hooks):
                 "of a rollout. Put it beside that one: learn(..., callback=[other, RunCheckpoint(...)])."
             )
         run = _Run(self, root, self.locals["total_timesteps"])
-        self._run = run
         if isinstance(root, CallbackList):
             # Saving must come before what other callbacks do at a rollout's start, or a load would have it done twice.
             self._run = None
             first = _Hooks(run)
             first.init_callback(self.model)
             root.callbacks = [first, *root.callbacks]
+        else:
+            self._run = run
 
 
 class _Run:
@@ -137,7 +138,8 @@ class _Run:
         self._was_finished = has_stopped or steps >= self._total
         if self._was_finished:
             _logger.warning(f"safevec: the run in {self._folder.path} has finished, after {steps:,} steps")
-            self._model.num_timesteps = max(steps, self._total)  # So SB3's loop is skipped. The true count comes back.
+            # This makes SB3 skip its loop. ``at_end`` then restores the true count.
+            self._model.num_timesteps = max(steps, self._total)
         else:
             _logger.warning(f"safevec: going on from step {steps:,} of {self._total:,}, saved in {path}")
         if about["learn_call"] > 1:
@@ -163,9 +165,15 @@ class _Run:
     def at_end(self) -> None:
         """Save the finished run, and give back the folder and the signals."""
         self._state.finish_starting(is_in_rollout=False)
-        if self._was_finished:
-            pass
-        elif not self.is_in_rollout:
+        if not self._was_finished:
+            self._save_at_end()
+        self._folder.unlock()
+        self._signals.release()
+        if self._signals.received:
+            self._signals.exit(self._signals.received)
+
+    def _save_at_end(self) -> None:
+        if not self.is_in_rollout:
             self._save(AT_THE_END)
         elif any(map(_has_met_its_goal, callbacks_in(self._root))):
             self._save(AT_AN_EARLY_STOP)
@@ -174,10 +182,6 @@ class _Run:
                 "safevec: a callback has stopped training in the middle of a rollout, where it cannot be saved. The "
                 "next start goes on from the latest checkpoint."
             )
-        self._folder.unlock()
-        self._signals.release()
-        if self._signals.received:
-            self._signals.exit(self._signals.received)
 
     def _save(self, moment: str) -> None:
         about = {
