@@ -16,22 +16,18 @@ def absl_settings() -> Iterator[Setting]:
     flags = sys.modules.get("absl.flags")
     if flags is None or not flags.FLAGS.is_parsed():
         return
-    own = [
-        each
-        for module, some in flags.FLAGS.flags_by_module_dict().items()
-        if not module.startswith("absl.")
-        for each in some
-    ]
-    values = {
-        each.name: (
-            parcel(each.value, f"the flag --{each.name}", "Pass the factory plain data."),
-            each.present,
-            _text_of(each),
-        )
-        for each in own
-        if each.name in flags.FLAGS and flags.FLAGS[each.name] is each
-    }
+    values = {}
+    for module, defined in flags.FLAGS.flags_by_module_dict().items():
+        for flag in defined:
+            if not module.startswith("absl.") and _is_in_force(flags.FLAGS, flag):
+                value = parcel(flag.value, f"the flag --{flag.name}", "Pass the factory plain data.")
+                values[flag.name] = value, flag.present, _text_of(flag), module
     yield partial(when_imported, "absl.flags", partial(_set_flags, values))
+
+
+def _is_in_force(all_flags: Any, flag: Any) -> bool:
+    """Return False for a flag that was deleted, or that another of the same name has replaced."""
+    return flag.name in all_flags and all_flags[flag.name] is flag
 
 
 def _text_of(flag: Any) -> str:
@@ -69,7 +65,11 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
             self.waiting = None
             self.text = None
 
-    for name, (value, present, *text) in values.items():  # A recording of version 1 has no text.
+    # ``flags_into_string`` goes through the flags of each module. A later definition would be listed there with its
+    # default, though it has no effect.
+    vars(flags.FLAGS)["register_flag_by_module"] = partial(_register_if_in_force, flags.FLAGS)
+    for name, (value, present, *rest) in values.items():
+        text, module = rest or (None, "__main__")  # A recording of version 1 has neither.
         carried = Carried(
             flags.ArgumentParser(),
             flags.ArgumentSerializer(),
@@ -80,8 +80,14 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
             allow_using_method_names=True,
         )
         carried.waiting = value
-        carried.text = text[0] if text else None
+        carried.text = text
         carried.present = present
         carried.using_default_value = False
         flags.FLAGS[name] = carried
+        flags.FLAGS.register_flag_by_module(module, carried)
     flags.FLAGS.mark_as_parsed()
+
+
+def _register_if_in_force(all_flags: Any, module: str, flag: Any) -> None:
+    if _is_in_force(all_flags, flag):
+        type(all_flags).register_flag_by_module(all_flags, module, flag)

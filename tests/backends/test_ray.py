@@ -48,6 +48,8 @@ def cluster():
     from ray.cluster_utils import Cluster
 
     os.environ["PYTHONPATH"] = str(ROOT)
+    # With this, Ray hides all GPUs from an actor that reserves none, as its older versions always do.
+    os.environ["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "1"
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 4, "include_dashboard": False})
     cluster.add_node(num_cpus=4, num_gpus=2)
     ray.init(cluster.address)
@@ -313,6 +315,7 @@ def test_workers_get_their_share_of_threads_and_only_the_gpus_that_they_reserved
                 "run", lambda: [os.environ.get(name) for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")]
             )
 
+    assert seen()[0][1] == os.environ.get("CUDA_VISIBLE_DEVICES")
     assert seen(resources={"CPU": 1}) == ([os.environ.get("OMP_NUM_THREADS", str(usable_cores())), ""],)
     assert seen(resources={"GPU": 1}, env_vars={"OMP_NUM_THREADS": 7}) in [(["7", gpu],) for gpu in "01"]
 

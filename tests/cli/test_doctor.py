@@ -52,6 +52,10 @@ def test_a_healthy_environment_gets_a_clean_table(tmp_path):
     assert text.count(" ok ") == 11 and "(400, 600, 3)" in text
 
 
+def test_an_environment_that_cannot_render_frames_is_not_called_broken(tmp_path):
+    assert findings(tmp_path, "tests.envs:Goal")["render"]["status"] == "skipped"
+
+
 def test_the_doctor_outlives_and_names_each_ailment(tmp_path):
     write_script(
         tmp_path,

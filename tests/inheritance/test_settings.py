@@ -154,11 +154,17 @@ def test_flags_bindings_and_numpys_error_modes_are_carried(tmp_path):
             with safevec.SafeVectorEnv([Echo], spares=0) as envs:
                 envs.reset(), envs.step([Echo.CRASH])
                 print(*envs.call("run", look)[0])
+                ((bindings, command_line),) = envs.call("run", lambda: (gin.config_str(), FLAGS.flags_into_string()))
+            assert {"settings.gravity = %G", "reward.scale = 3"} <= set(bindings.splitlines()), bindings
+            assert "train.optimiser = @" in bindings
+            own_flags = [line for line in command_line.splitlines() if line.startswith(("--size", "--level"))]
+            assert sorted(own_flags) == ["--level=b", "--size=9"], command_line
 
         app.run(main)
     """
     done = run_python(tmp_path, write_script(tmp_path, source), "--size=9", "--level=b")
-    assert done.stdout == "b b 9 (1.6, 'hills', 7) 3 raise False\n" and "UserWarning" not in done.stderr
+    assert done.stdout == "b b 9 (1.6, 'hills', 7) 3 raise False\n"
+    assert "UserWarning" not in done.stderr
 
 
 def test_each_log_record_reaches_each_handler_once(tmp_path):

@@ -118,7 +118,7 @@ def collect_from_a_party():
     ("make", "words"),
     [
         (lambda: SafeVectorEnv([functools.partial(Party, mixed=True)]), "'late' has the .* Use SafeParallelVecEnv"),
-        (lambda: SafeSubprocVecEnv([turn_based]), "aec_to_parallel"),
+        (lambda: SafeSubprocVecEnv([turn_based]), "pettingzoo.utils.turn_based_aec_to_parallel"),
         (lambda: SafeParallelVecEnv([Counter]), "needs a PettingZoo ParallelEnv"),
         (lambda: SafeVectorEnv([Party, Counter], n_workers=1), "the same kind"),
         (lambda: SafeVectorEnv([Party] * 2, n_workers=1, batch_size=2), "a multiple"),
@@ -129,3 +129,18 @@ def collect_from_a_party():
 def test_what_does_not_fit_is_refused_with_the_fix(make, words):
     with pytest.raises(SafeVecError, match=words):
         make()
+
+
+def test_the_conversion_that_is_advised_for_turn_based_games_works():
+    def converted():
+        from pettingzoo.classic import tictactoe_v3
+        from pettingzoo.utils import turn_based_aec_to_parallel
+
+        return turn_based_aec_to_parallel(tictactoe_v3.env())
+
+    with SafeSubprocVecEnv([converted]) as venv:
+        venv.reset()
+        for square in (0, 3, 1, 4, 2):  # The first player fills a line.
+            _, rewards, dones, _ = venv.step(np.array([square, square]))
+    assert rewards.tolist() == [1, -1]
+    assert dones.all()

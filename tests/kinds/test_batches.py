@@ -56,6 +56,21 @@ def test_an_sb3_vector_of_batches_equals_one_of_their_environments():
         assert venv.get_attr("num_envs") == [2, 2, 3, 3, 3]
 
 
+def test_a_tensor_in_a_batchs_infos_is_split_by_row():
+    class WithTensor(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            import torch
+
+            *results, _ = self.env.step(actions)
+            return *results, {"force": torch.arange(6.0).reshape(3, 2), "contacts": torch.tensor([4, 5, 6])}
+
+    with SafeSubprocVecEnv([lambda: WithTensor(batch_of(ENVS["numbers"], 3, "SameStep"))]) as venv:
+        venv.reset()
+        infos = venv.step(np.ones(3, int))[3]
+    assert [info["force"].tolist() for info in infos] == [[0, 1], [2, 3], [4, 5]]
+    assert [info["contacts"] for info in infos] == [4, 5, 6]
+
+
 @pytest.mark.parametrize(
     ("factory", "outer"),
     [
@@ -82,6 +97,7 @@ def test_envpool_gives_its_own_numbers_in_both_classes():
             for ours, *parts in zip(result[:4], *theirs, strict=False):
                 np.testing.assert_array_equal(ours, np.concatenate(parts))
             assert_same(result[4]["elapsed_step"], np.concatenate([each[4]["elapsed_step"] for each in theirs]))
+            assert result[4]["env_id"].tolist() == list(range(8))
             history.append(result[0])
         seen = [venv.reset()[5]]
         while len(seen) < 40:

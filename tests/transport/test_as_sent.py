@@ -1,8 +1,11 @@
 """Infos and actions arrive as they do with the stock classes, whichever way they travel."""
 
 import collections
+import dataclasses
+import enum
 import os
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -80,6 +83,34 @@ def test_a_crash_step_repeats_no_outcome_of_an_earlier_episode():
         (info,) = venv.step([1])[3]
     assert (info["won"], info["score"]["goals"], info["score"]["by"]) == (False, 0, "")
     assert np.isnan(info["score"]["time"])
+
+
+def test_records_in_a_crash_steps_info_keep_their_fields_with_neutral_values():
+    Score = collections.namedtuple("Score", "won goals")
+    Ending = enum.IntEnum("Ending", "WON LOST")
+
+    @dataclasses.dataclass(frozen=True)
+    class Summary:
+        won: bool
+        laps: list
+
+    def step(action):
+        import torch
+
+        if action:
+            os._exit(1)
+        info = {"score": Score(True, 3), "summary": Summary(True, [1]), "plain": types.SimpleNamespace(won=True)}
+        return np.zeros(2, np.float32), 0.0, True, False, {**info, "ending": Ending.WON, "hits": torch.tensor([1, 2])}
+
+    with SafeSubprocVecEnv([lambda: Scripted(step)], spares=0) as venv:
+        venv.reset()
+        venv.step([0])
+        (info,) = venv.step([1])[3]
+    assert info["score"]._asdict() == {"won": False, "goals": 0}
+    assert info["summary"] == Summary(False, [])
+    assert info["plain"].won is False
+    assert info["hits"].tolist() == [0, 0]
+    assert info["ending"] is None
 
 
 @pytest.mark.linux

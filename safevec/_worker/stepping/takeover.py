@@ -9,8 +9,11 @@ the predecessor died. There are four cases:
     otherwise                       the next step is *invented*: a truncation at the last good observation
 """
 
+import copy
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,15 +122,33 @@ def _merged(earlier: Info, latest: Info) -> Info:
 
 
 def _neutral(value: Any) -> Any:
-    """Return a value of the same type that claims nothing: False, NaN, 0, or an empty one."""
+    """Return a value of the same type that claims nothing: False, NaN, 0, or an empty one.
+
+    A type that has no such value, such as an enum, gets None.
+    """
     if isinstance(value, dict):
         return {key: _neutral(part) for key, part in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # It is a named tuple.
+        return value._make(map(_neutral, value))
+    if dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace):
+        return _with_neutral_fields(value)
+    if hasattr(value, "new_full"):  # It is a tensor.
+        return value.new_full(value.shape, math.nan if value.is_floating_point() else 0)
     if isinstance(value, np.ndarray):
         return np.full_like(value, math.nan) if value.dtype.kind == "f" else np.zeros_like(value)
     if isinstance(value, float | np.floating):
         return type(value)(math.nan)
     is_simple = isinstance(value, np.generic) or type(value) in (bool, int, str, bytes, list, tuple, set)
     return type(value)() if is_simple else None
+
+
+def _with_neutral_fields(record: Any) -> Any:
+    """Return a copy of a dataclass or a namespace, in which every field is neutral."""
+    names = vars(record) if isinstance(record, SimpleNamespace) else [each.name for each in dataclasses.fields(record)]
+    neutral = copy.copy(record)
+    for name in names:
+        object.__setattr__(neutral, name, _neutral(getattr(record, name, None)))  # This works if it is frozen, too.
+    return neutral
 
 
 def _without_outcome(info: Info) -> Info:
