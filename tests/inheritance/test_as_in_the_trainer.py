@@ -6,6 +6,7 @@ import os
 import sqlite3
 import sys
 
+import numpy as np
 import pytest
 
 from safevec import SafeVectorEnv
@@ -94,6 +95,57 @@ except OSError:
     assert "line 7: it starts another program, was refused that" in errors
 
 
+@pytest.mark.parametrize(
+    ("statement", "result"),
+    [
+        ("import torch; torch.save(torch.zeros(1), 'model.pt')", "model.pt"),
+        pytest.param(
+            "import cv2; cv2.VideoWriter('run.avi', cv2.VideoWriter_fourcc(*'MJPG'), 9, (8, 8)).release()",
+            "run.avi",
+            marks=pytest.mark.simulators,
+        ),
+    ],
+)
+def test_a_native_writer_does_not_overwrite_the_trainers_result(tmp_path, statement, result):
+    write_result = f"pathlib.Path({result!r}).write_text('final')"
+    in_two_workers(tmp_path, f"import pathlib\n{statement}", "1", before=write_result)
+    assert (tmp_path / result).read_text() == "final"
+
+
+@pytest.mark.linux
+def test_comparing_modules_reads_no_lazy_data(tmp_path):
+    data = """
+        import functools
+        import numpy as np
+
+        LEVELS = np.load("levels.npz")
+        MAP = np.load("map.npy", mmap_mode="r")
+        LEVELS.zip.open = None  # Reading any level would fail.
+
+        @functools.cache
+        def level(name):
+            return name
+
+        def resident_kilobytes_of_the_map():
+            regions = open("/proc/self/smaps").read().partition("map.npy")[2]
+            return int(regions.partition("Rss:")[2].split()[0])
+    """
+    write_modules(tmp_path, data=data)
+    np.savez(tmp_path / "levels.npz", first=np.ones(9))
+    np.save(tmp_path / "map.npy", np.ones(100_000))
+    source = """
+        import data, safevec
+        from tests.envs import Echo
+
+        data.level("first")
+        with safevec.SafeVectorEnv([lambda: Echo(len(data.MAP))]) as envs:
+            print(data.resident_kilobytes_of_the_map(), *envs.call("run", data.resident_kilobytes_of_the_map))
+    """
+    done = run_script(tmp_path, source)
+    assert done.stdout == "0 0\n"
+    assert "Warning" not in done.stderr
+
+
 def test_a_harmless_top_level_is_not_run_again_and_unchanged_values_get_no_warning(tmp_path):
     write_modules(tmp_path, heavy="", config="import time\nfrom os import environ\nSTARTED = time.time()")
     top_level = (
@@ -152,3 +204,30 @@ def test_a_private_handler_runs_in_the_worker_and_a_bad_record_raises_nothing(sh
     assert (tmp_path / "log").read_text() == f"from {shared_envs.pids[0]}\n"
     assert "held" in caplog.text
     assert "from" not in caplog.messages
+
+
+def test_an_environments_handler_runs_in_the_worker_though_the_trainer_has_built_one_too(tmp_path):
+    source = """
+        import logging, safevec
+        from tests.envs import Echo
+
+        class Keeping(logging.Handler):
+            def emit(self, record):
+                self.messages = [*getattr(self, "messages", []), record.getMessage()]
+
+        class Chatty(Echo):
+            def __init__(self):
+                super().__init__()
+                self.handler = Keeping()
+                logging.getLogger("simulator").addHandler(self.handler)
+
+            def chat(self):
+                logging.getLogger("simulator").warning("collision")
+                return self.handler.messages
+
+        in_trainer = Chatty()
+        with safevec.SafeVectorEnv([Chatty]) as envs:
+            print(*envs.call("chat"))
+        print(hasattr(in_trainer.handler, "messages"))
+    """
+    assert run_script(tmp_path, source).stdout == "['collision']\nFalse\n"

@@ -109,6 +109,26 @@ def test_by_name_a_crash_truncates_only_the_living(mode):
         assert envs.step(actions)[0]["stays"][1, 1:3].tolist() == [1, mode == "SameStep"]
 
 
+def test_by_name_a_crash_step_repeats_no_agents_earlier_outcome():
+    class Won(Party):
+        def step(self, actions):
+            *results, infos = super().step(actions)
+            if not self.agents:
+                infos["stays"] |= {"won": True, "score": {"goals": 3}, "episode": {"r": 9.0}}
+            return *results, infos
+
+    with SafeParallelVecEnv([Won], spares=0) as envs:
+        actions = dict.fromkeys(envs.possible_agents, np.ones(1, int))
+        envs.reset()
+        outcomes = [envs.step(actions)[4]["stays"].get("won") for _ in range(6)]  # A second episode has then begun.
+        assert outcomes[3].tolist() == [True]
+        kill_and_wait(envs.pids[0])
+        info = envs.step(actions)[4]["stays"]
+    assert info["won"].tolist() == [False]
+    assert info["score"]["goals"].tolist() == [0]
+    assert "episode" not in info
+
+
 def collect_from_a_party():
     with EpisodePool(Party, lambda observation: 0, 1) as pool:
         pool.collect(1)

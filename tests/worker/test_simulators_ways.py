@@ -3,14 +3,16 @@
 import _thread
 import functools
 import threading
+import time
+import tracemalloc
 
 import numpy as np
 import psutil
 import pytest
 
 from safevec import SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
-from tests.envs import Echo, wait_for_file
-from tests.support import kill_and_wait, run_script
+from tests.envs import Echo, Scripted, wait_for_file
+from tests.support import kill_and_wait, run_script, wait_until
 
 
 def test_an_environments_own_watchdog_can_interrupt_it(tmp_path):
@@ -23,6 +25,35 @@ def test_an_environments_own_watchdog_can_interrupt_it(tmp_path):
 
     with SafeVectorEnv([Echo]) as envs:
         assert envs.call("run", watched) == ("interrupted",)
+
+
+@pytest.mark.posix
+def test_an_environment_that_hangs_in_python_is_closed_before_its_worker_is_killed(tmp_path):
+    def make():
+        session = tmp_path / f"session {env_context().restarts}"
+        session.touch()
+        return Scripted(step=lambda action: wait_for_file(tmp_path / "never"), close=session.unlink)
+
+    with SafeVectorEnv([make], step_timeout=1, spares=0) as envs:
+        envs.reset()
+        envs.step([0])
+        assert envs.crashes[0].cause.startswith("time-out")
+        assert [path.name for path in tmp_path.iterdir()] == ["session 1"]
+
+
+def test_a_restarted_worker_does_not_grow_with_each_file_that_it_creates(tmp_path):
+    def growth_from_creating_files():
+        wait_until(lambda: time.time() > psutil.Process().create_time() + 2)  # Its very first files are remembered.
+        paths = [str(tmp_path / f"frame {number}") for number in range(2000)]
+        tracemalloc.start()
+        for path in paths:
+            open(path, "w").close()
+        return tracemalloc.get_traced_memory()[0]
+
+    with SafeVectorEnv([Echo], spares=0) as envs:
+        kill_and_wait(envs.pids[0])
+        (grown_by,) = envs.call("run", growth_from_creating_files)
+    assert grown_by < 20_000
 
 
 @pytest.mark.posix
