@@ -3,7 +3,7 @@
 The result is what ``VectorEnv._add_info`` gives when it is called row by row, but a column at a time.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -11,11 +11,62 @@ from gymnasium.vector import VectorEnv
 from safevec._transport.messages import CRASH_MARKER
 from safevec._transport.records import Column, Columns
 from safevec._transport.table import REWARDS
-from safevec._vector.batch import Batch, Group
+from safevec._vector.batch import Batch
 
 Infos = dict[str, Any]
 # Gymnasium batches these in another dtype than their column's. An int has 32 bits in numpy 1 on Windows.
 _OWN_RULE = (np.bool_,) if np.dtype(int) == np.int64 else (np.bool_, int)
+
+
+class InfoPart(NamedTuple):
+    """The infos of some rows that have one schema, or of a single row whose info has none."""
+
+    positions: np.ndarray
+    columns: Columns | None
+    mailboxes: np.ndarray  # These say where in the columns each position's values lie.
+    record: Infos | None  # This is the info that has no columns.
+    # Only a part with the infos of episodes' last steps has these, one for each position.
+    final_observations: np.ndarray | None
+
+    def copied(self) -> "InfoPart":
+        """Return this part with columns of its own, which later steps do not overwrite."""
+        columns = self.columns and _copied(self.columns, self.mailboxes)
+        return InfoPart(self.positions, columns, np.arange(len(self.positions)), self.record, self.final_observations)
+
+    def chosen(self, which: Any, rows: np.ndarray) -> "InfoPart":
+        """Return some of this part, as a part of a whole step. ``rows`` has the row of each position of its batch."""
+        finals = None if self.final_observations is None else self.final_observations[which]
+        return InfoPart(rows.take(self.positions[which]), self.columns, self.mailboxes[which], self.record, finals)
+
+
+def _copied(columns: Columns, mailboxes: np.ndarray) -> Columns:
+    return {
+        key: Column(part.array[mailboxes], part.kind) if isinstance(part, Column) else _copied(part, mailboxes)
+        for key, part in columns.items()
+    }
+
+
+def parts_of_step(batch: Batch, same_step: bool) -> list[InfoPart]:
+    """Return the parts of a step's infos. Those of last steps, after which a reset followed at once, come first."""
+    parts = []
+    if same_step and np.count_nonzero(batch.from_reset):
+        (ended,) = (batch.terminated | batch.truncated).nonzero()
+        parts += _parts(batch, ended, batch.rows[ended] + batch.final_infos_at, are_final=True)
+    if batch.has_infos():
+        parts += _parts(batch, np.arange(batch.count), batch.result_rows, are_final=False)
+    return parts
+
+
+def _parts(batch: Batch, positions: np.ndarray, mailboxes: np.ndarray, are_final: bool) -> list[InfoPart]:
+    parts = []
+    for group in batch.groups(positions, mailboxes):
+        record = batch.records.read(group.mailboxes.item(), {}) if group.columns is None else None
+        finals = None
+        if are_final:
+            rows = batch.rows[group.positions].tolist()
+            finals = np.fromiter(map(batch.final_observation, rows), object, len(rows))
+        parts.append(InfoPart(group.positions, group.columns, group.mailboxes, record, finals))
+    return parts
 
 
 class InfoBatcher:
@@ -25,64 +76,38 @@ class InfoBatcher:
 
     def __init__(self, count: int) -> None:
         self.num_envs = count
-        self._all = np.arange(count)
         self._everyone = np.ones(count, bool)
 
     def of_reset(self, batch: Batch, positions: np.ndarray) -> Infos:
         """Return the infos of the positions that were reset."""
-        return self._merge(
-            batch, [(group, False) for group in batch.groups(positions, batch.result_rows[positions])], {}
-        )
+        return self.join(_parts(batch, positions, batch.result_rows[positions], are_final=False))
 
     def of_step(self, batch: Batch, same_step: bool) -> Infos:
         """Return a step's infos, with ``final_obs`` and ``final_info`` where a reset followed in the same step."""
-        groups = [(group, False) for group in batch.groups(self._all, batch.result_rows)] if batch.has_infos() else []
-        if same_step and np.count_nonzero(batch.from_reset):
-            (ended,) = (batch.terminated | batch.truncated).nonzero()
-            if len(ended):
-                rows = batch.rows[ended]
-                finals = np.full(self.num_envs, None)
-                finals[ended] = np.fromiter(map(batch.final_observation, rows.tolist()), object, len(rows))
-                groups[:0] = [(group, True) for group in batch.groups(ended, rows + batch.final_infos_at)]
-                return self._merge(batch, groups, {"final_obs": finals, "_final_obs": self._mask(ended).copy()})
-        return self._merge(batch, groups, {}) if groups else {}
+        return self.join(parts_of_step(batch, same_step)) if same_step or batch.has_infos() else {}
 
-    @staticmethod
-    def of_each_row(batch: Batch, same_step: bool) -> list[Infos]:
-        """Return each row's part of a step's infos, for rows that are batched only later, by ``of_rows``."""
-        infos = batch.infos({})
-        if same_step:
-            for position in (batch.terminated | batch.truncated).nonzero()[0].tolist():
-                row = batch.rows.item(position)
-                last_info = batch.final_info(row, {})
-                marker = {key: last_info[key] for key in last_info.keys() & {CRASH_MARKER}}
-                finals = {"final_obs": batch.final_observation(row), "final_info": last_info}
-                infos[position] = {**finals, **marker, **infos[position]}
-        return infos
-
-    def of_rows(self, rows: list[Infos | None]) -> Infos:
-        """Return the infos of a step, from those of its rows."""
+    def join(self, parts: list[InfoPart]) -> Infos:
+        """Return the infos that these parts make up. The first row that has a key sets its place and its dtype."""
         infos: Infos = {}
-        for position, info in enumerate(rows):
-            if info:
-                self._add_info(infos, info, position)
-        return infos
-
-    def _merge(self, batch: Batch, groups: list[tuple[Group, bool]], finals: Infos) -> Infos:
-        """Join groups, each with whether it is of last steps. The first row that has a key sets its place and dtype."""
-        infos: Infos = {}
-        if len(groups) > 1:
-            groups.sort(key=lambda entry: entry[0].positions.item(0))
-        for (positions, mailboxes, columns), is_final in groups:
-            content: Any = batch.records.read(mailboxes.item(), {}) if columns is None else columns
-            if is_final:  # The crash marker also stands where the other modes have it.
-                infos.update(finals)
+        if len(parts) > 1:
+            parts.sort(key=lambda part: part.positions.item(0))
+        for positions, columns, mailboxes, record, final_observations in parts:
+            content: Any = record if columns is None else columns
+            if final_observations is not None:  # The crash marker also stands where the other modes have it.
+                self._add_final_observations(infos, positions, final_observations)
                 content = {"final_info": content, **{key: content[key] for key in content.keys() & {CRASH_MARKER}}}
             if columns is None:
                 self._add_info(infos, content, positions.item())
             elif content:
                 self._add_columns(infos, content, positions, mailboxes)
         return infos
+
+    def _add_final_observations(self, infos: Infos, positions: np.ndarray, observations: np.ndarray) -> None:
+        if "final_obs" not in infos:
+            infos["final_obs"] = np.full(self.num_envs, None)
+            infos["_final_obs"] = np.zeros(self.num_envs, bool)
+        infos["final_obs"][positions] = observations
+        infos["_final_obs"][positions] = True
 
     def _mask(self, positions: np.ndarray) -> np.ndarray:
         if len(positions) == self.num_envs:

@@ -1,12 +1,13 @@
 """``Rollout``, and how ``SafeVectorEnv.rollout`` fills one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safevec._adapters.gymnasium_infos import InfoBatcher, Infos
+from safevec._adapters.gymnasium_infos import InfoBatcher, InfoPart, Infos, parts_of_step
 from safevec._public import Stored, public
 from safevec._transport.casting import untensor
 from safevec._transport.layout import Layout
@@ -72,8 +73,7 @@ class RolloutBuilder:
         self._observations = Columns(steps + 1, count)
         self._actions = Columns(steps, count)
         self._outcomes = Columns(steps, count)
-        self._infos = np.empty((steps, count), object)  # A row whose info is empty keeps None.
-        self._whole_infos: dict[int, Infos] = {}
+        self._info_parts: defaultdict[int, list[InfoPart]] = defaultdict(list)  # These go by the step.
         self._batcher = InfoBatcher(count)
 
     def begin(self, observations: Any) -> None:
@@ -112,18 +112,15 @@ class RolloutBuilder:
         steps, rows = index
         self._keep_observations((steps + 1, rows), observations)
         self._outcomes.put(index, [batch.rewards, batch.terminated, batch.truncated, batch.from_reset])
-        if batch.count == len(self._rows) and (steps == steps[0]).all():  # A whole step is far quicker to batch.
-            self._whole_infos[steps.item(0)] = self._batcher.of_step(batch, self._same_step)
-        elif batch.has_infos() or (self._same_step and batch.from_reset.any()):
-            self._infos[index] = as_objects(self._batcher.of_each_row(batch, self._same_step))
+        for part in map(InfoPart.copied, parts_of_step(batch, self._same_step)):
+            steps_of_part = steps.take(part.positions)
+            for step in set(steps_of_part.tolist()):
+                self._info_parts[step].append(part.chosen(steps_of_part == step, rows))
 
     def step(self, number: int) -> tuple[KeptStep, Infos]:
         """Return a step that all rows have made, with its infos as Gymnasium batches them."""
         outcomes = (array[number] for array in self._outcomes.arrays)
-        infos = self._whole_infos.pop(number, None)
-        if infos is None:
-            infos = self._batcher.of_rows(self._infos[number].tolist())
-            self._infos[number] = None
+        infos = self._batcher.join(self._info_parts.pop(number, []))
         return KeptStep(len(self._rows), self._rows, *outcomes), infos
 
     def arrays(self) -> tuple[Any, Any, np.ndarray, np.ndarray]:

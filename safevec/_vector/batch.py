@@ -103,6 +103,8 @@ class Batch:
 
     def groups(self, positions: np.ndarray, mailboxes: np.ndarray) -> Sequence[Group]:
         """Sort the records in these mailboxes, which are for these positions, by their schema."""
+        if not len(positions):
+            return []
         schema_ids = self.records.schema_ids.take(mailboxes)
         if _all_alike(schema_ids.tobytes()):
             alike = [(positions, mailboxes)]
