@@ -83,6 +83,7 @@ class Supervisor:
         self.closed = False
         self.usable = True  # It is neither closed, nor in a fork.
         self._closed_because = "it is closed"
+        self._fix_when_closed = "Create a new pool." if for_pool else "Create new environments."
         self._has_ended = False
         self._owner_pid = os.getpid()
         self._next_check = 0.0
@@ -119,7 +120,7 @@ class Supervisor:
     def require_open(self, action: str) -> None:
         """Raise an error that names ``action``, unless the workers can be used."""
         if self.closed:
-            raise MisuseError(f"cannot {action}: {self._closed_because}. Create new environments.")
+            raise MisuseError(f"cannot {action}: {self._closed_because}. {self._fix_when_closed}")
         if not self.usable:
             raise MisuseError(
                 f"cannot {action}: these environments belong to process {self._owner_pid}, and this is a fork of it. "

@@ -35,7 +35,7 @@ class SavedEnvironments:
             Attributes(wrapper, type(wrapper).__name__, {*_NOT_A_WRAPPERS_OWN, *sb3_wrappers.known_state_of(wrapper)})
             for wrapper in self._wrappers
         ]
-        self._local = list(map(_LocalEnv, self._base.envs)) if isinstance(self._base, DummyVecEnv) else []
+        self._local = list(map(_saver_of, self._base.envs)) if isinstance(self._base, DummyVecEnv) else []
 
     def describe(self) -> dict[str, str]:
         """Return what must be the same for a checkpoint to be of this run."""
@@ -87,41 +87,61 @@ def _shapes(space: Any) -> str:
     return f"{type(space).__name__}({getattr(space, 'n', getattr(space, 'nvec', space.shape))})"
 
 
-class _LocalEnv:
-    """An environment of a ``DummyVecEnv``.
+def _saver_of(env: Any) -> "_SavedSafeEnv | _SavedPlainEnv":
+    """Return what saves one environment of a ``DummyVecEnv``."""
+    return _SavedSafeEnv(env) if isinstance(env.unwrapped, SafeEnv) else _SavedPlainEnv(env)
+
+
+def _saved_files(env: Any) -> Saved:
+    """Return the ``Monitor`` files. The other parts stay empty where a kind of environment has no use for them."""
+    return {"files": outputs.read_files_of(all_layers(env)), "entries": [], "lost": [], "state": None}
+
+
+class _SavedSafeEnv:
+    """Saves a ``SafeEnv``, which has a state of its own, and the ``Monitor`` around it."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._safe_env = env.unwrapped
+
+    def save(self) -> Saved:
+        """Return the state. An environment that has not been reset yet has none."""
+        has_state = not self._safe_env._engine.steps.never_reset()
+        return {**_saved_files(self._env), "state": self._safe_env.state_dict() if has_state else None}
+
+    def restore(self, saved: Saved) -> list[str]:
+        """Put the state back. Return the names of what could not be."""
+        if saved["state"] is not None:
+            self._safe_env.load_state_dict(saved["state"])
+        outputs.restore_files_of(all_layers(self._env), saved["files"])
+        return saved["lost"]
+
+
+class _SavedPlainEnv:
+    """Saves an environment that runs in the trainer.
 
     It gets back what outlives a reset, which is all that an evaluation needs.
     """
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        self._safe_env = env.unwrapped if isinstance(env.unwrapped, SafeEnv) else None
         self._tracker = Tracker(env, Checksums())
-        if self._safe_env is None:
-            self._tracker.set_baseline(self._tracker.look(thoroughly=True))
+        self._tracker.set_baseline(self._tracker.look(thoroughly=True))
 
     def save(self) -> Saved:
         """Return the ``Monitor`` files, and how the environment differs from what the script made."""
-        saved: Saved = {"files": outputs.read_files_of(all_layers(self._env)), "entries": [], "lost": [], "state": None}
-        tracker = self._tracker
-        if self._safe_env is None:
-            values = tracker.look(thoroughly=True)
-            changes = tracker.changes(values)
-            saved["entries"] = list(map(tuple, changes.entries))
-            saved["lost"] = tracker.lost_by_a_checkpoint(changes, values)
-        elif not self._safe_env._engine.steps.never_reset():
-            saved["state"] = self._safe_env.state_dict()
-        return saved
+        values = self._tracker.look(thoroughly=True)
+        changes = self._tracker.changes(values)
+        lost = self._tracker.lost_by_a_checkpoint(changes, values)
+        return {**_saved_files(self._env), "entries": list(map(tuple, changes.entries)), "lost": lost}
 
     def restore(self, saved: Saved) -> list[str]:
         """Put the state back. Return the names of what could not be."""
         restorer = Restorer(self._tracker, ports=(), restarts=0)
-        if self._safe_env is not None and saved["state"] is not None:
-            self._safe_env.load_state_dict(saved["state"])
-        elif self._safe_env is None:
-            if any(role != GENERATOR for _, role, _, _ in saved["entries"]):  # It had been used.
-                with outputs.recording_no_video(self._env):
-                    self._env.reset()  # Whatever the first reset sets up, such as a connection, must be its own.
-            restorer.put(saved["entries"])
+        was_used = any(role != GENERATOR for _, role, _, _ in saved["entries"])
+        if was_used:
+            with outputs.recording_no_video(self._env):
+                self._env.reset()  # Whatever the first reset sets up, such as a connection, must be its own.
+        restorer.put(saved["entries"])
         outputs.restore_files_of(all_layers(self._env), saved["files"])
         return [*saved["lost"], *restorer.not_carried]

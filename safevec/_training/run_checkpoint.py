@@ -89,7 +89,8 @@ class RunCheckpoint(_Hooks):
             self._run = None
             first = _Hooks(run)
             first.init_callback(self.model)
-            root.callbacks = [first, *root.callbacks]
+            others = [each for each in root.callbacks if type(each) is not _Hooks or each._run is not None]
+            root.callbacks = [first, *others]  # The hooks of an earlier ``learn`` with this list are dropped.
         else:
             self._run = run
 

@@ -98,7 +98,7 @@ class Batch:
         schema_ids = self._schema_ids.tobytes()
         if schema_ids == self._no_infos:
             return list(map(dict.copy, itertools.repeat(extra, self.count)))
-        read = self.records.reader(self._mailboxes[0]) if _all_alike(schema_ids) else self.records.read
+        read = self.records.reader(self._mailboxes[0]) if all_alike(schema_ids) else self.records.read
         return list(map(read, self._mailboxes, itertools.repeat(extra)))
 
     def groups(self, positions: np.ndarray, mailboxes: np.ndarray) -> Sequence[Group]:
@@ -106,7 +106,7 @@ class Batch:
         if not len(positions):
             return []
         schema_ids = self.records.schema_ids.take(mailboxes)
-        if _all_alike(schema_ids.tobytes()):
+        if all_alike(schema_ids.tobytes()):
             alike = [(positions, mailboxes)]
         else:
             masks = (schema_ids == schema_id for schema_id in dict.fromkeys(schema_ids.tolist()))
@@ -121,9 +121,9 @@ class Batch:
         return groups
 
 
-def _all_alike(schema_ids: bytes) -> bool:
+def all_alike(numbers: bytes) -> bool:
     """Return whether each 64-bit number equals the next. On a small batch, numpy takes ten times as long."""
-    return schema_ids[8:] == schema_ids[:-8]
+    return numbers[8:] == numbers[:-8]
 
 
 def _getter(column: np.ndarray, index: Any, copy: bool) -> Callable[[], np.ndarray]:

@@ -24,7 +24,7 @@ from safevec._transport.memory import release
 from safevec._transport.requests import FIRST_READY, KEEP, RENEW, RESET, STEP, loan_of, next_request, slot_of, with_loan
 from safevec._transport.table import Table
 from safevec._vector.actions import ActionWriter
-from safevec._vector.batch import Batch, StackLeaf
+from safevec._vector.batch import Batch, StackLeaf, all_alike
 from safevec._vector.loans import Loans
 from safevec._vector.requester import NO_TICKET, Requester, overtaken
 
@@ -130,8 +130,7 @@ class Steps(Requester):
 
     def were_asked_together(self) -> bool:
         """Return whether all environments have the very same latest request."""
-        asked = self._counters.asked_view.tobytes()
-        return asked[8:] == asked[:-8]  # Each request equals the next. This is far quicker than numpy.
+        return all_alike(self.latest_requests())
 
     def require_envs(self, envs: np.ndarray) -> None:
         """Raise an error unless each of these environments exists, and is named once."""

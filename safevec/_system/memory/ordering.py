@@ -7,11 +7,9 @@ an earlier release, so the two in that order are a full barrier.
 
 Shared memory is used in two patterns only:
 - Publishing. The writer stores the data, fences, and stores a number: ``asked``, ``answered``, the bell, ``EXITED``.
-  The
-  reader sees the number, by spinning or after a sleep, fences, and reads the data.
+  The reader sees the number, by spinning or after a sleep, fences, and reads the data.
 - Going to sleep. The sleeper stores that it sleeps, fences, and looks once more. The waker stores its number, fences,
-  and
-  looks whether anyone sleeps. At least one of them sees the other's store.
+  and looks whether anyone sleeps. At least one of them sees the other's store.
 """
 
 import threading
