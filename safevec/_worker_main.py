@@ -75,7 +75,7 @@ def _build(endpoints: Endpoints, parent: Parent, environments: Environments, bui
 
         copy_keeper = CopyKeeper(parent.setup.run_began, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies)
-    factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup)
+    factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
     comparison = Comparison(build.trainers_values or {}, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):

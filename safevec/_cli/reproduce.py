@@ -165,7 +165,7 @@ def _build(content: Content, recording: Recording, outbox: _NoTrainer) -> Enviro
     with closing(SharedFile.create("status")) as file:
         environments = Environments(StatusPage(file), outbox)
     environments.provide_contexts(build)
-    factory = load_factories(factories, arrays, setup)[local_index]
+    factory = load_factories(factories, arrays, setup, outbox.warn_once)[local_index]
     environments.build([factory], [recipe_for(identity, build)], build)
     outputs.silence(environments.envs[0])
     return environments

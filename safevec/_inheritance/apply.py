@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from safevec._inheritance import global_generators, rerun
 from safevec._inheritance.logs import Handlers, forward_logs
 from safevec._inheritance.registry import install_registry
-from safevec._inheritance.rerun import TopLevel
+from safevec._inheritance.rerun import TopLevel, WarnOnce
 from safevec._system.imports import before_import, find_in_files, when_imported
 from safevec._system.memory.shared_file import SharedFile
 from safevec._transport.codec import decode
@@ -30,6 +30,7 @@ class Inheritance(NamedTuple):
     module_files: dict[str, str]
     imports_before: dict[str, list[str]]  # For a learner's package, this has what the script imported before it.
     log_handlers: Handlers
+    logging_is_configured: bool = False  # The script's top level has called ``basicConfig``, and does not run again.
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps.
@@ -37,7 +38,9 @@ class Inheritance(NamedTuple):
         The values of the script's variables are left out, since they may be secrets.
         """
         script = self.rerun._replace(trainers_values={}).plain() if isinstance(self.rerun, TopLevel) else self.rerun
-        return {**self._replace(log_handlers={})._asdict(), "rerun": script}
+        plain = {**self._replace(log_handlers={})._asdict(), "rerun": script}
+        del plain["logging_is_configured"]  # A replay has no trainer to take its records.
+        return plain
 
     @classmethod
     def read(cls, plain: Any) -> "Inheritance":
@@ -46,7 +49,7 @@ class Inheritance(NamedTuple):
         return found._replace(rerun=TopLevel.read(found.rerun)) if isinstance(found.rerun, tuple) else found
 
 
-def set_up(setup: Setup, post: Callable[[Any], None], warn_once: Callable[[str, str], None]) -> None:
+def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> None:
     """Do all that a spare can do too. ``post`` sends the trainer a log record."""
     inheritance: Inheritance = setup.inheritance
     # Importing a module registers once more the ids that came along from the trainer.
@@ -54,21 +57,24 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: Callable[[str, 
     if setup.seed is not None:
         global_generators.seed_now_and_torch_later(setup.seed)  # This is first, so that any seeding of the user's wins.
     find_in_files(inheritance.module_files)
-    when_imported("logging", partial(forward_logs, trainers=inheritance.log_handlers, post=post))
+    handlers = inheritance.log_handlers
+    when_imported("logging", lambda logging: forward_logs(logging, handlers, inheritance.logging_is_configured, post))
     if inheritance.rerun is None:  # Isaac Gym, for one, refuses to load after torch.
         for learner, earlier in inheritance.imports_before.items():
             before_import(learner, partial(_import_each, earlier))
-    with _sparing_files(setup):
+    with _sparing_files(setup, warn_once):
         _apply_settings(inheritance)
     if isinstance(inheritance.rerun, TopLevel):
         rerun.run_top_level(inheritance.rerun, warn_once)
     elif inheritance.rerun is not None:
         rerun.run_whole(inheritance.rerun)
-    with _sparing_files(setup):
+    with _sparing_files(setup, warn_once):
         _import_each(setup.early_imports)
 
 
-def load_factories(factories: Factories, arrays: SharedFile | list[bytes], setup: Setup) -> list[Callable[[], Any]]:
+def load_factories(
+    factories: Factories, arrays: SharedFile | list[bytes], setup: Setup, warn_once: WarnOnce
+) -> list[Callable[[], Any]]:
     """Import what the factories need, in the script's order, and unpickle them.
 
     Their large arrays stay in a file that all workers share, until a worker writes to one. A recording has them as a
@@ -77,10 +83,10 @@ def load_factories(factories: Factories, arrays: SharedFile | list[bytes], setup
     inheritance: Inheritance = setup.inheritance
     for name in factories.imports:
         if name in inheritance.imports:  # Such a module may have run the script's preparations, which are done.
-            with _sparing_files(setup, always=True):
+            with _sparing_files(setup, warn_once, always=True):
                 importlib.import_module(name)
         else:
-            with _sparing_files(setup):
+            with _sparing_files(setup, warn_once):
                 importlib.import_module(name)
     if isinstance(arrays, list):
         buffers: list[Any] = list(map(bytearray, arrays))
@@ -89,7 +95,7 @@ def load_factories(factories: Factories, arrays: SharedFile | list[bytes], setup
         buffers = [memory[span] for span in factories.arrays]
     else:
         buffers = []
-    with _sparing_files(setup):
+    with _sparing_files(setup, warn_once):
         install_registry(inheritance.registry)
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
@@ -108,13 +114,13 @@ def _apply_settings(inheritance: Inheritance) -> None:
         setting()
 
 
-def _sparing_files(setup: Setup, always: bool = False) -> AbstractContextManager[None]:
+def _sparing_files(setup: Setup, warn_once: WarnOnce, always: bool = False) -> AbstractContextManager[None]:
     """In the middle of training, a module's top level must not clear a folder as it did at the start."""
     if setup.run_began is None and not always:
         return nullcontext()
     from safevec._inheritance.file_guard import protecting_files
 
-    return protecting_files()
+    return protecting_files(warn_once)
 
 
 def for_another_time(inheritance: Inheritance, python: str) -> Inheritance:

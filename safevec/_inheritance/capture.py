@@ -33,5 +33,6 @@ def capture(
         module_files=own if same_machine else {},
         imports_before=plan.imports_before,
         log_handlers=trainers_handlers(),
+        logging_is_configured=plan.configures_logging and plan.rerun is None,
     )
     return inheritance, LostSettings(() if rerun_main is False else own, plan.lost, inherited)

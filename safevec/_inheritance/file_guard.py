@@ -33,8 +33,10 @@ class _Guard:
     Each method stands for the function of its name, and is given the real one first.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self.active = True
+        self._warn_once = warn_once
+        self._binary: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Each file has its mode.
         self._created: set[tuple[int, int]] = set()
         self._muted: dict[int, tuple[str, tuple[int, int]]] = {}  # A descriptor has its path and its stand-in.
         self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -83,21 +85,18 @@ class _Guard:
             return opened
         self._trusted = True
         try:
-            # Only text may reach the real file later. An archive writes its trailer when it is closed, and a worker's
-            # would ruin the trainer's file.
-            is_text = "b" not in mode
-            if "r" not in mode:
+            if "r" in mode:
+                opened = real(file, mode, *args, **kwargs)
+                # These three take the same arguments as the methods, and change nothing.
+                opened.write = len
+                opened.writelines = list
+                opened.truncate = lambda size=0: size
+            else:
                 opened = real(file, mode, *args, **{**kwargs, "opener": lambda path, flags: self._stand_in(path)})
-                if not is_text:
-                    del self._muted[opened.fileno()]
-                return opened
-            opened = real(file, mode, *args, **kwargs)
-            if is_text:
+            if "b" in mode:
+                self._binary[opened] = mode
+            elif "r" in mode:
                 self._updating.add(opened)
-            # These three take the same arguments as the methods, and change nothing.
-            opened.write = len
-            opened.writelines = list
-            opened.truncate = lambda size=0: size
             return opened
         finally:
             self._trusted = False
@@ -157,8 +156,13 @@ class _Guard:
             raise RefusedError(f"safevec does not let this change {arguments[0]!r} again in a worker")
 
     def end(self) -> None:
-        """Stop protecting. A text file that is still open, such as a log, appends to the real file from now on."""
+        """Stop protecting. A file that is still open, such as a log, appends to the real file from now on."""
         self.active = False
+        for file, mode in self._binary.items():
+            # An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file. So a binary
+            # file goes on only if it was opened to append, and has no header that was dropped.
+            if not file.closed and ("a" not in mode or "+" in mode or file.tell()):
+                self._keep_muted(file)
         for file in self._updating:
             del file.write, file.writelines, file.truncate
         still_open = {fd: path for fd, (path, stand_in) in self._muted.items() if _is_open_as(fd, stand_in)}
@@ -169,6 +173,22 @@ class _Guard:
                 real = self._os_open(path, os.O_RDWR | os.O_APPEND)
                 os.dup2(real, fd, inheritable=False)
                 os.close(real)
+
+    def _keep_muted(self, file: Any) -> None:
+        self._muted.pop(file.fileno(), None)
+        path = file.name
+
+        def drop(data: Any) -> int:
+            if not sys.is_finalizing():
+                self._warn_once(
+                    f"muted {path}",
+                    f"what an environment writes to {path} is dropped. The script or one of its modules has opened "
+                    "that file in the trainer too, and two writers would ruin it. Open it in the factory, with "
+                    "env_context().index in its name.",
+                )
+            return memoryview(data).nbytes
+
+        file.write = drop
 
 
 def _identity(found: os.stat_result) -> tuple[int, int]:
@@ -223,14 +243,14 @@ def _guarded(real: Callable[..., Any], method: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def protecting_files() -> Iterator[None]:
+def protecting_files(warn_once: Callable[[str, str], None]) -> Iterator[None]:
     """Protect files for the length of a ``with`` block."""
     if is_protecting():
         yield
         return
     if not _guards:
         sys.addaudithook(_audit)
-    guard = _Guard()
+    guard = _Guard(warn_once)
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open")]
     places += [(os, name, method) for name, method in _METHODS.items()]

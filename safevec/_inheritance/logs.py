@@ -1,8 +1,8 @@
 """Sends an environment's log records to the trainer's handlers, so that each handler gets each record once.
 
 A handler that an environment adds runs in the worker, and an equal one in the trainer is passed over. A handler that an
-import or the script adds in both processes runs only in the trainer. Three functions of ``logging`` are replaced for
-this.
+import or the script adds in both processes runs only in the trainer. A logger's filter that both processes have runs
+only in the worker. Three functions of ``logging`` are replaced for this.
 """
 
 import os
@@ -27,6 +27,7 @@ class Logged(NamedTuple):
     # These handlers have had it in the worker, each with its logger's name.
     handled: tuple[tuple[str, HandlerKey], ...]
     was_shown: bool
+    filters: tuple[str, ...]  # It has passed these filters of its logger in the worker.
 
 
 def _key_of(handler: Any) -> HandlerKey:
@@ -34,6 +35,11 @@ def _key_of(handler: Any) -> HandlerKey:
     on_console = any(stream is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
     target = getattr(handler, "baseFilename", None) or ("" if on_console else getattr(stream, "name", type(stream)))
     return type(handler).__qualname__, str(target)
+
+
+def _name_of_filter(log_filter: Any) -> str:
+    """A filter is a function, or an object with a ``filter`` method."""
+    return getattr(log_filter, "__qualname__", type(log_filter).__qualname__)
 
 
 def _reached_by(logger: Any) -> Iterator[Any]:
@@ -67,7 +73,9 @@ def handle_in_trainer(logged: Logged) -> None:
 
     record = logging.makeLogRecord(logged.fields)
     logger = logging.getLogger(record.name)
-    if logger.disabled or not logger.filter(record):
+    filterer = logging.Filterer()
+    filterer.filters = [each for each in logger.filters if _name_of_filter(each) not in logged.filters]
+    if logger.disabled or not filterer.filter(record):
         return
     reached = [each for each in _reached_by(logger) if _depth_of(each) >= logged.top_depth]
     handlers = [(each.name, handler) for each in reached for handler in each.handlers]
@@ -81,18 +89,32 @@ def handle_in_trainer(logged: Logged) -> None:
 # In a worker
 
 
-def forward_logs(logging: Any, trainers: Handlers, post: Callable[[Logged], None]) -> None:
-    """Replace the functions of ``logging``. ``post`` sends a message, and never blocks."""
+def forward_logs(logging: Any, trainers: Handlers, is_configured: bool, post: Callable[[Logged], None]) -> None:
+    """Replace the functions of ``logging``. ``post`` sends a message, and never blocks.
+
+    ``is_configured`` says that the script's top level has called ``basicConfig``, and does not run again here.
+    """
+    if is_configured:  # With a handler at the root, a later ``basicConfig`` does nothing, as in the trainer.
+        logging.root.addHandler(logging.NullHandler())
     pid = os.getpid()
     call_handlers = logging.Logger.callHandlers
     add_handler = logging.Logger.addHandler
     basic_config = logging.basicConfig
     added_by_environments: weakref.WeakSet[Any] = weakref.WeakSet()
+    added_by_script: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note_handler(logger: Any, handler: Any) -> None:
-        if not is_rerunning() and not _is_importing(sys._getframe()):
+        if is_rerunning():
+            added_by_script.add(handler)
+        elif not _is_importing(sys._getframe()):
             added_by_environments.add(handler)
         add_handler(logger, handler)
+
+    def runs_here(logger: Any, handler: Any) -> bool:
+        theirs = trainers.get(logger.name, ())
+        if handler in added_by_script:  # The trainer's twin may write to another file, if the name has a time in it.
+            return type(handler).__qualname__ not in {kind for kind, _ in theirs}
+        return handler in added_by_environments or _key_of(handler) not in theirs
 
     def handle_and_forward(logger: Any, record: Any) -> None:
         if os.getpid() != pid:  # This is a fork of the environment's.
@@ -104,7 +126,7 @@ def forward_logs(logging: Any, trainers: Handlers, post: Callable[[Logged], None
         handled = []
         for each in reached:
             for handler in each.handlers:
-                if handler in added_by_environments or _key_of(handler) not in trainers.get(each.name, ()):
+                if runs_here(each, handler):
                     handled.append((each.name, _key_of(handler)))
                     if record.levelno >= handler.level:
                         handler.handle(record)
@@ -114,7 +136,8 @@ def forward_logs(logging: Any, trainers: Handlers, post: Callable[[Logged], None
         top = reached[-1]
         if trainer_handles or top.parent is None:  # The trainer may have added a handler to the root since.
             was_shown = bool(handled) or not trainer_handles
-            post(Logged(_fields(logging, record), _depth_of(top), tuple(handled), was_shown))
+            filters = tuple(map(_name_of_filter, logger.filters))
+            post(Logged(_fields(logging, record), _depth_of(top), tuple(handled), was_shown, filters))
 
     def configure(**settings: Any) -> None:
         """``logging.warning`` calls this with no settings, to add a handler where it finds none."""
@@ -137,7 +160,8 @@ def _is_importing(frame: FrameType | None) -> bool:
 def _fields(logging: Any, record: Any) -> dict[str, Any]:
     """Return a record as plain data, so that nothing fails to be pickled, and the trainer imports nothing."""
     try:
-        message = record.getMessage()
+        is_structured = type(record.msg) in (dict, list) and not record.args  # A formatter may write it as JSON.
+        message = record.msg if is_structured else record.getMessage()
     except Exception as error:  # ``logging`` never raises an error for a bad format.
         message = f"{_text_of(record.msg)} % {_text_of(record.args)} ({_text_of(error)})"
     text = record.exc_text

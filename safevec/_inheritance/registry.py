@@ -104,6 +104,10 @@ def install_registry(encoded: bytes) -> None:
                 setattr(spec, name, _LazyEntryPoint(getattr(spec, name)))
     gymnasium.registry.update(specs)
     main = vars(sys.modules["__main__"])
+    # If the script has run again, it has made objects of these names, which lack what its main block did to them.
+    for name in script_objects.keys() & main.keys():
+        if script_objects[name].encoded is not None:
+            main[name] = script_objects[name].open()
 
     def load_script_object(name: str) -> Any:
         if name not in script_objects:

@@ -3,19 +3,21 @@
 Every statement runs. What would reach outside the process is stopped, since the trainer has done that already:
 
     files                                      ``file_guard.py`` pretends that the change was made
-    programs, connections, databases, threads  an audit hook refuses them, and writable memory maps too
-    native writers, such as OpenCV's           they are replaced by functions that refuse
-    handlers for the exit and for signals      they are dropped
+    programs, connections, databases           an audit hook refuses them, and writable memory maps too
+    threads, native writers such as OpenCV's   they are replaced by functions that refuse
+    handlers for the exit and for signals      they are dropped, and so is an alarm
 
 A statement that is refused something is cut short, and the user is warned, unless nothing can have been lost.
 """
 
 import atexit
+import datetime
 import marshal
 import mmap
 import os
 import signal
 import sys
+import threading
 import traceback
 import types
 import weakref
@@ -26,13 +28,15 @@ from typing import Any, NamedTuple
 
 from safevec._errors import MisuseError
 from safevec._system.imports import when_imported
+from safevec._system.process.job_signals import ignore_outside_interrupts
+
+WarnOnce = Callable[[str, str], None]  # This takes a key and a message, and has the trainer warn.
 
 _REFUSED_EVENTS = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"), "starts another program"),
     **dict.fromkeys(("os.spawn", "os.fork", "os.startfile", "webbrowser.open"), "starts another program"),
     "mmap.__new__": "maps a file for writing",
     **dict.fromkeys(("socket.connect", "socket.bind", "socket.sendto"), "uses the network"),
-    **dict.fromkeys(("_thread.start_new_thread", "_thread.start_joinable_thread"), "starts a thread"),
     **dict.fromkeys(("os.kill", "os.killpg"), "signals a process"),
     "sqlite3.connect": "opens a database",
     "os.chdir": "changes the working directory",  # A worker starts in the one that the trainer had changed to.
@@ -55,7 +59,11 @@ _NATIVE_WRITERS = {
     "wandb": ("init",),
     "mlflow": ("start_run",),
 }
-_ONLY_ASKING = ("ctypes.util", "platform", "uuid")  # These run programs only to learn about the machine.
+_STARTS_A_THREAD = "starts a thread"
+# These run programs only to learn about the machine, or start a thread only to refresh a progress bar.
+_HARMLESS_MODULES = ("ctypes.util", "platform", "uuid", "tqdm._monitor")
+# These tell a process of its own doings, such as a time-out that it has set. Their handlers are kept.
+_OWN_SIGNALS = {getattr(signal, name, None) for name in ("SIGALRM", "SIGPROF", "SIGCHLD", "SIGPIPE")}
 _is_rerunning = False
 _refusals: list[str] = []  # These are of the statement that is running.
 
@@ -134,7 +142,7 @@ def run_whole(main: dict[str, str]) -> None:
         prepare(main)
 
 
-def run_top_level(script: TopLevel, warn_once: Callable[[str, str], None]) -> None:
+def run_top_level(script: TopLevel, warn_once: WarnOnce) -> None:
     """Run the statements in a new ``__main__``, under the name that keeps the script's main block from running."""
     from safevec._inheritance.file_guard import protecting_files
 
@@ -144,7 +152,7 @@ def run_top_level(script: TopLevel, warn_once: Callable[[str, str], None]) -> No
     names.update(__file__=script.path, __package__=script.package, print=_print_nothing)
     environ = dict(os.environ)
     problems = []
-    with _rerunning(), protecting_files(), _staying_inside(), _dropping_handlers():
+    with _rerunning(), protecting_files(warn_once), _staying_inside(), _dropping_handlers():
         for statement in script.statements:
             if problem := _run_statement(statement, names, script.trainers_values):
                 problems.append(f"line {statement.line}: {problem}")
@@ -177,7 +185,9 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
     except _RefusedError as error:
         assigned = statement.assigns_call_to
         # If the call did nothing else, and the trainer has its results, then nothing is lost and nothing is invented.
-        if assigned is None or not _is_direct(error) or not all(name in trainers_values for name in assigned):
+        if str(error) == _STARTS_A_THREAD:  # The trainer's thread does nothing for this process.
+            problem = f"it {error}, which runs only in the trainer"
+        elif assigned is None or not _is_direct(error) or not all(name in trainers_values for name in assigned):
             problem = f"it {error}, which the trainer has done already"
         names.update({name: pickle.loads(trainers_values[name]) for name in assigned or () if name in trainers_values})
     except (Exception, SystemExit) as error:
@@ -186,8 +196,9 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
         if _refusals:
             problem = f"it {_refusals[0]}, was refused that, and went on without it"
     # A time or a random name is the trainer's, or else each worker would make folders and settings of its own from it.
+    # A number stays the worker's own, since it may be a seed, which would make all environments draw alike.
     for name in statement.binds:
-        if name in trainers_values and type(names.get(name)).__hash__ is not None:
+        if name in trainers_values and isinstance(names.get(name), str | os.PathLike | datetime.date):
             names[name] = pickle.loads(trainers_values[name])
     return problem
 
@@ -205,7 +216,7 @@ def _is_the_scripts_doing() -> bool:
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not _run_statement.__code__:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(("importlib._bootstrap", "_frozen_importlib")) or module in _ONLY_ASKING:
+        if module.startswith(("importlib._bootstrap", "_frozen_importlib")) or module in _HARMLESS_MODULES:
             return False
         frame = frame.f_back
     return frame is not None
@@ -230,6 +241,9 @@ def _changes_no_file(event: str, arguments: tuple[Any, ...]) -> bool:
 def _staying_inside() -> Iterator[None]:
     sys.addaudithook(_audit)
     with ExitStack() as replacements:
+        _replace(
+            replacements, threading.Thread, "start", _STARTS_A_THREAD
+        )  # Before Python 3.12, no audit hook sees it.
         for module, writers in _NATIVE_WRITERS.items():
             when_imported(module, partial(_replace_writers, replacements, writers))
         yield
@@ -239,18 +253,23 @@ def _replace_writers(replacements: ExitStack, writers: tuple[str, ...], module: 
     for dotted in writers:
         *owners, name = dotted.split(".")
         holder = reduce(lambda value, key: getattr(value, key, None), owners, module)
-        if _is_rerunning and (real := getattr(holder, name, None)) is not None:
-            replacements.callback(setattr, holder, name, real)
-            setattr(holder, name, _refusing(real, f"{module.__name__}.{dotted.removesuffix('.__init__')}"))
+        if _is_rerunning and hasattr(holder, name):
+            _replace(replacements, holder, name, f"calls {module.__name__}.{dotted.removesuffix('.__init__')}")
 
 
-def _refusing(real: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _replace(replacements: ExitStack, holder: Any, name: str, deed: str) -> None:
+    real = getattr(holder, name)
+    replacements.callback(setattr, holder, name, real)
+    setattr(holder, name, _refusing(real, deed))
+
+
+def _refusing(real: Callable[..., Any], deed: str) -> Callable[..., Any]:
     """A module that is imported meanwhile may keep the replacement. Afterwards it does what the real one does."""
 
     def refuse(*args: Any, **kwargs: Any) -> Any:
-        only_reads = name == "h5py.File" and kwargs.get("mode", args[2] if len(args) > 2 else "r") == "r"
+        only_reads = deed == "calls h5py.File" and kwargs.get("mode", args[2] if len(args) > 2 else "r") == "r"
         if _is_rerunning and not only_reads and _is_the_scripts_doing():
-            raise _RefusedError(f"calls {name}")
+            raise _RefusedError(deed)
         return real(*args, **kwargs)
 
     return refuse
@@ -260,7 +279,7 @@ def _refusing(real: Callable[..., Any], name: str) -> Callable[..., Any]:
 def _dropping_handlers() -> Iterator[None]:
     """The script's handlers would save or delete the trainer's results when a worker ends."""
     register = atexit.register
-    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals() - _OWN_SIGNALS}
     finalizers: Any = weakref.finalize._registry  # type: ignore[attr-defined]
     earlier = set(finalizers)
 
@@ -274,9 +293,13 @@ def _dropping_handlers() -> Iterator[None]:
         yield
     finally:
         atexit.register = register
+        if hasattr(signal, "alarm"):
+            signal.alarm(0)
         for finalizer in set(finalizers) - earlier:
             is_own_temporary_folder = getattr(finalizers[finalizer].func, "__module__", "") == "tempfile"
             finalizer.atexit = finalizer.atexit and is_own_temporary_folder
         for number, handler in handlers.items():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
+                if number == signal.SIGINT:
+                    ignore_outside_interrupts()

@@ -41,6 +41,7 @@ class ScriptPlan:
     rerun: TopLevel | dict[str, str] | None = None
     imports: list[str] = dataclasses.field(default_factory=list)
     imports_before: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    configures_logging: bool = False  # The top level has called ``logging.basicConfig``.
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
 
@@ -64,6 +65,9 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
         return ScriptPlan()
     findings = analyse(tree)
     plan = ScriptPlan(None, _loaded(findings.effect_imports, package), _imports_before(findings.imports, package))
+    plan.configures_logging = any(
+        each.path == "logging.basicConfig" and not each.guarded for each in _made_so_far(findings.effects, line)
+    )
     if rerun_main is False:
         return plan
     reached = [node for node in tree.body if line is None or node.lineno <= line]
@@ -160,8 +164,12 @@ def _is_simple(value: Any) -> bool:
     return type(value) in (str, bytes) and len(value) <= _LONGEST_VALUE
 
 
+def _made_so_far(effects: list[Effect], line: int | None) -> list[Effect]:
+    return [each for each in effects if line is None or each.line <= line]
+
+
 def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect]:
-    reached = [each for each in findings.effects if each.certain and (line is None or each.line <= line)]
+    reached = [each for each in _made_so_far(findings.effects, line) if each.certain]
     return list(dict.fromkeys(each for each in reached if each.guarded or not will_rerun))
 
 

@@ -80,6 +80,7 @@ class EnvHistory:
     port: int | None = None
     crashes: Crashes = field(default_factory=Crashes)
     kept: Kept = field(default_factory=Kept)
+    had_reset_options: bool = False
     ended_processes: int = 0
     recycling_counts_from: int = 0  # It had finished so many episodes when it last started anew.
 
@@ -146,6 +147,10 @@ class History:
         seeds.base = seed
         seeds.current = seed
 
+    def note_reset_options(self, index: int) -> None:
+        """Remember that the user gave options to a reset."""
+        self.envs[index].had_reset_options = True
+
     def load(self, index: int, seeds: Seeds, kept: Kept, episodes_towards_recycling: int) -> None:
         """Take on what a checkpoint has of this environment."""
         env = self.envs[index]
@@ -206,6 +211,7 @@ class History:
         """Choose new ports for the next process, and new seeds where an episode does not go on."""
         if aftermath.is_recycle:
             self._warn_of_lost_settings(end.envs)
+        self._warn_of_lost_options([index for index in end.envs if index not in aftermath.resuming])
         for env, count in zip(self.of(end.envs), end.death.episodes, strict=False):
             env.kept.episode_count = max(env.kept.episode_count, count)
         self._latest_port = max([self._latest_port, *end.death.ports])
@@ -231,6 +237,15 @@ class History:
                 f"{name_envs(envs)} was recycled, and whatever the method {name!r} had set there is lost. "
                 f"If it sets something, such as a curriculum's level, pass replay_methods=[{name!r}].",
             )
+
+    def _warn_of_lost_options(self, starting_anew: list[int]) -> None:
+        for index in starting_anew:
+            if self.envs[index].had_reset_options:
+                self._reporter.warn_once(
+                    "reset options",
+                    f"environment {index} was built again, and does not get the options of its earlier resets. If it "
+                    "keeps one for later episodes, such as a level, give it that with set_attr, which is repeated.",
+                )
 
     def restart_seed(self, base: int, index: int, count: int) -> int | None:
         """Return the seed that an environment or a task gets when its seed is replaced for the ``count``-th time."""

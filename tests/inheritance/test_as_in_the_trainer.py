@@ -112,6 +112,72 @@ def test_a_native_writer_does_not_overwrite_the_trainers_result(tmp_path, statem
     assert (tmp_path / result).read_text() == "final"
 
 
+def test_a_binary_file_that_stays_open_is_appended_to_or_else_there_is_a_warning(tmp_path):
+    write_modules(tmp_path, simlib="STEPS = open('steps', 'ab', buffering=0)\nFRAMES = open('frames', 'wb')")
+    top_level = "import random, simlib\nrandom.seed(0)\nsimlib.FRAMES.flush()"
+    probe = "(simlib.STEPS.write(b'step '), simlib.FRAMES.write(b'frame '))"
+    _, errors = in_two_workers(tmp_path, top_level, probe, "simlib.FRAMES.write(b'trainer'); simlib.FRAMES.close()")
+    assert (tmp_path / "steps").read_bytes() == b"step step "
+    assert (tmp_path / "frames").read_bytes() == b"trainer"
+    assert errors.count("writes to frames is dropped") == 1
+
+
+def test_a_thread_of_the_top_level_runs_only_in_the_trainer_and_that_is_told(tmp_path):
+    top_level = """
+import threading
+threading.Thread(target=lambda: open(f"saved by {__name__}", "w").close()).start()
+"""
+    _, errors = in_two_workers(tmp_path, top_level, "1")
+    assert [path.name for path in tmp_path.glob("saved by *")] == ["saved by __main__"]
+    assert "line 3: it starts a thread" in errors
+
+
+def test_a_name_from_the_top_level_is_the_trainers_and_a_seed_is_each_workers_own(tmp_path):
+    top_level = """
+import os, random, secrets
+RUN = "run-" + secrets.token_hex()
+os.makedirs(RUN, exist_ok=True)
+seed = os.getpid()
+random.seed(seed)
+first_draw = random.random()
+"""
+    probe = "[__import__('__main__').first_draw == random.Random(os.getpid()).random()]"
+    lines, _ = in_two_workers(tmp_path, top_level, probe)
+    assert lines == ["[True]"] * 2
+    assert len(list(tmp_path.glob("run-*"))) == 1
+
+
+@pytest.mark.posix
+def test_a_handler_for_an_environments_own_alarm_is_kept_and_the_scripts_alarm_is_not(tmp_path):
+    top_level = """
+import signal
+signal.signal(signal.SIGALRM, lambda *_: print("rang", end=" ", flush=True))
+signal.signal(signal.SIGHUP, lambda *_: open("saved", "w"))
+signal.alarm(1000)
+"""
+    probe = "(signal.alarm(0), signal.raise_signal(signal.SIGALRM), signal.getsignal(signal.SIGHUP).__module__)"
+    lines, _ = in_two_workers(tmp_path, top_level, probe)
+    assert lines == ["rang (0, None, 'safevec._system.process.job_signals')"] * 2
+
+
+def test_an_entry_point_in_the_script_has_what_the_main_block_did_to_it(tmp_path):
+    source = """
+        import random, gymnasium, safevec
+        from tests.envs import Echo
+
+        class Scaled(Echo):
+            scale = 1
+
+        random.seed(0)
+        gymnasium.register("Scaled-v0", entry_point="__main__:Scaled")
+        if __name__ == "__main__":
+            Scaled.scale = 7
+            with safevec.SafeVectorEnv([lambda: gymnasium.make("Scaled-v0")]) as envs:
+                print(*envs.get_attr("scale"))
+    """
+    assert run_script(tmp_path, source).stdout == "7\n"
+
+
 @pytest.mark.linux
 def test_comparing_modules_reads_no_lazy_data(tmp_path):
     data = """
@@ -231,3 +297,34 @@ def test_an_environments_handler_runs_in_the_worker_though_the_trainer_has_built
         print(hasattr(in_trainer.handler, "messages"))
     """
     assert run_script(tmp_path, source).stdout == "['collision']\nFalse\n"
+
+
+def test_a_record_is_filtered_and_written_once_and_a_dict_stays_one(tmp_path):
+    top_level = """
+import json, logging, os
+
+class AsJson(logging.Formatter):
+    def format(self, record):
+        return json.dumps(record.msg)
+
+def count_passes(record):
+    record.msg = {**record.msg, "passes": record.msg["passes"] + 1}
+    return True
+
+handler = logging.FileHandler(f"{os.getpid()}.jsonl")
+handler.setFormatter(AsJson())
+log = logging.getLogger("simulator")
+log.addHandler(handler)
+log.addFilter(count_passes)
+"""
+    in_two_workers(tmp_path, top_level, "log.warning({'passes': 0})")
+    assert "".join(path.read_text() for path in tmp_path.glob("*.jsonl")) == '{"passes": 1}\n' * 2
+
+
+def test_an_environments_basic_config_does_nothing_after_the_top_levels(tmp_path):
+    top_level = "import logging\nlogging.basicConfig(filename='train.log', level=logging.WARNING)"
+    probe = "(logging.basicConfig(level=logging.DEBUG), logging.debug('detail'), logging.warning('trouble'))"
+    _, errors = in_two_workers(tmp_path, top_level, probe)
+    log = (tmp_path / "train.log").read_text()
+    assert log.count("trouble") == 2
+    assert "detail" not in log + errors

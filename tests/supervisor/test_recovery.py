@@ -427,3 +427,11 @@ def test_an_abandoned_method_that_hangs_is_not_tried_again():
         with pytest.raises(multiprocessing.TimeoutError):
             envs.call_wait(0.01)
         assert step(envs)[3].tolist() == [False, True] and len(envs.crashes) == 1
+
+
+def test_options_of_an_earlier_reset_that_a_new_environment_lacks_get_a_warning():
+    with SafeVectorEnv([Counter], spares=0) as envs:
+        envs.reset(options={"level": 5})
+        kill_and_wait(envs.pids[0])
+        with pytest.warns(match="does not get the options of its earlier resets"):
+            envs.step([0])
