@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from safevec._adapters.base import WorkerOwner
 from safevec._errors import BadTypeError
 from safevec._public import public
+from safevec._reports.report import name_envs
 from safevec._supervisor.metrics import Metrics
 from safevec._supervisor.supervisor import Supervisor
 from safevec._transport import tallies
@@ -47,10 +48,11 @@ class CrashCallback(BaseCallback):
         for key, value in self._metrics.read().items():  # Each dump clears the logger, so all are recorded every time.
             self.logger.record(key, value, ("stdout", "log") if len(key) > _LONGEST_SHOWN_KEY else None)
         if self._stragglers is not None and (share := self._stragglers.share_of_time()) > 0.5:
+            advice = self._stragglers.advice()
             self._stragglers = None
             warnings.warn(
-                f"{share:.0%} of this run's time has gone into waiting for the slowest environment of each step. With "
-                "an on-policy algorithm, safevec.with_async_rollouts(PPO) lets each environment go at its own pace.",
+                f"{share:.0%} of this run's time has gone into waiting for the slowest environment of each step. "
+                + advice,
                 stacklevel=1,
             )
         return True
@@ -64,6 +66,7 @@ class _Stragglers:
         self._first_envs = [envs.start for envs in supervisor.groups]
         self._began = time.monotonic()
         self._busy = self._busy_seconds()
+        self._busy_at_start = self._busy
         self._lost = 0.0
 
     def _busy_seconds(self) -> np.ndarray:
@@ -78,3 +81,16 @@ class _Stragglers:
         self._lost += taken.max() - taken.mean()
         elapsed = time.monotonic() - self._began
         return self._lost / elapsed if elapsed > _SECONDS_BEFORE_ADVICE else 0.0
+
+    def advice(self) -> str:
+        """Name the fix. It cannot help a worker that is slow throughout, which must still make all its steps."""
+        advice = (
+            "With an on-policy algorithm, safevec.with_async_rollouts(PPO) lets each environment go at its own pace."
+        )
+        taken = self._busy - self._busy_at_start
+        if taken.max() - taken.mean() > self._lost / 2:
+            slowest = name_envs(self._supervisor.groups[taken.argmax()])
+            advice += (
+                f" That will gain little here, though, since the same worker is slow throughout: that of {slowest}."
+            )
+        return advice

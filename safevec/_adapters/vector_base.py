@@ -360,7 +360,8 @@ class VectorBase(WorkerOwner):
     def _require_steppable(self, action: str) -> None:
         self._require_idle(action)
         if self._is_first_ready:
-            raise MisuseError("step cannot be mixed with async_reset, send and recv. Use send, or call reset().")
+            name = action.removesuffix("_async")
+            raise MisuseError(f"{name} cannot be mixed with async_reset, send and recv. Use send, or call reset().")
         if self._steps.never_reset():
             raise ResetNeededError("cannot step before the first reset. Call reset().")
 

@@ -5,7 +5,10 @@ Once all environments have made a step, that step goes through the real wrappers
 order and as a whole batch, just as in lockstep.
 """
 
+import copy
+import copyreg
 import functools
+from abc import ABCMeta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +17,7 @@ from gymnasium import spaces
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 
-from safevec._errors import BadTypeError, BadValueError
+from safevec._errors import BadTypeError, BadValueError, MisuseError
 from safevec._public import public
 from safevec._training.paced_wrappers import PacedWrappers, rows_of
 from safevec._vector.own_pace import Columns
@@ -41,19 +44,33 @@ def with_async_rollouts(algorithm: _Algorithm) -> _Algorithm:
             f"{algorithm.__name__} is not an on-policy algorithm. It learns between any two steps, so it has no "
             "rollout in which the environments could go at their own pace. Use PPO, A2C, TRPO or MaskablePPO."
         )
-    if algorithm.collect_rollouts.__qualname__ not in _KNOWN_COLLECTORS:
+    collect = algorithm.collect_rollouts
+    if collect.__qualname__ not in _KNOWN_COLLECTORS or hasattr(collect, "__wrapped__"):  # A decorator copies the name.
         raise BadValueError(
             f"{algorithm.__name__} collects its rollouts in a way of its own, as a recurrent policy must, and that "
-            "would be lost. Use PPO, A2C, TRPO or MaskablePPO."
+            "would be lost. Use PPO, A2C, TRPO or MaskablePPO. If your own collect_rollouts only adds to theirs, "
+            "derive your class from with_async_rollouts(PPO)."
         )
     return _subclass_of(algorithm)
 
 
 @functools.cache
 def _subclass_of(algorithm: Any) -> Any:
-    return type(
-        algorithm.__name__, (_OwnPaceCollector, algorithm), {"__doc__": algorithm.__doc__, "__module__": "safevec"}
-    )
+    attributes = {"__doc__": algorithm.__doc__, "__module__": "safevec"}
+    return _OwnPaceClass(algorithm.__name__, (_OwnPaceCollector, algorithm), attributes)
+
+
+class _OwnPaceClass(ABCMeta):
+    """The type of those subclasses. No module has them by name, so ``pickle`` must be told how to find them."""
+
+
+def _reduce_class(subclass: Any) -> Any:
+    if subclass.__bases__[0] is _OwnPaceCollector:
+        return with_async_rollouts, (subclass.__bases__[1],)
+    return subclass.__qualname__  # The user has derived it from one of ours, and it has a name of its own.
+
+
+copyreg.pickle(_OwnPaceClass, _reduce_class)
 
 
 class _OwnPaceCollector:
@@ -80,6 +97,7 @@ class _OwnPaceCollector:
         finally:
             if not is_whole:  # Some environments are further on. With this, the next ``learn`` resets them all.
                 self._last_obs = None
+                wrappers.update_statistics()
         return is_whole
 
 
@@ -94,6 +112,7 @@ def _collect(
 ) -> bool:
     """Callbacks read this function's variables by name, so those are SB3's, and the model is called ``self``."""
     wrappers.begin()
+    self._last_obs = copy.deepcopy(self._last_obs)  # With ``copy=False``, a quick environment would overwrite it.
     actor = _Actor(self, wrappers, n_rollout_steps, use_masking)
     for n_steps, raw_results in enumerate(wrappers.venv._steps_at_own_pace(n_rollout_steps, actor.act)):
         actions, clipped_actions, values, log_probs, action_masks = actor.choices_at(n_steps)
@@ -101,7 +120,7 @@ def _collect(
         new_obs, rewards, dones, infos = wrappers.pass_in_order(raw_results)
         self.num_timesteps += env.num_envs
         callback.update_locals(locals())
-        if not callback.on_step():
+        if not _call_back(callback, new_obs):
             return False
         self._update_info_buffer(infos, dones)
         _bootstrap_time_limits(self, rewards, dones, infos)
@@ -117,6 +136,19 @@ def _collect(
     callback.update_locals(locals())
     callback.on_rollout_end()
     return True
+
+
+def _call_back(callback: Any, observations: Any) -> bool:
+    """Call the callbacks, and return whether training goes on."""
+    parts = list(observations.values()) if isinstance(observations, dict) else [observations]
+    before = [part.tobytes() for part in parts]
+    goes_on = callback.on_step()
+    if [part.tobytes() for part in parts] != before:
+        raise MisuseError(
+            "a callback has changed new_obs, but with_async_rollouts has shown those observations to the policy "
+            "already, so the buffer would not fit its actions. Change them in a gymnasium.ObservationWrapper."
+        )
+    return goes_on
 
 
 def _bootstrap_time_limits(model: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:

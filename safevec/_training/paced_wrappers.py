@@ -1,9 +1,11 @@
 """Applies SB3's vector wrappers, which know only whole batches, while each environment goes at its own pace."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize, VecTransposeImage
 
 from safevec._adapters import sb3_wrappers
@@ -77,14 +79,20 @@ class PacedWrappers:
             each.add_step(dones=results[2])
         return results
 
-    def end(self, last_observations: Any) -> Any:
-        """Update the statistics. Return the last observations as the next rollout should see them."""
+    def update_statistics(self) -> list[VecNormalize]:
+        """Add the steps so far to the statistics, unless that is done already. Return the wrappers that changed."""
         updated = [each for each in self._statistics if each.has_steps]
+        self._statistics = []
         for each in updated:
             each.apply()
+        return [each.wrapper for each in updated]
+
+    def end(self, last_observations: Any) -> Any:
+        """Update the statistics. Return the last observations as the next rollout should see them."""
+        updated = self.update_statistics()
         if not updated:
             return last_observations
-        normalizer = updated[0].wrapper
+        normalizer = updated[0]
         outer = self._wrappers[self._wrappers.index(normalizer) :]
         if any(isinstance(wrapper, VecFrameStack) for wrapper in outer):  # Its frames stay as they were normalised.
             return last_observations
@@ -121,33 +129,62 @@ class _Stepped:
 class _NextStatistics:
     """Gathers, step by step, the statistics that a ``VecNormalize`` will have after the rollout."""
 
-    def __init__(self, wrapper: VecNormalize) -> None:
+    def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
         self.has_steps = False
-        self._observations: Any = copy.deepcopy(wrapper.obs_rms) if wrapper.norm_obs else None
-        self._return_statistics = wrapper.ret_rms.copy()
+        self._of_returns = _NextMoments(lambda: wrapper.ret_rms)
         self._returns = wrapper.returns.copy()
+        self._of_observations: dict[str | None, _NextMoments] = {}  # These go by the key, or None for a plain array.
+        if wrapper.norm_obs and isinstance(wrapper.obs_rms, dict):
+            for key in wrapper.obs_rms:
+                self._of_observations[key] = _NextMoments(lambda key=key: wrapper.obs_rms[key])  # type: ignore[misc]
+        elif wrapper.norm_obs:
+            self._of_observations[None] = _NextMoments(lambda: wrapper.obs_rms)
 
     def add_step(self, dones: np.ndarray) -> None:
         """Add the step that the wrapper has just seen."""
         self.has_steps = True
-        seen: Any = self.wrapper.old_obs
-        if isinstance(self._observations, dict):
-            for key, statistics in self._observations.items():
-                statistics.update(seen[key])
-        elif self._observations is not None:
-            self._observations.update(seen)
+        seen = self.wrapper.old_obs
+        for key, moments in self._of_observations.items():
+            moments.add(seen if key is None else seen[key])
         self._returns = self._returns * self.wrapper.gamma + self.wrapper.old_reward
-        self._return_statistics.update(self._returns)
+        self._of_returns.add(self._returns)
         self._returns[dones] = 0
 
     def apply(self) -> None:
-        """Give the wrapper the new statistics, in place, since an evaluation environment may share them."""
-        wrapper: Any = self.wrapper
-        if isinstance(self._observations, dict):
-            for key, statistics in self._observations.items():
-                vars(wrapper.obs_rms[key]).update(vars(statistics))
-        elif self._observations is not None:
-            vars(wrapper.obs_rms).update(vars(self._observations))
-        vars(wrapper.ret_rms).update(vars(self._return_statistics))
-        wrapper.returns = self._returns
+        """Give the wrapper the new statistics."""
+        for moments in (*self._of_observations.values(), self._of_returns):
+            moments.apply()
+        self.wrapper.returns = self._returns
+
+
+class _NextMoments:
+    """Updates a copy of one of a wrapper's ``RunningMeanStd``, which ``find_frozen`` returns."""
+
+    def __init__(self, find_frozen: Callable[[], RunningMeanStd]) -> None:
+        self._find_frozen = find_frozen
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._frozen = self._find_frozen()
+        self._frozen_values = _values_of(self._frozen)
+        self._next = self._frozen.copy()
+
+    def _follow_callbacks(self) -> None:
+        """If a callback has replaced or changed the wrapper's statistics, go on from what it has set."""
+        if self._find_frozen() is not self._frozen or _values_of(self._frozen) != self._frozen_values:
+            self._start_anew()
+
+    def add(self, values: np.ndarray) -> None:
+        """Add one batch."""
+        self._follow_callbacks()
+        self._next.update(values)
+
+    def apply(self) -> None:
+        """Change the wrapper's statistics in place, since an evaluation environment may share them."""
+        self._follow_callbacks()
+        vars(self._frozen).update(vars(self._next))
+
+
+def _values_of(moments: RunningMeanStd) -> tuple[float, bytes, bytes]:
+    return moments.count, np.asarray(moments.mean).tobytes(), np.asarray(moments.var).tobytes()

@@ -44,7 +44,7 @@ class OwnPace:
         steps = self._steps
         count = len(self._envs)
         taken = np.zeros(count, np.int64)
-        self._send(act(self._index(self._envs, taken)), self._envs, steps.step_or_show_crash(self._envs))
+        self._act_and_ask(act, self._envs, taken, steps.step_or_show_crash(self._envs))
         whole_steps = 0
         patience = 0.0
         while whole_steps < length:
@@ -60,23 +60,29 @@ class OwnPace:
             if taken.max() == length:
                 ready = self._envs[ready][taken[ready] < length]
             if ready is ALL or len(ready):
-                self._send(act(self._index(ready, taken)), ready, STEP)
+                self._act_and_ask(act, ready, taken, STEP)
             # A turn of this loop costs about the same for any number of environments. So it pays to wait about as long
             # as a turn takes, in case more get ready meanwhile.
             patience = time.perf_counter() - began
             if (fewest := taken.min()) > whole_steps:
                 requests = steps.latest_requests()
                 yield from range(whole_steps, fewest)
-                if steps.latest_requests() != requests:
-                    raise MisuseError(
-                        "the environments were stepped or reset in the middle of a rollout, most likely by a callback. "
-                        "Give an evaluation environments of its own."
-                    )
+                self._require_untouched(requests)
                 whole_steps = fewest
 
-    def _send(self, actions: Any, envs: Any, operations: Any) -> None:
+    def _act_and_ask(self, act: Act, envs: Any, taken: np.ndarray, operations: Any) -> None:
+        requests = self._steps.latest_requests()
+        actions = act(self._index(envs, taken))
+        self._require_untouched(requests)
         self._steps.write_actions(actions, envs)
         self._steps.ask(NO_TICKET, envs, operations | FIRST_READY)
+
+    def _require_untouched(self, requests_before: bytes) -> None:
+        if self._steps.latest_requests() != requests_before:
+            raise MisuseError(
+                "the environments were stepped or reset in the middle of a rollout, by the policy or a callback. "
+                "Do that between two rollouts, and give an evaluation environments of its own."
+            )
 
     def _index(self, envs: Any, taken: np.ndarray) -> Index:
         rows = self._rows if envs is ALL else self._table.rows_of(envs)

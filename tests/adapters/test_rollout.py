@@ -93,6 +93,7 @@ def test_a_slow_or_crashed_environment_holds_up_no_other_and_errors_leave_all_us
             (failing(ZeroDivisionError), ZeroDivisionError),
             (lambda observations, index: np.full(len(observations), Echo.BUG), KeyError),
             (lambda observations, index: [1] * 5, SafeVecError),
+            (lambda observations, index: envs.reset() and np.ones(len(observations), int), SafeVecError),
         ]:
             with pytest.raises(error):
                 envs.rollout(mistake, 10)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import time
 import warnings
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecFrameStack, VecMonitor, VecNormalize
 
 from safevec import CrashCallback, SafeSubprocVecEnv, SafeVecError, with_async_rollouts
@@ -119,14 +121,66 @@ def test_statistics_are_frozen_in_a_rollout_and_then_are_what_lockstep_gives():
     assert_same(notes.buffer["observations"], notes.frozen.normalize_obs(np.array(notes.raw[:-1])))
 
 
-def test_masks_are_fetched_while_another_environment_is_busy(tmp_path):
-    class WaitsForTheOther(Gated):
-        def action_masks(self):
-            if self.here.index == 1 and self.steps == 7:
-                self.gate.touch()
-            return np.arange(2) == (self.here.index == 0)
+def test_statistics_keep_a_callbacks_change_and_the_steps_before_an_early_stop():
+    class Meddles(BaseCallback):
+        def _on_step(self):
+            if self.n_calls == 10:
+                self.training_env.ret_rms = RunningMeanStd()
+            return self.n_calls < 30
 
-    with SafeSubprocVecEnv([functools.partial(WaitsForTheOther, tmp_path / "gate")] * 2, spares=0) as venv:
+    with SafeSubprocVecEnv([cartpole] * 2, n_workers=1, spares=0) as venv:
+        model = with_async_rollouts(PPO)("MlpPolicy", VecNormalize(venv), n_steps=32).learn(64, Meddles())
+    assert round(model.env.ret_rms.count) == 2 * 20
+    assert round(model.env.obs_rms.count) == 2 * 31  # The reset counts too.
+
+
+class WaitsForTheOther(Gated):
+    """Environment 0 makes its first step only once environment 1 has made seven."""
+
+    def step(self, action):
+        if self.here.index == 1 and self.steps == 7:
+            self.gate.touch()
+        return super().step(int(self.here.index == 0))
+
+
+def test_without_copies_a_quick_environment_does_not_overwrite_its_first_observation(tmp_path):
+    notes = Notes()
+    with SafeSubprocVecEnv([functools.partial(WaitsForTheOther, tmp_path / "gate")] * 2, copy=False, spares=0) as venv:
+        with_async_rollouts(PPO)("MlpPolicy", venv, n_steps=8, batch_size=8).learn(16, notes)
+    assert notes.buffer["observations"][:, 1, 2].tolist() == list(range(8))
+
+
+def test_a_callback_that_changes_the_observations_is_refused():
+    class Halves(BaseCallback):
+        def _on_step(self):
+            self.locals["new_obs"] *= 0.5
+            return True
+
+    with SafeSubprocVecEnv([cartpole], spares=0) as venv, pytest.raises(SafeVecError, match="has changed new_obs"):
+        with_async_rollouts(PPO)("MlpPolicy", venv).learn(1, Halves())
+
+
+class CountsRollouts(with_async_rollouts(PPO)):
+    rollouts = 0
+
+    def collect_rollouts(self, *arguments, **settings):
+        self.rollouts += 1
+        return super().collect_rollouts(*arguments, **settings)
+
+
+def test_the_class_can_be_pickled_and_derived_from():
+    for algorithm in (with_async_rollouts(PPO), CountsRollouts):
+        assert pickle.loads(pickle.dumps(algorithm)) is algorithm
+    with SafeSubprocVecEnv([cartpole], spares=0) as venv:
+        assert CountsRollouts("MlpPolicy", venv, n_steps=8, batch_size=8).learn(16).rollouts == 2
+
+
+def test_masks_are_fetched_while_another_environment_is_busy(tmp_path):
+    class WithMasks(WaitsForTheOther):
+        def action_masks(self):
+            return np.ones(2, bool)
+
+    with SafeSubprocVecEnv([functools.partial(WithMasks, tmp_path / "gate")] * 2, spares=0) as venv:
         algorithm = with_async_rollouts(algorithm_named("MaskablePPO"))
         assert algorithm("MlpPolicy", venv, n_steps=8, batch_size=8).learn(16).num_timesteps == 16
 
@@ -136,6 +190,9 @@ def test_what_cannot_work_is_refused_with_the_reason():
         with_async_rollouts(DQN)
     with pytest.raises(SafeVecError, match="RecurrentPPO collects its rollouts in a way of its own"):
         with_async_rollouts(algorithm_named("RecurrentPPO"))
+    decorated = functools.wraps(PPO.collect_rollouts)(lambda *arguments: PPO.collect_rollouts(*arguments))
+    with pytest.raises(SafeVecError, match=r"derive your class from with_async_rollouts\(PPO\)"):
+        with_async_rollouts(type("Timed", (PPO,), {"collect_rollouts": decorated}))
     with pytest.raises(SafeVecError, match="needs a SafeSubprocVecEnv, not a DummyVecEnv"):
         with_async_rollouts(PPO)("MlpPolicy", cartpole()).learn(1)
     with SafeSubprocVecEnv([cartpole], spares=0) as venv, pytest.raises(SafeVecError, match="with VecCheckNan"):
@@ -156,3 +213,15 @@ def test_the_crash_callback_names_this_fix_once_and_only_where_it_helps():
                 warnings.simplefilter("always")
                 algorithm("MlpPolicy", venv, n_steps=64, n_epochs=1).learn(1024, CrashCallback())
             assert sum("with_async_rollouts" in str(each.message) for each in caught) == expected
+            assert not any("gain little" in str(each.message) for each in caught)
+
+
+@pytest.mark.long
+def test_the_crash_callback_says_where_one_environment_is_always_the_slowest():
+    class Slow(Counter):
+        def step(self, action):
+            time.sleep(0.03)  # This is the simulator's slow step.
+            return super().step(action)
+
+    with SafeSubprocVecEnv([Counter, Counter, Slow, Counter]) as venv, pytest.warns(match="gain little.*environment 2"):
+        PPO("MlpPolicy", venv, n_steps=64, n_epochs=1).learn(1024, CrashCallback())
