@@ -92,17 +92,16 @@ class SafeVectorEnv(VectorBase, VectorEnv):  # type: ignore[misc, override]
         )
         own_pace = self._engine.own_pace
         builder.begin(own_pace.current_observations())
-        rewards = []
-        infos = []
-        for number in own_pace.run(steps, builder.act, builder.keep):
-            step, step_infos = builder.step(number)
-            rewards.append(self._rewards(step, step_infos))
-            infos.append(step_infos)
-        observations, actions, terminated, truncated = builder.arrays()
+        for _ in own_pace.run(steps, builder.act, builder.keep):
+            pass
+        kept_steps, infos = zip(*builder.steps(), strict=True)
+        rewards = _stack(list(map(self._rewards, kept_steps, infos)))
+        terminated = np.array([step.terminated for step in kept_steps])
+        truncated = np.array([step.truncated for step in kept_steps])
         arrays: tuple[Any, Any, Any, Any, Any] = self._on_device(
-            (observations, actions, _stack(rewards), terminated, truncated)
+            (builder.observations(), builder.actions(), rewards, terminated, truncated)
         )
-        return Rollout(*arrays, infos)
+        return Rollout(*arrays, list(infos))
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that it takes to go on in mid-episode, in another process."""

@@ -1,7 +1,6 @@
 """``Rollout``, and how ``SafeVectorEnv.rollout`` fills one."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,16 +64,18 @@ class RolloutBuilder:
         for_policy: Callable[[Any], Any],
     ) -> None:
         self._policy = policy
+        self._length = steps
         self._rows = np.arange(count)
         self._observation_layout, self._action_layout = layouts
         self._same_step = same_step
         self._to_columns = to_columns
         self._for_policy = for_policy
         self._observations = Columns(steps + 1, count)
-        self._actions = Columns(steps, count)
-        self._outcomes = Columns(steps, count)
-        self._info_parts: defaultdict[int, list[InfoPart]] = defaultdict(list)  # These go by the step.
-        self._batcher = InfoBatcher(count)
+        # These stay in their order of arrival until the end. Between two steps the processor's caches are cold, and
+        # sorting them there takes three times as long.
+        self._actions: list[tuple[Index, list[np.ndarray]]] = []
+        self._outcomes: list[tuple[Index, list[np.ndarray]]] = []
+        self._infos: list[tuple[Index, list[InfoPart]]] = []
 
     def begin(self, observations: Any) -> None:
         """Keep the observations that the rollout starts from."""
@@ -103,28 +104,40 @@ class RolloutBuilder:
             require_count(column, count, leaf.name("the policy's actions"))
             if leaf.shape is None:
                 batches.append(as_objects(column))
-            else:
-                batches.append(np.asarray(column if isinstance(column, np.ndarray) else list(map(untensor, column))))
-        self._actions.put(index, batches)
+            else:  # This is a copy, since the policy may use its array again.
+                batches.append(np.array(column if isinstance(column, np.ndarray) else list(map(untensor, column))))
+        self._actions.append((index, batches))
 
     def keep(self, observations: Any, batch: Batch, index: Index) -> None:
         """Keep the results of some rows."""
         steps, rows = index
         self._keep_observations((steps + 1, rows), observations)
-        self._outcomes.put(index, [batch.rewards, batch.terminated, batch.truncated, batch.from_reset])
-        for part in map(InfoPart.copied, parts_of_step(batch, self._same_step)):
-            steps_of_part = steps.take(part.positions)
-            for step in set(steps_of_part.tolist()):
-                self._info_parts[step].append(part.chosen(steps_of_part == step, rows))
+        outcomes = batch.rewards, batch.terminated, batch.truncated, batch.from_reset
+        self._outcomes.append((index, [each.copy() for each in outcomes]))
+        self._infos.append((index, [part.copied() for part in parts_of_step(batch, self._same_step)]))
 
-    def step(self, number: int) -> tuple[KeptStep, Infos]:
-        """Return a step that all rows have made, with its infos as Gymnasium batches them."""
-        outcomes = (array[number] for array in self._outcomes.arrays)
-        infos = self._batcher.join(self._info_parts.pop(number, []))
-        return KeptStep(len(self._rows), self._rows, *outcomes), infos
+    def steps(self) -> Iterator[tuple[KeptStep, Infos]]:
+        """Yield each step of the finished rollout, with its infos as Gymnasium batches them."""
+        parts_by_step: list[list[InfoPart]] = [[] for _ in range(self._length)]
+        for (steps, rows), parts in self._infos:
+            for part in parts:
+                steps_of_part = steps.take(part.positions)
+                for step in set(steps_of_part.tolist()):
+                    parts_by_step[step].append(part.chosen(steps_of_part == step, rows))
+        batcher = InfoBatcher(len(self._rows))
+        for parts, *outcomes in zip(parts_by_step, *self._in_order(self._outcomes), strict=True):
+            yield KeptStep(len(self._rows), self._rows, *outcomes), batcher.join(parts)
 
-    def arrays(self) -> tuple[Any, Any, np.ndarray, np.ndarray]:
-        """Return the observations, actions, terminations and truncations of the whole rollout."""
-        _, terminated, truncated, _ = self._outcomes.arrays
-        observations = self._observation_layout.join(self._observations.arrays)
-        return observations, self._action_layout.join(self._actions.arrays), terminated, truncated
+    def observations(self) -> Any:
+        """Return the observations of the finished rollout."""
+        return self._observation_layout.join(self._observations.arrays)
+
+    def actions(self) -> Any:
+        """Return the actions of the finished rollout."""
+        return self._action_layout.join(self._in_order(self._actions))
+
+    def _in_order(self, arrivals: list[tuple[Index, list[np.ndarray]]]) -> list[np.ndarray]:
+        columns = Columns(self._length, len(self._rows))
+        for index, batches in arrivals:
+            columns.put(index, batches)
+        return columns.arrays

@@ -129,6 +129,10 @@ class Counters:
         """Return whether this environment or worker has a request that it has not answered."""
         return self.asked_view[index] != self._answered_view[index]
 
+    def none_collected(self) -> bool:
+        """Return whether the user has none of the latest results."""
+        return all(map(operator.ne, self.asked_view, self.collected.data))
+
     def drop_request(self, index: int) -> None:
         """Answer for a dead worker, so that its successor does not serve the request."""
         self.answered[index] = self.asked[index]

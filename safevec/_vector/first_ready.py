@@ -20,7 +20,7 @@ from safevec._system.memory.ordering import WEAK_ORDER, fence
 from safevec._transport.requests import FIRST_READY, KEEPS_SEED, RESET, STEP
 from safevec._transport.table import Table
 from safevec._vector.requester import NO_TICKET
-from safevec._vector.steps import ResetArguments, Steps
+from safevec._vector.steps import ALL, ResetArguments, Steps
 
 
 class FirstReady:
@@ -71,9 +71,7 @@ class FirstReady:
 
     def wait(self, count: int, timeout: float | None) -> np.ndarray:
         """Return the first ``count`` environments to have answered, in that order. After ``timeout``, one is enough."""
-        counters = self._counters
-        uncollected = counters.asked != counters.collected
-        sent = int(np.count_nonzero(uncollected))
+        sent = self._count_sent()
         if timeout is not None and sent:
             self._wait_for_answers(max(0, sent - count), time.monotonic() + timeout)
         needed = count if timeout is None else 1
@@ -86,10 +84,36 @@ class FirstReady:
                 f"recv would wait for ever: a batch is {count} environments, but only {sent} have been sent an "
                 "action. Call send for the others."
             )
-        (ready,) = (uncollected & (counters.asked == counters.answered)).nonzero()
+        ready = self._ready()
         if WEAK_ORDER:
             fence()
         return ready.take(self._table.arrivals.take(ready).argsort(kind="stable")[:count])
+
+    def wait_for_any(self, patience: float) -> Any:
+        """Wait for all that is in flight for ``patience`` seconds, and after that for at least one answer.
+
+        Return the environments that are ready, in their own order. Even environments usually stay together. This then
+        returns ``ALL``, and their results are one block, as in lockstep.
+        """
+        counters = self._counters
+        self._wait_for_answers(0, time.monotonic() + patience)
+        if not counters.all_answered():
+            self._wait_for_answers(self._count_sent() - 1, math.inf)
+        if self._bugs:
+            self._raise_bug(min(self._bugs))
+        are_together = counters.all_answered() and self._steps.were_asked_together() and counters.none_collected()
+        ready = ALL if are_together else self._ready()
+        if WEAK_ORDER:
+            fence()
+        return ready
+
+    def _count_sent(self) -> int:
+        """Return how many environments are in flight or ready."""
+        return int(np.count_nonzero(self._counters.asked != self._counters.collected))
+
+    def _ready(self) -> np.ndarray:
+        counters = self._counters
+        return ((counters.asked == counters.answered) & (counters.asked != counters.collected)).nonzero()[0]
 
     def _wait_for_answers(self, at_most_unanswered: int, deadline: float) -> None:
         """An environment's exception ends this wait too."""

@@ -48,23 +48,20 @@ class OwnPace:
         whole_steps = 0
         patience = 0.0
         while whole_steps < length:
-            # This waits for at least one environment, however short the time-out is.
-            ready: Any = np.sort(self._first_ready.wait(count, timeout=patience))
+            ready = self._first_ready.wait_for_any(patience)
             began = time.perf_counter()
-            # Even environments usually stay together, and then their results are one block, as in lockstep.
-            if len(ready) == count and steps.were_asked_together():
-                ready = ALL
             keep(*steps.results(ready), self._index(ready, taken))
             steps.collect(NO_TICKET, ready)
             taken[ready] += 1
-            if taken.max() == length:
+            counts = taken.tolist()  # numpy's own minimum and maximum take several times as long here.
+            if max(counts) == length:
                 ready = self._envs[ready][taken[ready] < length]
             if ready is ALL or len(ready):
                 self._act_and_ask(act, ready, taken, STEP)
             # A turn of this loop costs about the same for any number of environments. So it pays to wait about as long
             # as a turn takes, in case more get ready meanwhile.
             patience = time.perf_counter() - began
-            if (fewest := taken.min()) > whole_steps:
+            if (fewest := min(counts)) > whole_steps:
                 requests = steps.latest_requests()
                 yield from range(whole_steps, fewest)
                 self._require_untouched(requests)
