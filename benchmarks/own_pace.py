@@ -117,7 +117,7 @@ ROWS = {
             ("with_async_rollouts", "PPO on SubprocVecEnv"),
         ],
     ),
-    "halfcheetah:16": (11, [("rollout, packed", "lockstep, packed"), ("with_async_rollouts, packed", "PPO, packed")]),
+    "halfcheetah:16": (31, [("rollout, packed", "lockstep, packed"), ("with_async_rollouts, packed", "PPO, packed")]),
     "sumo:8": (3, [("rollout", "AsyncVectorEnv's loop")]),
 }
 
