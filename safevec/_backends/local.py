@@ -49,6 +49,7 @@ class LocalLink:
         self._envs = envs
         self._connection = Connection(process.socket, blocking=False)
         self._backed_up = False
+        self._latest_message: object = None
         self._death: Death | None = None
 
     def assign(self, worker: int) -> None:
@@ -70,10 +71,14 @@ class LocalLink:
         if self._backed_up:
             self._note_backlog(not self._connection.flush())
         events: Events = [(self, message) for message in self._connection.receive() if message]
+        if events:
+            self._latest_message = events[-1][1]
         if self._death is None and (exited or self._connection.ended):
             exit_code = self._process.finish()
             page = self._process.status
             write_all(1, page.unwritten())
+            # It may have died just after it had sent the first of these.
+            events += [(self, record) for record in page.unsent.read() if record != self._latest_message]
             self._death = Death(
                 exit_code,
                 self.progress(),

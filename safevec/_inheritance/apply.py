@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from safevec._inheritance import global_generators, rerun
-from safevec._inheritance.logs import Handlers, forward_logs
+from safevec._inheritance.log_forwarding import Forwarder
+from safevec._inheritance.logs import Handlers
 from safevec._inheritance.registry import install_registry
 from safevec._inheritance.rerun import TopLevel, WarnOnce
 from safevec._system.imports import before_import, find_in_files, when_imported
@@ -45,7 +46,7 @@ class Inheritance(NamedTuple):
     @classmethod
     def read(cls, plain: Any) -> "Inheritance":
         """Undo ``plain``. A recording of version 1 has a tuple."""
-        found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}])
+        found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False])
         return found._replace(rerun=TopLevel.read(found.rerun)) if isinstance(found.rerun, tuple) else found
 
 
@@ -57,8 +58,8 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     if setup.seed is not None:
         global_generators.seed_now_and_torch_later(setup.seed)  # This is first, so that any seeding of the user's wins.
     find_in_files(inheritance.module_files)
-    handlers = inheritance.log_handlers
-    when_imported("logging", lambda logging: forward_logs(logging, handlers, inheritance.logging_is_configured, post))
+    forward = partial(Forwarder, trainers=inheritance.log_handlers, post=post)
+    when_imported("logging", lambda logging: forward(logging).install(inheritance.logging_is_configured))
     if inheritance.rerun is None:  # Isaac Gym, for one, refuses to load after torch.
         for learner, earlier in inheritance.imports_before.items():
             before_import(learner, partial(_import_each, earlier))

@@ -10,7 +10,7 @@ from safevec._inheritance.logs import trainers_handlers
 from safevec._inheritance.lost_settings import LostSettings
 from safevec._inheritance.modules import checked_modules, module_setting
 from safevec._inheritance.own_modules import own_modules
-from safevec._inheritance.registry import encode_registry
+from safevec._inheritance.registry import encode_registry, registered_from_script
 from safevec._inheritance.script import plan_script
 from safevec._inheritance.settings import standard_settings
 from safevec._transport.codec import encode
@@ -32,7 +32,12 @@ def capture(
         settings=encode(settings),
         module_files=own if same_machine else {},
         imports_before=plan.imports_before,
-        log_handlers=trainers_handlers(),
+        log_handlers=trainers_handlers(same_machine),
         logging_is_configured=plan.configures_logging and plan.rerun is None,
     )
-    return inheritance, LostSettings(() if rerun_main is False else own, plan.lost, inherited)
+    compared = [] if rerun_main is False else list(own)
+    if plan.rerun is not None and registered_from_script():
+        compared.append(
+            "__main__"
+        )  # The registry then gets those from the rerun, which lacks the main block's changes.
+    return inheritance, LostSettings(compared, plan.lost, inherited)

@@ -45,12 +45,23 @@ class LostSettings:
             return ""
         modules = {*(_module_of(each.path) for _, each in effects), *(each.module for each in differences)}
         more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
-        return (
-            "workers do not see these settings of the trainer's:\n  "
-            + "\n  ".join([*lines[:_MOST_SHOWN], *more])
-            + f"\nPass inherit={sorted(modules)} to copy those modules' plain data to them, or make the settings "
-            "inside the environment's factory. If they need not see any of it, pass rerun_main=False."
+        listed = "\n  ".join([*lines[:_MOST_SHOWN], *more])
+        return f"workers do not see these settings of the trainer's:\n  {listed}\n{_advice(modules)}"
+
+
+def _advice(modules: set[str]) -> str:
+    sentences = []
+    if others := sorted(modules - {"__main__"}):
+        sentences.append(
+            f"Pass inherit={others} to copy those modules' plain data to them, or make the settings inside the "
+            "environment's factory."
         )
+    if "__main__" in modules:
+        sentences.append(
+            "An entry point such as '__main__:Env' does not see what the main block sets. Register the class itself, "
+            "as in entry_point=Env."
+        )
+    return " ".join([*sentences, "If they need not see any of it, pass rerun_main=False."])
 
 
 def _module_of(path: str) -> str:

@@ -41,10 +41,21 @@ def parcel(value: Any, name: str, fix: str = "Register it inside the factory.", 
 # In the trainer
 
 
+def registered_from_script() -> set[str]:
+    """Return the names of the script's objects that the registry has as ``__main__:name``."""
+    entries = []
+    for spec in gymnasium.registry.values():
+        entries += [getattr(spec, field) for field in _ENTRY_POINTS]
+        entries += [wrapper.entry_point for wrapper in spec.additional_wrappers]
+    names = {entry.removeprefix("__main__:") for entry in entries if str(entry).startswith("__main__:")}
+    return {name for name in names if hasattr(sys.modules["__main__"], name)}
+
+
 def encode_registry() -> bytes:
     """Encode Gymnasium's registry, and the script's objects that it names as ``__main__:name``."""
     specs = {}
-    script_objects = {}
+    main = sys.modules["__main__"]
+    script_objects = {name: parcel(getattr(main, name), f"'__main__:{name}'") for name in registered_from_script()}
     for env_id, original in gymnasium.registry.items():
         spec = copy.copy(original)
         specs[env_id] = spec
@@ -52,15 +63,10 @@ def encode_registry() -> bytes:
             entry = getattr(spec, field)
             if callable(entry):
                 setattr(spec, field, parcel(entry, f"the entry point of {env_id!r}"))
-            elif entry and entry.startswith("__main__:"):
-                name = entry.removeprefix("__main__:")
-                if hasattr(sys.modules["__main__"], name):
-                    script_objects[name] = parcel(getattr(sys.modules["__main__"], name), repr(entry))
     try:
         return encode((specs, script_objects))
-    except (
-        Exception
-    ):  # Some spec's arguments cannot be pickled. Only an environment that is really made may fail for it.
+    except Exception:
+        # Some spec's arguments cannot be pickled. Only an environment that is really made may fail for it.
         for env_id, spec in specs.items():
             if (whole := parcel(spec, f"the registration of {env_id!r}")).encoded is None:
                 specs[env_id] = type(spec)(env_id, entry_point=whole)  # type: ignore[arg-type]
@@ -104,10 +110,6 @@ def install_registry(encoded: bytes) -> None:
                 setattr(spec, name, _LazyEntryPoint(getattr(spec, name)))
     gymnasium.registry.update(specs)
     main = vars(sys.modules["__main__"])
-    # If the script has run again, it has made objects of these names, which lack what its main block did to them.
-    for name in script_objects.keys() & main.keys():
-        if script_objects[name].encoded is not None:
-            main[name] = script_objects[name].open()
 
     def load_script_object(name: str) -> Any:
         if name not in script_objects:

@@ -64,6 +64,7 @@ _STARTS_A_THREAD = "starts a thread"
 _HARMLESS_MODULES = ("ctypes.util", "platform", "uuid", "tqdm._monitor")
 # These tell a process of its own doings, such as a time-out that it has set. Their handlers are kept.
 _OWN_SIGNALS = {getattr(signal, name, None) for name in ("SIGALRM", "SIGPROF", "SIGCHLD", "SIGPIPE")}
+_print = print  # The script may replace the built-in one.
 _is_rerunning = False
 _refusals: list[str] = []  # These are of the statement that is running.
 
@@ -170,8 +171,9 @@ def run_top_level(script: TopLevel, warn_once: WarnOnce) -> None:
 
 
 def _print_nothing(*values: Any, **settings: Any) -> None:
-    if settings.get("file") not in (None, sys.stdout, sys.stderr):
-        print(*values, **settings)
+    """Stand in for the script's ``print``. The script may keep this in a wrapper of its own, so later it does print."""
+    if not _is_rerunning or settings.get("file") not in (None, sys.stdout, sys.stderr):
+        _print(*values, **settings)
 
 
 def _run_statement(statement: Statement, names: dict[str, Any], trainers_values: dict[str, bytes]) -> str | None:

@@ -51,7 +51,7 @@ def is_settings_object(value: Any, own: Callable[[str], bool]) -> bool:
     """Return whether an object is there only to hold its attributes. ``own`` tells the user's modules by name."""
     kind = type(value)
     holds = issubclass(kind, types.SimpleNamespace) or kind.__module__ == "argparse" or dataclasses.is_dataclass(kind)
-    return (holds or own(kind.__module__)) and not issubclass(kind, type | enum.Enum | tuple | Mapping)
+    return (holds or own(_name_of(kind.__module__))) and not issubclass(kind, type | enum.Enum | tuple | Mapping)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -96,7 +96,12 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Finger
             yield from walk(key, part, (*above, id(value)))
 
     values = sorted(attributes(module).items())
-    return dict(pair for key, value in values for pair in walk(f"{module.__name__}.{key}", value, ()))
+    return dict(pair for key, value in values for pair in walk(f"{_name_of(module.__name__)}.{key}", value, ()))
+
+
+def _name_of(module: str) -> str:
+    """A script that has run again in a worker has another name there."""
+    return "__main__" if module == "__mp_main__" else module
 
 
 def _is_own_class(value: Any, module: types.ModuleType) -> bool:
@@ -177,5 +182,7 @@ class Comparison:
         ours = fingerprints(module, self._trainers.__contains__)
         # What only the worker has counts if it is an item that the trainer removed.
         names = [*theirs, *(key for key in ours if key not in theirs and key.endswith("]"))]
+        if name == "__main__":  # The main block's own variables are missing here, and using one is a plain error.
+            names = [key for key in names if key in ours]
         pairs = ((key, theirs.get(key), ours.get(key)) for key in names)
         return [Difference(name, *each) for each in pairs if each[1] != each[2] and str(each[1]) != str(each[2])]

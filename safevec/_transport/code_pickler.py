@@ -17,6 +17,8 @@ from safevec.stored import _stored
 
 # These modules need no torch themselves, but lie in packages whose ``__init__`` imports it.
 _STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
+# For the name of its class, each has its module and its name there.
+_GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -60,6 +62,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value).__name__ == "FlagValues" and value is getattr(sys.modules.get("absl.flags"), "FLAGS", None):
             return _from_module, ("absl.flags", "FLAGS")  # It refuses to be pickled, and the worker has its values.
+        if not self._replying and (home := _home_of_global_generator(value)):
+            return _from_module, home
         reduced = super().reducer_override(value)
         if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
             return _with_own_globals(value, reduced)
@@ -95,6 +99,12 @@ def _fill_class(cls: type, delivery: tuple[str, bool, Callable[[type, Any], Any]
         _tokens[cls] = token
         _classes[token] = cls
         _received.add(cls)
+
+
+def _home_of_global_generator(value: Any) -> tuple[str, str] | None:
+    """``from random import uniform`` gives a method of the global generator. No later seed would reach a copy of it."""
+    home = _GLOBAL_GENERATORS.get(type(value).__name__)
+    return home if home and value is getattr(sys.modules.get(home[0]), home[1], None) else None
 
 
 def _with_own_globals(function: types.FunctionType, reduced: Any) -> Any:

@@ -166,7 +166,7 @@ class Steps(Requester):
             self._table.mailboxes.write(self._table.reset_mailbox(env), [message])
             if own["seed"] is not None:
                 self._history.note_seed(env, own["seed"])
-            if isinstance(own.get("options"), dict) and own["options"]:
+            if isinstance(own.get("options"), dict) and own["options"].keys() - {"reset_mask"}:
                 self._history.note_reset_options(env)
 
     def begin_load(self, prepare: Callable[[int], None]) -> int:

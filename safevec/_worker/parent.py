@@ -51,7 +51,9 @@ class Parent:
         self._pid = os.getpid()
         self._connection = Connection(endpoints.socket, blocking=True)
         self._sending = threading.RLock()
-        self._backlog: deque[bytes] = deque(maxlen=_MOST_WAITING_RECORDS)
+        # Each log record in here has its position among the status page's copies.
+        self._backlog: deque[tuple[bytes, int]] = deque(maxlen=_MOST_WAITING_RECORDS)
+        self._copying = threading.Lock()
         self._is_draining = False
         atexit.register(self._connection.close_gently)
         self._orders: list[Any] = []
@@ -78,7 +80,9 @@ class Parent:
 
     def _send_backlog(self) -> None:
         while self._backlog:
-            self._send(self._backlog.popleft())
+            payload, position = self._backlog.popleft()
+            self._send(payload)
+            self._status.unsent.mark_sent(position)
 
     def post(self, message: Any) -> None:
         """Send a log record without waiting.
@@ -93,10 +97,19 @@ class Parent:
                     return
             finally:
                 self._sending.release()
-        self._backlog.append(payload)
+        self._backlog.append((payload, self._keep_copy(payload)))
         if not self._is_draining:
             self._is_draining = True
             threading.Thread(target=self._drain, name="safevec-logs", daemon=True).start()
+
+    def _keep_copy(self, payload: bytes) -> int:
+        """Keep a record where the trainer finds it after a crash, and return its position there."""
+        if not self._copying.acquire(blocking=False):  # This may be a signal handler in the middle of another copy.
+            return 0
+        try:
+            return self._status.unsent.add(payload)
+        finally:
+            self._copying.release()
 
     def _drain(self) -> None:
         while True:

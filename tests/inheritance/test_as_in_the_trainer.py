@@ -1,37 +1,16 @@
-"""Whatever way a script makes a setting or logs, its workers behave as a fork would, and nothing is done twice."""
+"""Whatever way a script makes a setting, its workers behave as a fork would, and nothing is done twice."""
 
 import gzip
-import logging
-import os
+import random
 import sqlite3
-import sys
 
 import numpy as np
 import pytest
 
 from safevec import SafeVectorEnv
 from tests.envs import Echo
-from tests.support import SHARED, run_script, wait_until, write_modules
-
-MAIN = """
-if __name__ == "__main__":
-    import safevec
-    from tests.envs import Echo
-    from tests.support import kill_and_wait
-
-    with safevec.SafeVectorEnv([Echo], spares=0) as envs:
-        {before}
-        for _ in range(2):
-            print(*envs.call("run", lambda: {probe}))
-            kill_and_wait(envs.pids[0])
-        envs.reset()
-"""
-
-
-def in_two_workers(folder, top_level, probe, before="pass"):
-    """Return what ``probe`` gives in a worker and in its successor, and the script's stderr."""
-    done = run_script(folder, top_level + MAIN.format(probe=probe, before=before))
-    return done.stdout.splitlines(), done.stderr
+from tests.inheritance.support import in_two_workers
+from tests.support import run_script, write_modules
 
 
 def test_settings_hold_however_they_are_written(tmp_path):
@@ -160,22 +139,45 @@ signal.alarm(1000)
     assert lines == ["rang (0, None, 'safevec._system.process.job_signals')"] * 2
 
 
-def test_an_entry_point_in_the_script_has_what_the_main_block_did_to_it(tmp_path):
+def test_an_entry_point_in_the_script_is_the_reruns_and_the_main_blocks_change_gets_a_warning(tmp_path):
     source = """
-        import random, gymnasium, safevec
+        import random, time, gymnasium, safevec
         from tests.envs import Echo
 
         class Scaled(Echo):
             scale = 1
 
+        STARTED = time.time()
         random.seed(0)
         gymnasium.register("Scaled-v0", entry_point="__main__:Scaled")
         if __name__ == "__main__":
             Scaled.scale = 7
-            with safevec.SafeVectorEnv([lambda: gymnasium.make("Scaled-v0")]) as envs:
+            factories = [lambda: gymnasium.make("Scaled-v0")]
+            with safevec.SafeVectorEnv(factories) as envs:
                 print(*envs.get_attr("scale"))
     """
-    assert run_script(tmp_path, source).stdout == "7\n"
+    done = run_script(tmp_path, source)
+    assert done.stdout == "1\n"
+    assert "trainer's:\n  `__main__.Scaled.scale` is 7 here, and 1 there\nAn entry point" in done.stderr
+
+
+def test_functions_of_the_global_generators_follow_a_workers_seeds():
+    uniform = random.uniform
+    rand = np.random.rand
+
+    def draw():
+        random.seed(1)
+        np.random.seed(2)
+        return uniform(0, 1), rand()
+
+    with SafeVectorEnv([Echo]) as envs:
+        assert envs.call("run", draw) == ((random.Random(1).uniform(0, 1), np.random.RandomState(2).rand()),)
+
+
+def test_a_print_that_the_top_level_has_wrapped_still_prints(tmp_path):
+    top_level = "import builtins, functools\nbuiltins.print = functools.partial(print, flush=True)\nprint('start')"
+    lines, _ = in_two_workers(tmp_path, top_level, "eval('print(123)')")
+    assert lines == ["start", "123", "None", "123", "None"]
 
 
 @pytest.mark.linux
@@ -237,94 +239,3 @@ def test_modules_are_imported_in_the_scripts_order(tmp_path):
             print(*envs.get_attr("length"))
     """
     assert run_script(tmp_path, source).stdout == "3\n"
-
-
-@pytest.fixture(scope="module")
-def shared_envs():
-    with SafeVectorEnv([Echo], env_vars=SHARED) as envs:
-        yield envs
-
-
-def test_logging_never_blocks_while_the_trainer_is_elsewhere(shared_envs, tmp_path, caplog):
-    def log_much():
-        for _ in range(2000):
-            logging.getLogger("simulator").warning("x" * 1000)
-        (tmp_path / "done").touch()
-
-    shared_envs.call_async("run", log_much)
-    wait_until((tmp_path / "done").exists)
-    shared_envs.call_wait()
-    wait_until(lambda: shared_envs.call("echo", 0) and len(caplog.records) == 2000)
-
-
-def test_a_private_handler_runs_in_the_worker_and_a_bad_record_raises_nothing(shared_envs, tmp_path, caplog):
-    def log():
-        private = logging.getLogger("private")
-        private.propagate = False
-        private.addHandler(logging.FileHandler(tmp_path / "log"))
-        private.warning("from %d", os.getpid())
-        logging.getLogger("simulator").warning("%d", "no number")
-        logging.getLogger("simulator").warning("held", extra={"stream": sys.stdin})
-
-    shared_envs.call("run", log)
-    assert (tmp_path / "log").read_text() == f"from {shared_envs.pids[0]}\n"
-    assert "held" in caplog.text
-    assert "from" not in caplog.messages
-
-
-def test_an_environments_handler_runs_in_the_worker_though_the_trainer_has_built_one_too(tmp_path):
-    source = """
-        import logging, safevec
-        from tests.envs import Echo
-
-        class Keeping(logging.Handler):
-            def emit(self, record):
-                self.messages = [*getattr(self, "messages", []), record.getMessage()]
-
-        class Chatty(Echo):
-            def __init__(self):
-                super().__init__()
-                self.handler = Keeping()
-                logging.getLogger("simulator").addHandler(self.handler)
-
-            def chat(self):
-                logging.getLogger("simulator").warning("collision")
-                return self.handler.messages
-
-        in_trainer = Chatty()
-        with safevec.SafeVectorEnv([Chatty]) as envs:
-            print(*envs.call("chat"))
-        print(hasattr(in_trainer.handler, "messages"))
-    """
-    assert run_script(tmp_path, source).stdout == "['collision']\nFalse\n"
-
-
-def test_a_record_is_filtered_and_written_once_and_a_dict_stays_one(tmp_path):
-    top_level = """
-import json, logging, os
-
-class AsJson(logging.Formatter):
-    def format(self, record):
-        return json.dumps(record.msg)
-
-def count_passes(record):
-    record.msg = {**record.msg, "passes": record.msg["passes"] + 1}
-    return True
-
-handler = logging.FileHandler(f"{os.getpid()}.jsonl")
-handler.setFormatter(AsJson())
-log = logging.getLogger("simulator")
-log.addHandler(handler)
-log.addFilter(count_passes)
-"""
-    in_two_workers(tmp_path, top_level, "log.warning({'passes': 0})")
-    assert "".join(path.read_text() for path in tmp_path.glob("*.jsonl")) == '{"passes": 1}\n' * 2
-
-
-def test_an_environments_basic_config_does_nothing_after_the_top_levels(tmp_path):
-    top_level = "import logging\nlogging.basicConfig(filename='train.log', level=logging.WARNING)"
-    probe = "(logging.basicConfig(level=logging.DEBUG), logging.debug('detail'), logging.warning('trouble'))"
-    _, errors = in_two_workers(tmp_path, top_level, probe)
-    log = (tmp_path / "train.log").read_text()
-    assert log.count("trouble") == 2
-    assert "detail" not in log + errors

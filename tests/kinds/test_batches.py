@@ -61,10 +61,10 @@ def test_a_tensor_in_a_batchs_infos_is_split_by_row():
         def step(self, actions):
             import torch
 
-            *results, _ = self.env.step(actions)
-            return *results, {"force": torch.arange(6.0).reshape(3, 2), "contacts": torch.tensor([4, 5, 6])}
+            *results, infos = self.env.step(actions)
+            return *results, {**infos, "force": torch.arange(6.0).reshape(3, 2), "contacts": torch.tensor([4, 5, 6])}
 
-    with SafeSubprocVecEnv([lambda: WithTensor(batch_of(ENVS["numbers"], 3, "SameStep"))]) as venv:
+    with SafeSubprocVecEnv([lambda: WithTensor(counters(mode="SameStep"))]) as venv:
         venv.reset()
         infos = venv.step(np.ones(3, int))[3]
     assert [info["force"].tolist() for info in infos] == [[0, 1], [2, 3], [4, 5]]

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 
 from safevec._system.memory.shared_file import SharedFile
+from safevec._system.process.unsent import UnsentRecords
 
 # These are the indices of the page's 64-bit fields. The worker writes these:
 PID = 0
@@ -33,8 +34,9 @@ _STDERR_AT = 8 * 1024
 _STDOUT_AT = 16 * 1024
 _PORTS_AT = 24 * 1024
 _EPISODES_AT = 128 * 1024
-_STACKS_AT = 512 * 1024
-_SIZE = 1024 * 1024  # Only the pages that are touched take memory.
+_UNSENT_AT = 512 * 1024
+_STACKS_AT = 2560 * 1024
+_SIZE = 3072 * 1024  # Only the pages that are touched take memory.
 
 # This one is ignored by default, so it cannot kill a worker that has not registered for it yet.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
@@ -81,9 +83,10 @@ class StatusPage:
         memory = memoryview(self._map)
         self.fields = memory[:_CALL_AT].cast("q")
         self.ports = memory[_PORTS_AT:_EPISODES_AT].cast("H")  # This has each environment's first leased port.
-        self.episodes = memory[_EPISODES_AT:_STACKS_AT].cast("q")  # This has each ``RecordEpisodeStatistics``' count.
+        self.episodes = memory[_EPISODES_AT:_UNSENT_AT].cast("q")  # This has each ``RecordEpisodeStatistics``' count.
         self.stderr = Tail(memory[_STDERR_AT:])
         self.stdout = Tail(memory[_STDOUT_AT:])
+        self.unsent = UnsentRecords(memory[_UNSENT_AT:_STACKS_AT])
         self._stacks_read = _STACKS_AT
         self._stacks_added = _STACKS_AT
 
@@ -141,6 +144,6 @@ class StatusPage:
 
     def close(self) -> None:
         """Let go of the memory."""
-        for view in (self.fields, self.ports, self.episodes, self.stderr, self.stdout):
+        for view in (self.fields, self.ports, self.episodes, self.stderr, self.stdout, self.unsent):
             view.release()
         self._map.close()

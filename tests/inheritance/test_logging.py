@@ -1,0 +1,188 @@
+"""Each of a worker's log records reaches each handler once, as it would under the stock classes."""
+
+import logging
+import os
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safevec import SafeVectorEnv
+from safevec._system.process.unsent import UnsentRecords
+from tests.envs import Echo, Scripted, strike
+from tests.inheritance.support import in_two_workers
+from tests.support import SHARED, alive, run_script, wait_until
+
+
+@pytest.fixture(scope="module")
+def shared_envs():
+    with SafeVectorEnv([Echo], env_vars=SHARED) as envs:
+        yield envs
+
+
+def test_logging_never_blocks_while_the_trainer_is_elsewhere(shared_envs, tmp_path, caplog):
+    def log_much():
+        for _ in range(2000):
+            logging.getLogger("simulator").warning("x" * 1000)
+        (tmp_path / "done").touch()
+
+    shared_envs.call_async("run", log_much)
+    wait_until((tmp_path / "done").exists)
+    shared_envs.call_wait()
+    wait_until(lambda: shared_envs.call("echo", 0) and len(caplog.records) == 2000)
+
+
+def test_a_private_handler_runs_in_the_worker_and_a_bad_record_raises_nothing(shared_envs, tmp_path, caplog):
+    def log():
+        private = logging.getLogger("private")
+        private.propagate = False
+        private.addHandler(logging.FileHandler(tmp_path / "log"))
+        private.warning("from %d", os.getpid())
+        logging.getLogger("simulator").warning("%d", "no number")
+        logging.getLogger("simulator").warning("held", extra={"stream": sys.stdin})
+
+    shared_envs.call("run", log)
+    assert (tmp_path / "log").read_text() == f"from {shared_envs.pids[0]}\n"
+    assert "held" in caplog.text
+    assert "from" not in caplog.messages
+
+
+def test_an_environments_handler_runs_in_the_worker_though_the_trainer_has_built_one_too(tmp_path):
+    source = """
+        import logging, safevec
+        from tests.envs import Echo
+
+        class Keeping(logging.Handler):
+            def emit(self, record):
+                self.messages = [*getattr(self, "messages", []), record.getMessage()]
+
+        class Chatty(Echo):
+            def __init__(self):
+                super().__init__()
+                self.handler = Keeping()
+                logging.getLogger("simulator").addHandler(self.handler)
+
+            def chat(self):
+                logging.getLogger("simulator").warning("collision")
+                return self.handler.messages
+
+        in_trainer = Chatty()
+        with safevec.SafeVectorEnv([Chatty]) as envs:
+            print(*envs.call("chat"))
+        print(hasattr(in_trainer.handler, "messages"))
+    """
+    assert run_script(tmp_path, source).stdout == "['collision']\nFalse\n"
+
+
+def test_a_record_is_filtered_and_written_once_and_a_dict_stays_one(tmp_path):
+    top_level = """
+import json, logging, os
+
+class AsJson(logging.Formatter):
+    def format(self, record):
+        return json.dumps(record.msg)
+
+def count_passes(record):
+    record.msg = {**record.msg, "passes": record.msg["passes"] + 1}
+    return True
+
+handler = logging.FileHandler(f"{os.getpid()}.jsonl")
+handler.setFormatter(AsJson())
+log = logging.getLogger("simulator")
+log.addHandler(handler)
+log.addFilter(count_passes)
+"""
+    in_two_workers(tmp_path, top_level, "log.warning({'passes': 0})")
+    assert "".join(path.read_text() for path in tmp_path.glob("*.jsonl")) == '{"passes": 1}\n' * 2
+
+
+def test_an_environments_basic_config_does_nothing_after_the_top_levels(tmp_path):
+    top_level = "import logging\nlogging.basicConfig(filename='train.log', level=logging.WARNING)"
+    probe = "(logging.basicConfig(level=logging.DEBUG), logging.debug('detail'), logging.warning('trouble'))"
+    _, errors = in_two_workers(tmp_path, top_level, probe)
+    log = (tmp_path / "train.log").read_text()
+    assert log.count("trouble") == 2
+    assert "detail" not in log + errors
+
+
+def test_the_records_that_wait_for_a_busy_trainer_outlive_a_crash(caplog):
+    def step(action):
+        for number in range(2000):
+            logging.getLogger("solver").warning("iteration %d", number)
+        strike("segfault")
+
+    with SafeVectorEnv([lambda: Scripted(step)], spares=0) as envs:
+        envs.reset()
+        (pid,) = envs.pids
+        envs.step_async([0])
+        wait_until(lambda: not alive(pid))
+        envs.step_wait()
+    messages = [record.getMessage() for record in caplog.records if record.name == "solver"]
+    assert messages == [f"iteration {number}" for number in range(2000)]
+
+
+@given(st.lists(st.binary(min_size=1, max_size=20), max_size=30), st.integers(0, 30))
+def test_the_latest_unsent_records_are_kept_whole_and_in_order(records, sent):
+    ring = UnsentRecords(memoryview(bytearray(16 + 128)))
+    positions = [ring.add(record) for record in records]
+    for position in positions[:sent]:
+        ring.mark_sent(position)
+    unsent = records[sent:]
+    while sum(len(record) + 4 for record in unsent) > 96:  # A quarter of the ring is never read.
+        del unsent[0]
+    assert ring.read() == unsent
+
+
+def test_a_record_in_the_trainer_has_its_exception(shared_envs, caplog):
+    def log():
+        try:
+            {}["missing"]
+        except KeyError:
+            logging.getLogger("simulator").exception("failed")
+
+    shared_envs.call("run", log)
+    kind, error, _ = caplog.records[0].exc_info
+    assert issubclass(kind, KeyError)
+    assert str(error) == "'missing'"
+    assert '{}["missing"]' in logging.Formatter().formatException(caplog.records[0].exc_info)
+
+
+@pytest.mark.posix
+def test_a_top_level_handler_that_appends_runs_in_the_worker_unless_the_main_block_has_changed_it(tmp_path):
+    top_level = """
+import logging, os
+
+def runs_in_its_own_process(record):
+    record.is_own = record.process == os.getpid()
+    return True
+
+log = logging.getLogger("simulator")
+for name, mode in [("appended", "a"), ("written", "w"), ("changed", "a")]:
+    handler = logging.FileHandler(name, mode)
+    handler.addFilter(runs_in_its_own_process)
+    handler.setFormatter(logging.Formatter("%(is_own)s"))
+    log.addHandler(handler)
+if __name__ == "__main__":
+    handler.setLevel(logging.INFO)
+"""
+    in_two_workers(tmp_path, top_level, "log.warning('')")
+    assert (tmp_path / "appended").read_text().split() == ["True"] * 2
+    assert (tmp_path / "written").read_text().split() == ["False"] * 2
+    assert (tmp_path / "changed").read_text().split() == ["False"] * 2
+
+
+@pytest.mark.parametrize(
+    "take_over",
+    [
+        "logging.basicConfig(filename='own.log', force=True)",
+        "logging.root.addHandler(logging.handlers.QueueHandler(queue.Queue()))",
+    ],
+)
+def test_an_environment_that_takes_the_root_logger_over_sends_the_trainer_nothing(tmp_path, take_over):
+    top_level = "import logging.handlers, queue\nlogging.basicConfig(filename='train.log')"
+    probe = f"(logging.warning('before'), __import__('logging.handlers'), {take_over}, logging.warning('after'))"
+    in_two_workers(tmp_path, top_level, probe)
+    log = (tmp_path / "train.log").read_text()
+    assert log.count("root:before") == 2
+    assert "root:after" not in log
