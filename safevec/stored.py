@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 _HOMES = {
     "_inheritance.absl_flags": ("set_flags",),
-    "_inheritance.gin_bindings": ("bind", "itself", "reference"),
+    "_inheritance.gin_bindings": ("bind", "enter_scope", "itself", "reference"),
     "_inheritance.modules": ("Parts", "fill_module"),
     "_inheritance.settings": ("set_levels", "set_numpy_errors", "set_start_method"),
     "_system.imports": ("when_imported",),

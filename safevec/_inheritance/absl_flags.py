@@ -10,6 +10,8 @@ from safevec._inheritance.settings import Setting
 from safevec._system.imports import when_imported
 from safevec.stored import _stored
 
+_definitions: dict[str, Any] = {}  # A worker's modules have defined these flags, whose names the carried ones hold.
+
 
 def absl_settings() -> Iterator[Setting]:
     """Yield a setting with every flag but absl's own, if the trainer has parsed any."""
@@ -21,7 +23,7 @@ def absl_settings() -> Iterator[Setting]:
         for flag in defined:
             if not module.startswith("absl.") and _is_in_force(flags.FLAGS, flag):
                 value = parcel(flag.value, f"the flag --{flag.name}", "Pass the factory plain data.")
-                values[flag.name] = value, flag.present, _text_of(flag), module
+                values[flag.name] = value, flag.present, _text_of(flag), module, flag.boolean, flag.short_name
     yield partial(when_imported, "absl.flags", partial(_set_flags, values))
 
 
@@ -65,17 +67,31 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
             self.waiting = None
             self.text = None
 
+        def parse(self, argument: Any) -> None:
+            """Read the flag from a command line again. If no module here defines it, it keeps its value."""
+            if (definition := _definitions.get(self.name)) is not None:
+                definition.parse(argument)
+                self.value = definition.value
+
     # ``flags_into_string`` goes through the flags of each module. A later definition would be listed there with its
     # default, though it has no effect.
     vars(flags.FLAGS)["register_flag_by_module"] = partial(_register_if_in_force, flags.FLAGS)
     for name, (value, present, *rest) in values.items():
-        text, module = rest or (None, "__main__")  # A recording of version 1 has neither.
+        # A recording of version 1 has only the first two.
+        text, module, boolean, short_name = rest or (
+            None,
+            "__main__",
+            False,
+            None,
+        )
         carried = Carried(
             flags.ArgumentParser(),
             flags.ArgumentSerializer(),
             name,
             None,
             "",
+            short_name=short_name,
+            boolean=boolean,
             allow_override=True,
             allow_using_method_names=True,
         )
@@ -91,3 +107,6 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
 def _register_if_in_force(all_flags: Any, module: str, flag: Any) -> None:
     if _is_in_force(all_flags, flag):
         type(all_flags).register_flag_by_module(all_flags, module, flag)
+    else:
+        _definitions[flag.name] = flag
+        all_flags[flag.name] = all_flags[flag.name]  # This takes back the short name, which the definition has taken.

@@ -26,6 +26,8 @@ def gin_settings() -> Iterator[Setting]:
             for key, own in config._CONFIG.items()
         }
         yield partial(when_imported, "gin.config", partial(_bind, bindings))
+        if scope := config.current_scope():  # The environments are made inside ``gin.config_scope``.
+            yield partial(when_imported, "gin.config", partial(_enter_scope, scope))
 
 
 def _reduce_reference(config: Any, reference: Any) -> Any:
@@ -57,6 +59,11 @@ def _bind(bindings: dict[tuple[str, str], Parcel], config: Any) -> None:
     config._CONFIG.update({key: _Bindings(own) for key, own in bindings.items()})
     if not isinstance(config._config_str, partial):
         config._config_str = partial(_config_str_with_stand_ins, config, config._config_str)
+
+
+@_stored
+def _enter_scope(scope: list[str], config: Any) -> None:
+    config._SCOPE_MANAGER.enter_scope(scope)
 
 
 def _config_str_with_stand_ins(config: Any, config_str: Any, bindings: Any, *args: Any, **kwargs: Any) -> str:

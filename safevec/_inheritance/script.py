@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import importlib.util
 import linecache
 import marshal
 import os
@@ -12,12 +11,12 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
+from safevec._inheritance.helper_modules import loaded, modules_with_settings, parse, registers_a_class
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import Statement, TopLevel
 from safevec._inheritance.script_analysis import (
@@ -60,11 +59,11 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
             return ScriptPlan({"init_main_from_path": os.path.abspath(path)})
         return ScriptPlan({"init_main_from_name": name})
     where, source = _read(main, path if is_file else None)
-    tree = _parse(source)
+    tree = parse(source)
     if tree is None or (is_file and not is_own(path)):  # A launcher such as pytest's is not the user's code.
         return ScriptPlan()
     findings = analyse(tree)
-    plan = ScriptPlan(None, _loaded(findings.effect_imports, package), _imports_before(findings.imports, package))
+    plan = ScriptPlan(None, loaded(findings.effect_imports, package), _imports_before(findings.imports, package))
     plan.configures_logging = any(
         each.path == "logging.basicConfig" and not each.guarded for each in _made_so_far(findings.effects, line)
     )
@@ -72,8 +71,10 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
         return plan
     reached = [node for node in tree.body if line is None or node.lineno <= line]
     is_guarded = any(line is None or line in guard for guard in findings.guards)
-    if is_file and is_guarded and not makes_no_setting(reached):
+    if is_file and is_guarded and (not makes_no_setting(reached) or registers_a_class(main)):
         plan.rerun = _top_level(tree, reached, os.path.abspath(path), main)
+    elif is_file and is_guarded:
+        plan.imports += modules_with_settings(reached, package)
     lost = _lost(findings, plan.rerun is not None, line if is_file else None)
     plan.lost = [(where, each) for each in lost]
     return plan
@@ -111,15 +112,7 @@ def _read(main: dict[str, Any], path: str | None) -> tuple[str, str]:
     if "_ih" not in main and "-c" in sys.orig_argv[:-1] and sys.argv[:1] == ["-c"]:
         return "<string>", sys.orig_argv[sys.orig_argv.index("-c") + 1]
     # IPython keeps the cells that have run, in ``_ih``. A prompt and stdin keep nothing.
-    return "<the notebook's cells>", "\n".join(filter(_parse, main.get("_ih", ())))
-
-
-def _parse(source: str) -> ast.Module | None:
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python has given the script's warnings already.
-        compile(source, "", "exec", dont_inherit=True)
-        return ast.parse(source)
-    return None
+    return "<the notebook's cells>", "\n".join(filter(parse, main.get("_ih", ())))
 
 
 def _top_level(tree: ast.Module, reached: list[ast.stmt], path: str, main: dict[str, Any]) -> TopLevel:
@@ -173,19 +166,10 @@ def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect
     return list(dict.fromkeys(each for each in reached if each.guarded or not will_rerun))
 
 
-def _loaded(modules: list[str], package: str | None) -> list[str]:
-    """Return those that the script did import. The others lie on a branch that was not taken."""
-    names = []
-    for module in modules:
-        with suppress(ImportError):
-            names.append(importlib.util.resolve_name(module, package))
-    return [name for name in names if sys.modules.get(name) is not None]
-
-
 def _imports_before(modules: list[str], package: str | None) -> dict[str, list[str]]:
     """For each learner's package that the trainer has, return the script's imports that came before it."""
     light = LEARNERS_AND_TOOLS | sys.stdlib_module_names
-    own = [name for name in _loaded(modules, package) if package_of(name) not in light]
+    own = [name for name in loaded(modules, package) if package_of(name) not in light]
     order = in_import_order([*own, *_PARTICULAR_ABOUT_ORDER])
     before = {
         name: [each for each in order[: order.index(name)] if each in own]

@@ -50,6 +50,12 @@ class Effect:
     guarded: bool  # It lies in the main block.
     path: str  # This is the dotted name of what it changes.
 
+    @property
+    def is_setting(self) -> bool:
+        """Whether it may change what an environment does. Seeding counts, and so do the setters of numpy and torch."""
+        is_setter = self.path.rpartition(".")[2].startswith((*_SETTERS, "seed", "manual_seed"))
+        return self.certain or (is_setter and not lies_in(self.path, _CARRIED_SETTINGS))
+
 
 @dataclass
 class Findings:

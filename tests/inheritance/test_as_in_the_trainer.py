@@ -239,3 +239,24 @@ def test_modules_are_imported_in_the_scripts_order(tmp_path):
             print(*envs.get_attr("length"))
     """
     assert run_script(tmp_path, source).stdout == "3\n"
+
+
+def test_a_helper_module_is_imported_if_it_makes_a_setting_though_only_the_main_block_uses_it(tmp_path):
+    write_modules(
+        tmp_path,
+        utils="import seeding\ndef report(): ...",
+        seeding="import random, string\nrandom.seed(42)\nstring.capwords = str.upper",
+        dataset="import json\nROWS = sorted(json.JSONDecoder().decode('[1]'))",
+    )
+    top_level = "import random, string, sys\nfrom dataset import ROWS\nfrom utils import report"
+    probe = "(string.capwords('ab'), 'dataset' in sys.modules, random.random() == random.Random(42).random())"
+    lines, _ = in_two_workers(tmp_path, top_level, probe, before="report(), ROWS")
+    assert lines == ["('AB', False, True)", "('AB', False, False)"]  # A restart brings a new seed.
+
+
+def test_a_subclass_in_the_script_is_found_by_a_module_that_looks_for_it(tmp_path):
+    write_modules(
+        tmp_path, tasks="class Term: ...\ndef terms(): return [each.__name__ for each in Term.__subclasses__()]"
+    )
+    lines, _ = in_two_workers(tmp_path, "import tasks\nclass Bonus(tasks.Term): ...", "tasks.terms()")
+    assert lines == ["['Bonus']"] * 2

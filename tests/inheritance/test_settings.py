@@ -167,6 +167,36 @@ def test_flags_bindings_and_numpys_error_modes_are_carried(tmp_path):
     assert "UserWarning" not in done.stderr
 
 
+def test_flags_that_a_module_parses_when_it_is_imported_keep_their_types_and_gins_scope_holds(tmp_path):
+    world = """
+        import sys, gin
+        from absl import flags
+
+        flags.DEFINE_bool("hard", True, "")
+        flags.DEFINE_integer("repeat", 1, "", short_name="r")
+        flags.DEFINE_multi_integer("level", [0], "")
+        flags.FLAGS(sys.argv)
+        AT_IMPORT = flags.FLAGS.hard, flags.FLAGS.repeat, flags.FLAGS.r, flags.FLAGS.level
+
+        @gin.configurable
+        def look(size=1):
+            return *AT_IMPORT, size
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+        import gin, safevec, world
+        from tests.envs import Echo
+
+        gin.parse_config(["look.size = 2", "eval/look.size = 7"])
+        with gin.config_scope("eval"):
+            envs = safevec.SafeVectorEnv([Echo])
+        with envs:
+            print(*envs.call("run", lambda: world.look())[0])
+    """
+    done = run_python(tmp_path, write_script(tmp_path, source), "--nohard", "-r", "3", "--level=4", "--level=5")
+    assert done.stdout == "False 3 3 [4, 5] 7\n"
+
+
 def test_each_log_record_reaches_each_handler_once(tmp_path):
     world = """
         import logging
