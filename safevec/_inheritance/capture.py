@@ -37,7 +37,6 @@ def capture(
     )
     compared = [] if rerun_main is False else list(own)
     if plan.rerun is not None and registered_from_script():
-        compared.append(
-            "__main__"
-        )  # The registry then gets those from the rerun, which lacks the main block's changes.
+        # The registry then gets those from the rerun, which lacks the main block's changes.
+        compared.append("__main__")
     return inheritance, LostSettings(compared, plan.lost, inherited)

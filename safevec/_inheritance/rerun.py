@@ -243,9 +243,8 @@ def _changes_no_file(event: str, arguments: tuple[Any, ...]) -> bool:
 def _staying_inside() -> Iterator[None]:
     sys.addaudithook(_audit)
     with ExitStack() as replacements:
-        _replace(
-            replacements, threading.Thread, "start", _STARTS_A_THREAD
-        )  # Before Python 3.12, no audit hook sees it.
+        # Before Python 3.12, no audit hook sees a thread start.
+        _replace(replacements, threading.Thread, "start", _STARTS_A_THREAD)
         for module, writers in _NATIVE_WRITERS.items():
             when_imported(module, partial(_replace_writers, replacements, writers))
         yield
