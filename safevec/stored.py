@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _HOMES = {
-    "_inheritance.absl_flags": ("set_flags",),
+    "_inheritance.absl_flags": ("set_flags", "set_verbosity"),
     "_inheritance.gin_bindings": ("bind", "enter_scope", "itself", "reference"),
     "_inheritance.modules": ("Parts", "fill_module"),
-    "_inheritance.settings": ("set_levels", "set_numpy_errors", "set_start_method"),
+    "_inheritance.settings": ("name_levels", "set_levels", "set_numpy_errors", "set_start_method"),
     "_system.imports": ("when_imported",),
     "_transport.code_pickler": ("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module"),
     "_worker.monitored": ("MonitoredFactory",),

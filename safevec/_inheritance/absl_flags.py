@@ -10,11 +10,14 @@ from safevec._inheritance.settings import Setting
 from safevec._system.imports import when_imported
 from safevec.stored import _stored
 
+_FIX = "Pass the factory plain data."
 _definitions: dict[str, Any] = {}  # A worker's modules have defined these flags, whose names the carried ones hold.
 
 
 def absl_settings() -> Iterator[Setting]:
-    """Yield a setting with every flag but absl's own, if the trainer has parsed any."""
+    """Yield absl's verbosity, and a setting with every flag but absl's own if the trainer has parsed any."""
+    if (logging := sys.modules.get("absl.logging")) is not None:
+        yield partial(when_imported, "absl.logging", partial(_set_verbosity, logging.get_verbosity()))
     flags = sys.modules.get("absl.flags")
     if flags is None or not flags.FLAGS.is_parsed():
         return
@@ -22,8 +25,10 @@ def absl_settings() -> Iterator[Setting]:
     for module, defined in flags.FLAGS.flags_by_module_dict().items():
         for flag in defined:
             if not module.startswith("absl.") and _is_in_force(flags.FLAGS, flag):
-                value = parcel(flag.value, f"the flag --{flag.name}", "Pass the factory plain data.")
-                values[flag.name] = value, flag.present, _text_of(flag), module, flag.boolean, flag.short_name
+                value = parcel(flag.value, f"the flag --{flag.name}", _FIX)
+                default = parcel(flag.default, f"the default of the flag --{flag.name}", _FIX)
+                details = _text_of(flag), module, flag.boolean, flag.short_name, default
+                values[flag.name] = value, flag.present, *details
     yield partial(when_imported, "absl.flags", partial(_set_flags, values))
 
 
@@ -41,6 +46,16 @@ def _text_of(flag: Any) -> str:
 
 
 @_stored
+def _set_verbosity(verbosity: int, absl_logging: Any) -> None:
+    """This also changes the level of absl's logger, which is carried with those of the other loggers."""
+    logger = absl_logging.get_absl_logger()
+    levels = logger.level, logger.root.level
+    absl_logging.set_verbosity(verbosity)
+    logger.setLevel(levels[0])
+    logger.root.setLevel(levels[1])
+
+
+@_stored
 def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
     """Define each flag with the trainer's value. A module that defines it later leaves that value as it is."""
 
@@ -48,6 +63,7 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
         """A flag whose value is unpickled only when it is read, since that may import the learner."""
 
         waiting: Parcel | None = None
+        waiting_default: Parcel | None = None
         text: str | None = None  # This is the trainer's serialised form, until the worker sets another value.
 
         def serialize(self) -> str:
@@ -67,6 +83,15 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
             self.waiting = None
             self.text = None
 
+        @property
+        def default(self) -> Any:
+            return self._default if self.waiting_default is None else self.waiting_default.open()
+
+        @default.setter
+        def default(self, default: Any) -> None:
+            self._default = default
+            self.waiting_default = None
+
         def parse(self, argument: Any) -> None:
             """Read the flag from a command line again. If no module here defines it, it keeps its value."""
             if (definition := _definitions.get(self.name)) is not None:
@@ -78,12 +103,7 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
     vars(flags.FLAGS)["register_flag_by_module"] = partial(_register_if_in_force, flags.FLAGS)
     for name, (value, present, *rest) in values.items():
         # A recording of version 1 has only the first two.
-        text, module, boolean, short_name = rest or (
-            None,
-            "__main__",
-            False,
-            None,
-        )
+        text, module, boolean, short_name, *default = rest or (None, "__main__", False, None)
         carried = Carried(
             flags.ArgumentParser(),
             flags.ArgumentSerializer(),
@@ -96,6 +116,7 @@ def _set_flags(values: dict[str, tuple[Any, ...]], flags: Any) -> None:
             allow_using_method_names=True,
         )
         carried.waiting = value
+        carried.waiting_default = default[0] if default else None
         carried.text = text
         carried.present = present
         carried.using_default_value = False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safevec._inheritance import global_generators, rerun
 from safevec._inheritance.log_forwarding import Forwarder
-from safevec._inheritance.logs import Handlers
+from safevec._inheritance.logs import Handlers, Known
 from safevec._inheritance.registry import install_registry
 from safevec._inheritance.rerun import TopLevel, WarnOnce
 from safevec._system.imports import before_import, find_in_files, when_imported
@@ -32,6 +32,7 @@ class Inheritance(NamedTuple):
     imports_before: dict[str, list[str]]  # For a learner's package, this has what the script imported before it.
     log_handlers: Handlers
     logging_is_configured: bool = False  # The script's top level has called ``basicConfig``, and does not run again.
+    known_to_trainer: Known = Known()
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps.
@@ -40,13 +41,13 @@ class Inheritance(NamedTuple):
         """
         script = self.rerun._replace(trainers_values={}).plain() if isinstance(self.rerun, TopLevel) else self.rerun
         plain = {**self._replace(log_handlers={})._asdict(), "rerun": script}
-        del plain["logging_is_configured"]  # A replay has no trainer to take its records.
+        del plain["logging_is_configured"], plain["known_to_trainer"]  # A replay has no trainer to take its records.
         return plain
 
     @classmethod
     def read(cls, plain: Any) -> "Inheritance":
         """Undo ``plain``. A recording of version 1 has a tuple."""
-        found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False])
+        found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False, Known()])
         return found._replace(rerun=TopLevel.read(found.rerun)) if isinstance(found.rerun, tuple) else found
 
 
@@ -58,7 +59,7 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     if setup.seed is not None:
         global_generators.seed_now_and_torch_later(setup.seed)  # This is first, so that any seeding of the user's wins.
     find_in_files(inheritance.module_files)
-    forward = partial(Forwarder, trainers=inheritance.log_handlers, post=post)
+    forward = partial(Forwarder, trainers=inheritance.log_handlers, known=inheritance.known_to_trainer, post=post)
     when_imported("logging", lambda logging: forward(logging).install(inheritance.logging_is_configured))
     if inheritance.rerun is None:  # Isaac Gym, for one, refuses to load after torch.
         for learner, earlier in inheritance.imports_before.items():

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from safevec._inheritance.absl_flags import absl_settings
 from safevec._inheritance.apply import Inheritance
 from safevec._inheritance.gin_bindings import gin_settings
-from safevec._inheritance.logs import trainers_handlers
+from safevec._inheritance.logs import known_to_trainer, trainers_handlers
 from safevec._inheritance.lost_settings import LostSettings
 from safevec._inheritance.modules import checked_modules, module_setting
 from safevec._inheritance.own_modules import own_modules
@@ -34,6 +34,7 @@ def capture(
         imports_before=plan.imports_before,
         log_handlers=trainers_handlers(same_machine),
         logging_is_configured=plan.configures_logging and plan.rerun is None,
+        known_to_trainer=known_to_trainer(),
     )
     compared = [] if rerun_main is False else list(own)
     if plan.rerun is not None and registered_from_script():

@@ -115,7 +115,13 @@ class _Reader:
         return self._is_harmless(target) and self._may_be_changed(target) and self._is_plain(value)
 
     def _may_be_changed(self, target: ast.expr) -> bool:
-        return self._is_plain(target) or lies_in(self._path(target) or "", _CARRIED)
+        """Only a variable or an item of one may be. An attribute may be that of a module or a class, by any alias."""
+        if path := self._path(target):
+            return lies_in(path, _CARRIED)
+        holder = target
+        while isinstance(holder, ast.Subscript):
+            holder = holder.value
+        return isinstance(holder, ast.Name) and self._is_plain(target)
 
     def _path(self, node: ast.expr) -> str | None:
         if isinstance(node, ast.Name):

@@ -16,6 +16,8 @@ from typing import Any
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, analyse, is_guard, package_of
 
+_IMPORTS_AND_FUNCTIONS = ast.Import | ast.ImportFrom | ast.FunctionDef
+
 
 def parse(source: str) -> ast.Module | None:
     """Return the tree of some source code, or None if it is no valid Python."""
@@ -52,6 +54,19 @@ def modules_with_settings(statements: list[ast.stmt], package: str | None) -> li
             found.append(name)
         waiting += loaded([*findings.imports, *_packages_around(name)], getattr(sys.modules[name], "__package__", None))
     return found
+
+
+def only_sets_up_logging(path: str) -> bool:
+    """Return whether this is a function of the user's, such as ``setup_logging``, whose work reaches the workers."""
+    module, _, name = path.rpartition(".")
+    tree = parse(_own_source(module))
+    definitions = [node for node in tree.body if isinstance(node, _IMPORTS_AND_FUNCTIONS)] if tree else []
+    function = next((node for node in definitions if getattr(node, "name", None) == name), None)
+    if function is None or any(isinstance(node, ast.Global) for node in ast.walk(function)):
+        return False
+    uses_logging = any(isinstance(node, ast.Name) and node.id == "logging" for node in ast.walk(function))
+    effects = analyse(ast.Module([*definitions, *ast.parse(f"{name}()").body], [])).effects
+    return uses_logging and not any(effect.is_setting for effect in effects)
 
 
 def registers_a_class(script: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
     a handler that an environment adds    runs in the worker, and an equal one in the trainer is passed over
     one that only the trainer has         runs in the trainer
     one that both have                    runs in one of them
+    one that the trainer has removed      does not run, though an import adds it in the worker
 
 An import or the script's rerun may add a handler in both processes, and those two are *twins*. The worker's twin runs
 if several processes can safely write where it does, since it then sees the record just as under the stock classes.
@@ -13,14 +14,15 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from safevec._inheritance.logs import (
     HandlerKey,
     Handlers,
+    Known,
     Logged,
     depth_of,
+    give_to_last_resort,
     key_of,
     name_of_filter,
     reached_by,
@@ -37,9 +39,10 @@ _FORWARDING_HANDLERS = ("QueueHandler", "SocketHandler")
 class Forwarder:
     """Replaces three functions of the module ``logging``. ``post`` sends the trainer a record, and never blocks."""
 
-    def __init__(self, logging: Any, trainers: Handlers, post: Callable[[Logged], None]) -> None:
+    def __init__(self, logging: Any, trainers: Handlers, known: Known, post: Callable[[Logged], None]) -> None:
         self._logging = logging
         self._trainers = trainers
+        self._known = known
         self._post = post
         self._pid = os.getpid()
         self._real_call_handlers = logging.Logger.callHandlers
@@ -47,6 +50,9 @@ class Forwarder:
         self._real_basic_config = logging.basicConfig
         self._added_by_environments: weakref.WeakSet[Any] = weakref.WeakSet()
         self._added_by_script: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._added_in_trainer_too: weakref.WeakSet[Any] = weakref.WeakSet()
+        # This was the root's level before an environment's ``basicConfig`` set one for a log of its own.
+        self._trainers_root_level: int | None = None
         # An environment has put handlers of its own in place of these of the trainer's.
         self._replaced: list[tuple[str, HandlerKey]] = []
 
@@ -60,16 +66,22 @@ class Forwarder:
         logging.basicConfig = self._basic_config
 
     def _add_handler(self, logger: Any, handler: Any) -> None:
-        if is_rerunning():
+        importing = _module_being_imported()
+        if importing in self._known.modules and logger.name in self._known.loggers:
+            self._added_in_trainer_too.add(handler)
+        elif is_rerunning():
             self._added_by_script.add(handler)
-        elif not _is_importing(sys._getframe()):
+        elif importing is None:
             self._added_by_environments.add(handler)
         self._real_add_handler(logger, handler)
 
     def _basic_config(self, **settings: Any) -> None:
         """``logging.warning`` calls this with no settings, to add a handler where it finds none."""
-        if settings.get("force") and not is_rerunning() and not _is_importing(sys._getframe()):
+        is_environments = not is_rerunning() and _module_being_imported() is None
+        if is_environments and settings.get("force"):
             self._replaced = [("root", key) for key in self._trainers.get("root", ())]
+        if is_environments and "level" in settings and "root" in self._trainers and not self._logging.root.handlers:
+            self._trainers_root_level = self._logging.root.level
         if settings or "root" not in self._trainers:
             self._real_basic_config(**settings)
 
@@ -83,8 +95,11 @@ class Forwarder:
         handled = self._handle_here(reached, record)
         trainer_handles = any(each.name in self._trainers for each in reached)
         if not (handled or trainer_handles):  # It is shown here, so that a crash report has it too.
-            self._real_call_handlers(logger, record)
+            give_to_last_resort(self._logging, record)
         if any(name == "root" and kind in _FORWARDING_HANDLERS for name, (kind, _) in handled):
+            return
+        has_roots_level = not any(each.level for each in reached if each.parent is not None)
+        if has_roots_level and record.levelno < (self._trainers_root_level or 0):
             return
         top = reached[-1]
         if trainer_handles or top.parent is None:  # The trainer may have added a handler to the root since.
@@ -115,17 +130,21 @@ class Forwarder:
             return True
         if key_of(handler) in theirs:
             return theirs[key_of(handler)] == settings_of(handler)
+        if handler in self._added_in_trainer_too:
+            return False
         # The trainer's twin may write to another file, if the name has a time in it.
         has_twin = handler in self._added_by_script and type(handler).__qualname__ in {kind for kind, _ in theirs}
         return not has_twin
 
 
-def _is_importing(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
-            return True
-        frame = frame.f_back
-    return False
+def _module_being_imported() -> str | None:
+    """Return the name of the innermost module whose import has led to this call."""
+    frame = sys._getframe()
+    while (caller := frame.f_back) is not None:
+        if frame.f_code.co_name == "<module>" and caller.f_code.co_filename.startswith("<frozen importlib"):
+            return frame.f_globals.get("__name__")
+        frame = caller
+    return None
 
 
 def _fields(logging: Any, record: Any) -> dict[str, Any]:

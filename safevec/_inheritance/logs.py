@@ -26,6 +26,13 @@ class Logged(NamedTuple):
     filters: tuple[str, ...]  # It has passed these filters of its logger in the worker.
 
 
+class Known(NamedTuple):
+    """The names of what the trainer has. If it lacks a handler that such a module adds, it has removed that one."""
+
+    modules: frozenset[str] = frozenset()
+    loggers: frozenset[str] = frozenset()
+
+
 def key_of(handler: Any) -> HandlerKey:
     """Return what is the same for two handlers that do one job in two processes."""
     stream = getattr(handler, "stream", None)
@@ -77,6 +84,12 @@ def trainers_handlers(same_machine: bool) -> Handlers:
     }
 
 
+def known_to_trainer() -> Known:
+    """Return the names of the trainer's modules and loggers."""
+    loggers = all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []
+    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers))
+
+
 def _can_be_shared(handler: Any) -> bool:
     """Return whether it writes to the real console, or appends to a file. Windows' appends can overwrite each other."""
     logging = sys.modules["logging"]
@@ -102,7 +115,13 @@ def handle_in_trainer(logged: Logged) -> None:
     for name, handler in handlers:
         if record.levelno >= handler.level and (name, key_of(handler)) not in logged.handled:
             handler.handle(record)
-    if not handlers and not logged.was_shown and logging.lastResort and record.levelno >= logging.lastResort.level:
+    if not handlers and not logged.was_shown:
+        give_to_last_resort(logging, record)
+
+
+def give_to_last_resort(logging: Any, record: Any) -> None:
+    """Do what ``logging`` does with a record for which it has no handler."""
+    if logging.lastResort and record.levelno >= logging.lastResort.level:
         logging.lastResort.handle(record)
 
 

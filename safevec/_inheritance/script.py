@@ -16,7 +16,13 @@ from typing import Any
 
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
-from safevec._inheritance.helper_modules import loaded, modules_with_settings, parse, registers_a_class
+from safevec._inheritance.helper_modules import (
+    loaded,
+    modules_with_settings,
+    only_sets_up_logging,
+    parse,
+    registers_a_class,
+)
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import Statement, TopLevel
 from safevec._inheritance.script_analysis import (
@@ -163,7 +169,8 @@ def _made_so_far(effects: list[Effect], line: int | None) -> list[Effect]:
 
 def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect]:
     reached = [each for each in _made_so_far(findings.effects, line) if each.certain]
-    return list(dict.fromkeys(each for each in reached if each.guarded or not will_rerun))
+    lost = dict.fromkeys(each for each in reached if each.guarded or not will_rerun)
+    return [each for each in lost if not (each.is_bare_call and only_sets_up_logging(each.path))]
 
 
 def _imports_before(modules: list[str], package: str | None) -> dict[str, list[str]]:

@@ -36,6 +36,11 @@ _CARRIED = (
 )
 # These reach the worker as settings.
 _CARRIED_SETTINGS = ("numpy.seterr", "logging", "absl", "gin")
+# These act on the world outside the process, or on the learner alone. The trainer's doing so is enough.
+_NO_SETTINGS = (
+    *("os", "shutil", "subprocess", "atexit", "signal", "urllib", "json", "pickle", "torch.save"),
+    *(LEARNERS_AND_TOOLS - {"torch"}),
+)
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -49,12 +54,14 @@ class Effect:
     certain: bool  # It is an assignment or a setter, and not a call that only may change something.
     guarded: bool  # It lies in the main block.
     path: str  # This is the dotted name of what it changes.
+    is_bare_call: bool = False  # Its result is not kept, so it is there for its effect.
 
     @property
     def is_setting(self) -> bool:
-        """Whether it may change what an environment does. Seeding counts, and so do the setters of numpy and torch."""
+        """Whether it may change what an environment does, as seeding or ``warnings.filterwarnings`` may."""
         is_setter = self.path.rpartition(".")[2].startswith((*_SETTERS, "seed", "manual_seed"))
-        return self.certain or (is_setter and not lies_in(self.path, _CARRIED_SETTINGS))
+        is_for_its_effect = self.is_bare_call and not lies_in(self.path, _NO_SETTINGS)
+        return self.certain or ((is_setter or is_for_its_effect) and not lies_in(self.path, _CARRIED_SETTINGS))
 
 
 @dataclass
@@ -152,14 +159,14 @@ class _Reader:
             foreign = package_of(path) not in FAMILIAR
             if bare or foreign:
                 setter = bare and foreign and path.rpartition(".")[2].startswith(_SETTERS)
-                self._note(call, path, certain=setter, guarded=guarded)
+                self._note(call, path, certain=setter, guarded=guarded, bare=bare)
 
-    def _note(self, node: ast.expr, path: str | None, certain: bool, guarded: bool) -> None:
+    def _note(self, node: ast.expr, path: str | None, certain: bool, guarded: bool, bare: bool = False) -> None:
         if path is not None and not lies_in(path, _CARRIED):
             certain = certain and package_of(path) not in LEARNERS_AND_TOOLS and not lies_in(path, _CARRIED_SETTINGS)
             # A call's arguments may be secrets.
             text = f"{ast.unparse(node.func)}(...)" if isinstance(node, ast.Call) else ast.unparse(node)
-            self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path))
+            self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path, bare))
 
     def path(self, node: ast.expr) -> str | None:
         """Return the dotted path of something that was imported, or that lies inside such a thing."""

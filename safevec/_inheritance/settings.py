@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -18,7 +19,7 @@ Setting = Callable[[], object]
 
 
 def standard_settings() -> Iterator[Setting]:
-    """Yield numpy's error handling, multiprocessing's start method, and the levels of the loggers."""
+    """Yield numpy's error handling, multiprocessing's start method, and the settings of ``logging``."""
     with suppress(Exception):  # If its function cannot be pickled, numpy's "call" mode could only fail.
         yield partial(_set_numpy_errors, np.geterr(), encode(np.geterrcall()))
     if (method := multiprocessing.get_start_method(allow_none=True)) is not None:
@@ -27,6 +28,9 @@ def standard_settings() -> Iterator[Setting]:
         levels = {own.name: (own.level, own.propagate, own.disabled) for own in all_loggers(logging)}
         changed = {name: state for name, state in levels.items() if state != (logging.NOTSET, True, False)}
         yield partial(when_imported, "logging", partial(_set_levels, changed, logging.root.manager.disable))
+        yield partial(when_imported, "logging", partial(_name_levels, dict(logging._levelToName)))
+        if getattr(warnings.showwarning, "__module__", None) == "logging":
+            yield partial(logging.captureWarnings, True)
 
 
 @_stored
@@ -38,6 +42,12 @@ def _set_numpy_errors(modes: Any, function: bytes) -> None:
 @_stored
 def _set_start_method(method: str) -> None:
     multiprocessing.set_start_method(method, force=True)
+
+
+@_stored
+def _name_levels(names: dict[int, str], logging: Any) -> None:
+    for level, name in names.items():
+        logging.addLevelName(level, name)
 
 
 @_stored

@@ -254,6 +254,18 @@ def test_a_helper_module_is_imported_if_it_makes_a_setting_though_only_the_main_
     assert lines == ["('AB', False, True)", "('AB', False, False)"]  # A restart brings a new seed.
 
 
+def test_any_call_that_a_helper_module_makes_for_its_effect_holds_in_workers(tmp_path):
+    write_modules(
+        tmp_path,
+        utils="import warnings\nwarnings.filterwarnings('error', 'overflow')\nSEED = 1",
+        cleaning="import os\nos.system('echo cleaned')\nFOLDER = 'out'",
+    )
+    top_level = "import warnings\nfrom cleaning import FOLDER\nfrom utils import SEED"
+    probe = "any(each[1] and each[1].pattern == 'overflow' for each in warnings.filters if each[0] == 'error')"
+    lines, _ = in_two_workers(tmp_path, top_level, probe, before="SEED, FOLDER")
+    assert lines == ["cleaned", "True", "True"]
+
+
 def test_a_subclass_in_the_script_is_found_by_a_module_that_looks_for_it(tmp_path):
     write_modules(
         tmp_path, tasks="class Term: ...\ndef terms(): return [each.__name__ for each in Term.__subclasses__()]"

@@ -12,7 +12,7 @@ from safevec import SafeVectorEnv
 from safevec._system.process.unsent import UnsentRecords
 from tests.envs import Echo, Scripted, strike
 from tests.inheritance.support import in_two_workers
-from tests.support import SHARED, alive, run_script, wait_until
+from tests.support import SHARED, alive, run_script, wait_until, write_modules
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +104,58 @@ def test_an_environments_basic_config_does_nothing_after_the_top_levels(tmp_path
     log = (tmp_path / "train.log").read_text()
     assert log.count("trouble") == 2
     assert "detail" not in log + errors
+
+
+def test_a_handler_that_the_trainer_has_removed_does_not_come_back_with_an_import(tmp_path):
+    library = """
+        import logging
+        logging.basicConfig(format="root's %(message)s")
+        logging.getLogger("simulator").addHandler(logging.StreamHandler())
+        def tick():
+            logging.getLogger("simulator").warning("tick")
+    """
+    write_modules(tmp_path, library=library)
+    source = """
+        import logging, safevec, library
+        from tests.envs import Echo
+
+        logging.getLogger("simulator").handlers.clear()
+        logging.basicConfig(filename="train.log", format="%(message)s", force=True)
+        with safevec.SafeVectorEnv([Echo]) as envs:
+            envs.call("run", library.tick)
+    """
+    assert run_script(tmp_path, source).stderr == ""
+    assert (tmp_path / "train.log").read_text() == "tick\n"
+
+
+def test_a_function_that_sets_up_logging_holds_in_workers_with_no_warning(tmp_path):
+    utils = """
+        import logging
+        def setup_logging():
+            logging.basicConfig(filename="train.log", level=logging.INFO, format="%(levelname)s %(message)s")
+            logging.addLevelName(25, "EPISODE")
+            logging.captureWarnings(True)
+    """
+    write_modules(tmp_path, utils=utils)
+    source = """
+        import logging, warnings, safevec, utils
+        from tests.envs import Echo
+
+        def talk():
+            logging.basicConfig(filename="own.log", level=logging.DEBUG)
+            logging.debug("detail")
+            logging.log(25, "done")
+            warnings.warn("unstable")
+
+        utils.setup_logging()
+        with safevec.SafeVectorEnv([Echo]) as envs:
+            envs.call("run", talk)
+    """
+    assert run_script(tmp_path, source).stderr == ""
+    log = (tmp_path / "train.log").read_text()
+    assert log.startswith("EPISODE done\n")
+    assert "UserWarning: unstable" in log
+    assert "detail" in (tmp_path / "own.log").read_text()
 
 
 def test_the_records_that_wait_for_a_busy_trainer_outlive_a_crash(caplog):

@@ -2,6 +2,7 @@ import ast
 
 import pytest
 
+from safevec._inheritance.harmless import makes_no_setting
 from safevec._inheritance.script_analysis import analyse
 
 IMPORTS = "import os, sys, torch, simlib\nimport numpy as np\nimport gymnasium as gym\nfrom simlib import config\n"
@@ -42,3 +43,19 @@ def test_only_modules_that_are_imported_for_their_effect_come_along():
         "import torch, json, used, plugin, pkg.extra, ale_py, gymnasium\nused.f(pkg)\ngymnasium.register_envs(ale_py)"
     )
     assert analyse(ast.parse(source)).effect_imports == ["plugin", "pkg.extra", "ale_py"]
+
+
+@pytest.mark.parametrize(
+    ("source", "is_harmless"),
+    [
+        ("collections.Iterable = collections.abc.Iterable", False),
+        ("pathlib.PosixPath = pathlib.WindowsPath", False),
+        ("alias = pathlib.Path\nalias.name = 'a'", False),
+        ("for each in (pathlib.Path,):\n    each.name = 'a'", False),
+        ("del collections.OrderedDict", False),
+        ("table = {'a': {}}\ntable['a']['b'] = 1", True),
+        ("os.environ['A'] = 'b'\nsys.path = ['x'] + sys.path", True),
+    ],
+)
+def test_a_patch_of_a_module_whose_functions_are_harmless_is_a_setting(source, is_harmless):
+    assert makes_no_setting(ast.parse(f"{IMPORTS}import collections, pathlib\n{source}").body) is is_harmless

@@ -126,7 +126,7 @@ def test_flags_bindings_and_numpys_error_modes_are_carried(tmp_path):
     write_modules(tmp_path, world=world, learner=learner)
     source = """
         import importlib, sys, gin, numpy as np, safevec
-        from absl import app, flags
+        from absl import app, flags, logging
         from tests.envs import Echo
 
         FLAGS = flags.FLAGS
@@ -154,7 +154,9 @@ def test_flags_bindings_and_numpys_error_modes_are_carried(tmp_path):
             with safevec.SafeVectorEnv([Echo], spares=0) as envs:
                 envs.reset(), envs.step([Echo.CRASH])
                 print(*envs.call("run", look)[0])
+                (details,) = envs.call("run", lambda: (FLAGS["size"].default, logging.get_verbosity()))
                 ((bindings, command_line),) = envs.call("run", lambda: (gin.config_str(), FLAGS.flags_into_string()))
+            assert details == (4, 2), details
             assert {"settings.gravity = %G", "reward.scale = 3"} <= set(bindings.splitlines()), bindings
             assert "train.optimiser = @" in bindings
             own_flags = [line for line in command_line.splitlines() if line.startswith(("--size", "--level"))]
@@ -162,7 +164,7 @@ def test_flags_bindings_and_numpys_error_modes_are_carried(tmp_path):
 
         app.run(main)
     """
-    done = run_python(tmp_path, write_script(tmp_path, source), "--size=9", "--level=b")
+    done = run_python(tmp_path, write_script(tmp_path, source), "--size=9", "--level=b", "-v", "2")
     assert done.stdout == "b b 9 (1.6, 'hills', 7) 3 raise False\n"
     assert "UserWarning" not in done.stderr
 

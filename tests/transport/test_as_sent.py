@@ -113,6 +113,32 @@ def test_records_in_a_crash_steps_info_keep_their_fields_with_neutral_values():
     assert info["ending"] is None
 
 
+def test_dicts_in_a_crash_steps_info_keep_their_types():
+    class Result(dict):
+        def __init__(self, **items):
+            super().__init__(**items)
+            self.__dict__ = self
+
+    def step(action):
+        if action == 2:
+            os._exit(1)
+        info = {"events": collections.Counter(["move"]), "paths": collections.defaultdict(list)}
+        if action == 0:
+            info["result"] = Result(won=True)
+        return np.zeros(2, np.float32), 0.0, action == 0, False, info
+
+    with SafeSubprocVecEnv([lambda: Scripted(step)], spares=0) as venv:
+        venv.reset()
+        venv.step([0])
+        venv.step([1])
+        (info,) = venv.step([2])[3]
+    assert info["events"]["move"] == 1
+    assert info["events"]["collision"] == 0
+    assert info["paths"]["unknown"] == []
+    assert info["result"]["won"] is False
+    assert info["result"].won is False
+
+
 @pytest.mark.linux
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_large_observation_never_changes_when_another_thread_forks():

@@ -2,6 +2,8 @@
 
 import _thread
 import functools
+import os
+import signal
 import threading
 import time
 import tracemalloc
@@ -12,19 +14,24 @@ import pytest
 
 from safevec import SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
 from tests.envs import Echo, Scripted, wait_for_file
-from tests.support import kill_and_wait, run_script, wait_until
+from tests.support import WINDOWS, kill_and_wait, run_script, wait_until
 
 
 def test_an_environments_own_watchdog_can_interrupt_it(tmp_path):
-    def watched():
-        threading.Timer(0.05, _thread.interrupt_main).start()
+    def watched(interrupt):
+        threading.Timer(0.05, interrupt).start()
         try:
             wait_for_file(tmp_path / "never")
         except KeyboardInterrupt:
             return "interrupted"
 
-    with SafeVectorEnv([Echo]) as envs:
-        assert envs.call("run", watched) == ("interrupted",)
+    ways = [_thread.interrupt_main, lambda: signal.raise_signal(signal.SIGINT)]
+    if not WINDOWS:
+        ways.append(lambda: os.kill(os.getpid(), signal.SIGINT))
+        ways.append(lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+    with SafeVectorEnv([Echo], step_timeout=30) as envs:
+        for interrupt in ways:
+            assert envs.call("run", functools.partial(watched, interrupt)) == ("interrupted",)
 
 
 @pytest.mark.posix

@@ -45,16 +45,25 @@ def ignore_outside_interrupts() -> None:
     libc = ctypes.CDLL(None)
     libc.signal(signal.SIGINT, libc.getpid)
     signal.siginterrupt(signal.SIGINT, True)
-    kill = os.kill
     pid = os.getpid()
+    os.kill = _interrupting(os.kill, lambda target: target == pid == os.getpid())
+    signal.pthread_kill = _interrupting(signal.pthread_kill, lambda thread: pid == os.getpid())
+    signal.raise_signal = _interrupting(signal.raise_signal, lambda: pid == os.getpid())
 
-    @functools.wraps(kill)
-    def kill_or_interrupt(target: int, number: int, /) -> None:
-        if number == signal.SIGINT and target == pid == os.getpid():
+
+def _interrupting(send: Callable[..., None], is_this_process: Callable[..., bool]) -> Callable[..., None]:
+    """Wrap a function that sends a signal, so that a SIGINT to this process still reaches Python's handler."""
+
+    @functools.wraps(send)
+    def send_or_interrupt(*arguments: int) -> None:
+        *target, number = arguments
+        # An environment that has set a handler of its own has the system's handler back too.
+        is_ignored = number == signal.SIGINT and signal.getsignal(number) is signal.default_int_handler
+        if is_ignored and is_this_process(*target):
             _thread.interrupt_main()
-        kill(target, number)
+        send(*arguments)
 
-    os.kill = kill_or_interrupt
+    return send_or_interrupt
 
 
 def survive(handled: Callable[[], int]) -> None:

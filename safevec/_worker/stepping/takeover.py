@@ -9,20 +9,15 @@ the predecessor died. There are four cases:
     otherwise                       the next step is *invented*: a truncation at the last good observation
 """
 
-import copy
-import dataclasses
-import math
 from collections.abc import Collection, Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from safevec._transport.messages import ABSENT, ALIVE, CRASH_MARKER, Autoreset, Build, StepPlan
 from safevec._transport.requests import Counters, slot_of
 from safevec._transport.table import REWARDS
 from safevec._worker.drivers.rows import Info, Outcome, OwnRows, Row
 from safevec._worker.stepping.episodes import ServedEpisodes
+from safevec._worker.stepping.neutral_values import dict_like, neutral
 from safevec._worker.stepping.stepper import Stepper
 
 
@@ -83,7 +78,7 @@ class Takeover:
 
 def _real_last_step(row: Row, crashed: bool) -> Outcome:
     outcome = row.read_final()
-    return outcome._replace(info={**outcome.info, CRASH_MARKER: True}) if crashed else outcome
+    return outcome._replace(info=_with_crash_marker(outcome.info)) if crashed else outcome
 
 
 def _invented_last_step(row: Row, good_slot: int, reward: float, alone: bool) -> Outcome:
@@ -96,7 +91,11 @@ def _invented_last_step(row: Row, good_slot: int, reward: float, alone: bool) ->
         reward = 0.0
     if isinstance(good.observation, dict) and ALIVE in good.observation:
         _mark_absent_agents(info, good.observation)
-    return Outcome(good.observation, reward, False, True, {**info, CRASH_MARKER: True})
+    return Outcome(good.observation, reward, False, True, _with_crash_marker(info))
+
+
+def _with_crash_marker(info: Info) -> Info:
+    return dict_like(info, {**info, CRASH_MARKER: True})
 
 
 def keys_so_far(row: Row, good_slot: int) -> Info:
@@ -107,48 +106,18 @@ def keys_so_far(row: Row, good_slot: int) -> Info:
     """
     latest = row.info(good_slot) if row.is_from_step(good_slot) else {}
     if row.is_done(good_slot) or row.agent_has_left(good_slot):  # The learner has counted that step already.
-        latest = _neutral(latest)
+        latest = neutral(latest)
     info = _merged(row.final_info(), latest)
     info.pop(CRASH_MARKER, None)
     return info
 
 
 def _merged(earlier: Info, latest: Info) -> Info:
-    merged = {key: _neutral(value) for key, value in earlier.items()}
+    merged = {key: neutral(value) for key, value in earlier.items()}
     for key, value in latest.items():
         both_are_dicts = isinstance(value, dict) and isinstance(earlier.get(key), dict)
         merged[key] = _merged(earlier[key], value) if both_are_dicts else value
-    return merged
-
-
-def _neutral(value: Any) -> Any:
-    """Return a value of the same type that claims nothing: False, NaN, 0, or an empty one.
-
-    A type that has no such value, such as an enum, gets None.
-    """
-    if isinstance(value, dict):
-        return {key: _neutral(part) for key, part in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_make"):  # It is a named tuple.
-        return value._make(map(_neutral, value))
-    if dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace):
-        return _with_neutral_fields(value)
-    if hasattr(value, "new_full"):  # It is a tensor.
-        return value.new_full(value.shape, math.nan if value.is_floating_point() else 0)
-    if isinstance(value, np.ndarray):
-        return np.full_like(value, math.nan) if value.dtype.kind == "f" else np.zeros_like(value)
-    if isinstance(value, float | np.floating):
-        return type(value)(math.nan)
-    is_simple = isinstance(value, np.generic) or type(value) in (bool, int, str, bytes, list, tuple, set)
-    return type(value)() if is_simple else None
-
-
-def _with_neutral_fields(record: Any) -> Any:
-    """Return a copy of a dataclass or a namespace, in which every field is neutral."""
-    names = vars(record) if isinstance(record, SimpleNamespace) else [each.name for each in dataclasses.fields(record)]
-    neutral = copy.copy(record)
-    for name in names:
-        object.__setattr__(neutral, name, _neutral(getattr(record, name, None)))  # This works if it is frozen, too.
-    return neutral
+    return dict_like(latest or earlier, merged)
 
 
 def _without_outcome(info: Info) -> Info:
@@ -159,7 +128,7 @@ def _without_outcome(info: Info) -> Info:
             kept[key] = False
         elif key not in ("episode", REWARDS, ABSENT):
             kept[key] = _without_outcome(value) if isinstance(value, dict) else value
-    return kept
+    return dict_like(info, kept)
 
 
 def _mark_absent_agents(info: Info, observation: dict[Any, Any]) -> None:
@@ -167,4 +136,4 @@ def _mark_absent_agents(info: Info, observation: dict[Any, Any]) -> None:
     agents = [agent for agent in observation if agent != ALIVE]
     for agent, is_alive in zip(agents, observation[ALIVE], strict=True):
         if not is_alive:
-            info[agent] = {**_neutral(info.get(agent, {})), ABSENT: True}
+            info[agent] = {**neutral(info.get(agent, {})), ABSENT: True}
