@@ -14,7 +14,7 @@ demo: $(VENV)/.core  ## train PPO on CartPole while workers segfault
 test: $(VENV)/.dev  ## the test suite
 	$(BIN)/pytest -n 2 -q
 
-test-long: $(VENV)/.dev  ## the examples that learn, and every kind of fault in every place
+test-long: $(VENV)/.dev  ## the slow tests: examples that learn, and every kind of fault in every place
 	$(BIN)/pytest -n 2 -q -m long
 
 lint: $(VENV)/.dev  ## ruff and mypy

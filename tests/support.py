@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from gymnasium import spaces
 from hypothesis import strategies as st
 
@@ -165,3 +166,8 @@ def recipe(page, heading):
     names = {"__name__": "__main__"}
     exec(compile(dict(code_blocks(ROOT / "docs" / page))[heading], page, "exec"), names)
     return names
+
+
+def long(*values):
+    """Return a case that only ``make test-long`` runs, since a quicker one of its kind is in ``make test``."""
+    return pytest.param(*values, marks=pytest.mark.long)

@@ -10,14 +10,17 @@ import pytest
 
 import safevec
 from safevec._options import OPTIONS
-from tests.support import ROOT, code_blocks, environ, run_python, run_script, wait_until
+from tests.support import ROOT, code_blocks, environ, long, run_python, run_script, wait_until
 
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 # Ray's example, and the recipes for simulators and other libraries, run with the tests that have those.
 RUN_HERE = [page for page in PAGES if code_blocks(page) and page.name not in ("ray.md", "libraries.md")]
+SLOW_PAGES = ("checkpoints.md", "crashes.md", "migrating.md", "multi-agent.md", "speed.md")
 
 
-@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [long(page) if page.name in SLOW_PAGES else page for page in RUN_HERE], ids=lambda page: page.name
+)
 def test_a_pages_examples_run_in_order_as_one_script(page, tmp_path):
     if page.name == "multi-agent.md":
         pytest.importorskip("mpe2", "1.2")

@@ -13,11 +13,11 @@ from gymnasium.vector import SyncVectorEnv
 
 from safevec import SafeVecError, SafeVectorEnv, env_context
 from tests.envs import Counter, Fault, Gated, Sampler, wait_for_file
-from tests.support import assert_same, wait_until
+from tests.support import assert_same, long, wait_until
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize("n_workers", [2, 5])
+@pytest.mark.parametrize("n_workers", [2, long(5)])
 def test_each_environment_has_the_trajectory_that_it_has_alone(mode, n_workers):
     factory = functools.partial(
         Sampler, spaces.Dict({"box": spaces.Box(0, 1, (2,)), "text": spaces.Text(4)}), spaces.Discrete(99)
@@ -122,6 +122,7 @@ def test_a_step_after_first_ready_batches_is_one_of_all():
         assert envs.step(np.zeros(4, int))[0][:, 2].tolist() == [2, 1, 2, 1]
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_a_stopped_worker_is_never_waited_for():
     """Others are served between the request for its stack and its end."""

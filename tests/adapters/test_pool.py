@@ -102,6 +102,7 @@ def test_a_policy_that_needs_tensors_gets_them_and_its_state_is_reset(pool):
     assert [episode.actions.tolist() for episode in pool.collect(6, horizon=4)] == [[0, 0, 1, 0]] * 6
 
 
+@pytest.mark.long
 def test_an_sb3_model_samples_normalises_and_travels_light(pool):
     venv = VecNormalize(DummyVecEnv([lambda: gymnasium.make("CartPole-v1")]))
     pool.policy = model = PPO("MlpPolicy", venv, n_steps=64, n_epochs=1, seed=0).learn(64)
@@ -228,6 +229,7 @@ def test_a_policy_that_names_the_environments_class_leaves_its_globals_alone():
         assert (pool.collect(1)[0].observations == 7).all()
 
 
+@pytest.mark.long
 def test_an_abandoned_task_that_never_steps_is_not_waited_for(tmp_path):
     with EpisodePool(Counter, None, 2) as pool:
         with pytest.raises(ZeroDivisionError):

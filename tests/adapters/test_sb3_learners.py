@@ -139,6 +139,7 @@ def test_a_video_is_recorded_though_every_renderer_crashes(tmp_path):
     assert [path.stat().st_size > 0 for path in tmp_path.glob("*.mp4")] == [True]
 
 
+@pytest.mark.long
 def test_evaluation_ends_when_every_episode_crashes():
     fault = Fault("abort", "step", 3, (0,), EVERY)
     with (

@@ -14,6 +14,7 @@ from tests.support import LOOSE_SPACES, alive, assert_same
 from tests.sweep import sweep
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1"])
 def test_it_passes_gymnasiums_checks(name):
     with SafeEnv(functools.partial(gymnasium.make, name, render_mode="rgb_array")) as env:

@@ -14,6 +14,7 @@ def statuses(found):
     return {check: finding["status"] for check, finding in found.items()}
 
 
+@pytest.mark.long
 def test_this_installation_is_healthy(tmp_path):
     found = findings(tmp_path)
     assert found.keys() >= {"versions", "torch on CUDA", "off-screen GL", "cores", "memory", *["files"] * (not WINDOWS)}
@@ -47,11 +48,13 @@ def test_which_openmp_runtimes_clash(names, clash):
     assert runtimes_clash(names.split()) == clash
 
 
+@pytest.mark.long
 def test_a_healthy_environment_gets_a_clean_table(tmp_path):
     text = safevec(tmp_path, "doctor", "CartPole-v1").stdout
     assert text.count(" ok ") == 11 and "(400, 600, 3)" in text
 
 
+@pytest.mark.long
 def test_an_environment_that_cannot_render_frames_is_not_called_broken(tmp_path):
     assert findings(tmp_path, "tests.envs:Goal")["render"]["status"] == "skipped"
 

@@ -74,6 +74,7 @@ except OSError:
     assert "line 7: it starts another program, was refused that" in errors
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("statement", "result"),
     [

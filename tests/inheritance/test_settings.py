@@ -293,6 +293,7 @@ def test_a_worker_is_a_child_with_the_trainers_start_method(tmp_path):
     assert run_script(tmp_path, source).stdout == "SafevecWorker-2 True True forkserver\n"
 
 
+@pytest.mark.long
 def test_a_seed_reaches_the_global_generators_before_the_factory_and_the_users_own_wins():
     def make(own=False):
         import torch

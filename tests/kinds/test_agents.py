@@ -10,12 +10,12 @@ from safevec import EpisodePool, SafeEnv, SafeParallelVecEnv, SafeSubprocVecEnv,
 from tests.envs import Counter
 from tests.kinds.envs import Party, mpe, turn_based, zombies
 from tests.kinds.plain import compare_by_name, compare_rows
-from tests.support import kill_and_wait
+from tests.support import kill_and_wait, long
 
 TWIN = functools.partial(Party, placed=False)
 
 
-@pytest.mark.parametrize(("factory", "steps", "leave"), [(TWIN, 14, True), (mpe, 14, False), (zombies, 330, True)])
+@pytest.mark.parametrize(("factory", "steps", "leave"), [(TWIN, 14, True), (mpe, 14, False), long(zombies, 330, True)])
 def test_rows_equal_a_plain_loop(factory, steps, leave):
     absences, ends = compare_rows(SafeSubprocVecEnv([factory] * 3, n_workers=2), factory, 3, steps)
     assert ends >= 3 and bool(absences) == leave

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from safevec import SafeSubprocVecEnv, SafeVectorEnv, env_context
 from tests.envs import Sampler, Scripted
 from tests.kinds.envs import Informative, batch_of, counters, pool_of
-from tests.support import assert_same, kill_and_wait, recipe
+from tests.support import assert_same, kill_and_wait, long, recipe
 
 SPACE = spaces.Dict({"frame": spaces.Box(0, 255, (3, 2), np.uint8), "text": spaces.Text(4)})
 
@@ -24,9 +24,13 @@ ENVS = {
 @pytest.mark.parametrize(
     ("inner", "outer", "env"),
     [
-        *[("NextStep", "NextStep", "numbers"), ("NextStep", "NextStep", "objects")],
-        *[("SameStep", "SameStep", "numbers"), ("NextStep", "SameStep", "objects")],
-        *[("Disabled", "SameStep", "numbers"), ("Disabled", "Disabled", "numbers"), ("sb3", "SameStep", "numbers")],
+        ("NextStep", "NextStep", "numbers"),
+        ("NextStep", "NextStep", "objects"),
+        ("SameStep", "SameStep", "numbers"),
+        ("NextStep", "SameStep", "objects"),
+        ("Disabled", "SameStep", "numbers"),
+        ("Disabled", "Disabled", "numbers"),
+        long("sb3", "SameStep", "numbers"),
     ],
 )
 def test_batches_equal_their_environments_in_one_vector(inner, outer, env):
@@ -56,6 +60,7 @@ def test_an_sb3_vector_of_batches_equals_one_of_their_environments():
         assert venv.get_attr("num_envs") == [2, 2, 3, 3, 3]
 
 
+@pytest.mark.long
 def test_a_tensor_in_a_batchs_infos_is_split_by_row():
     class WithTensor(gymnasium.vector.VectorWrapper):
         def step(self, actions):

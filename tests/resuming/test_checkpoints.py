@@ -17,7 +17,7 @@ from tests.envs import Sampler
 from tests.kinds.envs import mpe
 from tests.resuming.envs import Strikes, Walk, normalised
 from tests.resuming.runs import play, sampler
-from tests.support import assert_same, kill_and_wait
+from tests.support import assert_same, kill_and_wait, long
 
 pytestmark = pytest.mark.filterwarnings("error:.*checkpoint")
 PENDULUM = functools.partial(normalised, "Pendulum-v1")
@@ -26,8 +26,10 @@ PENDULUM = functools.partial(normalised, "Pendulum-v1")
 @pytest.mark.parametrize(
     ("cls", "factory", "mode", "at"),
     [
-        *[(SafeVectorEnv, PENDULUM, "NextStep", 9), (SafeVectorEnv, PENDULUM, "SameStep", 13)],
-        *[(SafeVectorEnv, PENDULUM, "Disabled", 0), (SafeParallelVecEnv, mpe, "NextStep", 10)],
+        (SafeVectorEnv, PENDULUM, "NextStep", 9),
+        long(SafeVectorEnv, PENDULUM, "SameStep", 13),
+        long(SafeVectorEnv, PENDULUM, "Disabled", 0),
+        long(SafeParallelVecEnv, mpe, "NextStep", 10),
     ],
 )
 def test_another_vector_goes_on_with_the_same_numbers(cls, factory, mode, at, tmp_path):
@@ -67,6 +69,7 @@ def test_sb3_keeps_settings_and_counts_a_whole_episode_once(tmp_path):
     assert len((tmp_path / "second" / "0.monitor.csv").read_text().splitlines()) == 3
 
 
+@pytest.mark.long
 def test_a_state_from_just_after_a_crash_keeps_the_new_seed_and_the_time_to_recycle():
     with SafeVectorEnv([Walk] * 2, recycle_after=2) as first, SafeVectorEnv([Walk] * 2, recycle_after=2) as second:
         first.reset()

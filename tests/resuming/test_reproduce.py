@@ -11,7 +11,7 @@ from safevec import EpisodePool, SafeEnv, SafeVectorEnv
 from safevec._replay.archive import MOST_FILES
 from tests.envs import Counter, Fault
 from tests.resuming.envs import Fragile, Walk
-from tests.support import WINDOWS, kill_and_wait, run_python, run_script
+from tests.support import WINDOWS, kill_and_wait, long, run_python, run_script
 
 SCRIPT = """
 import faulthandler, gymnasium, numpy as np
@@ -57,7 +57,7 @@ def test_a_crash_comes_again_without_the_script_and_harms_no_file(tmp_path):
     assert b"safevec._" not in content and "STACK_GLOBAL" not in [code.name for code, *_ in pickletools.genops(content)]
 
 
-@pytest.mark.parametrize(("kind", "words"), [("bug", "KeyError"), ("hang", "hung for 1 s")])
+@pytest.mark.parametrize(("kind", "words"), [("bug", "KeyError"), long("hang", "hung for 1 s")])
 def test_an_exception_and_a_hang_come_again(kind, words, tmp_path):
     with SafeEnv(functools.partial(Fragile, kind), recordings=tmp_path, step_timeout=1) as env:
         env.reset(options={"offset": 5})
@@ -73,11 +73,11 @@ def test_an_exception_and_a_hang_come_again(kind, words, tmp_path):
 @pytest.mark.parametrize(
     ("place", "at", "words"),
     [
-        ("build", 1, "build"),
-        ("reset", 1, "reset"),
+        long("build", 1, "build"),
+        long("reset", 1, "reset"),
         ("reset", 2, "step 3"),
-        ("render", 1, "a call"),
-        ("close", 1, "close"),
+        long("render", 1, "a call"),
+        long("close", 1, "close"),
     ],
 )
 def test_a_crash_in_each_place_comes_again(place, at, words, tmp_path):
@@ -90,6 +90,7 @@ def test_a_crash_in_each_place_comes_again(place, at, words, tmp_path):
     assert f"came again, at: {words}" in reproduce(tmp_path, envs.crashes[0].recording, expect=1)
 
 
+@pytest.mark.long
 def test_a_fault_that_does_not_come_again_and_files_that_are_no_recording(tmp_path):
     with SafeEnv(functools.partial(Walk, "entropy"), recordings=tmp_path / "new") as env:
         env.reset()

@@ -15,14 +15,14 @@ from tests.envs import Sampler
 from tests.kinds.envs import batch_of, mpe, treasure
 from tests.resuming.envs import Aliasing, Crowd, Filmed, Fragile, Lives, Rebuilding, Strikes, Walk, atari, normalised
 from tests.resuming.runs import compare_with_kills
-from tests.support import assert_same, kill_and_wait
+from tests.support import assert_same, kill_and_wait, long
 from tests.sweep import sweep
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 NESTED = spaces.Dict({"box": spaces.Box(0, 1, (2,)), "text": spaces.Text(3)})
 
 
-@pytest.mark.parametrize("n_workers", [None, 1])
+@pytest.mark.parametrize("n_workers", [long(None), 1])
 @pytest.mark.parametrize("mode", MODES)
 def test_kills_leave_no_trace(mode, n_workers):
     factories = [functools.partial(normalised, "Pendulum-v1")] * 2
@@ -34,22 +34,22 @@ def test_kills_leave_no_trace(mode, n_workers):
 @pytest.mark.parametrize(
     ("factory", "options"),
     [
-        (functools.partial(gymnasium.make, "CartPole-v1"), {"n_workers": 1}),
-        (functools.partial(Walk, "own"), {"n_workers": 1}),
+        long(functools.partial(gymnasium.make, "CartPole-v1"), {"n_workers": 1}),
+        long(functools.partial(Walk, "own"), {"n_workers": 1}),
         (functools.partial(Walk, "global"), {}),
         (lambda: Lives(Walk(length=14)), {"autoreset_mode": "SameStep"}),
-        (lambda: Lives(Walk(length=14)), {"autoreset_mode": "Disabled"}),
-        (functools.partial(Sampler, NESTED, NESTED), {"n_workers": 1}),
+        long(lambda: Lives(Walk(length=14)), {"autoreset_mode": "Disabled"}),
+        long(functools.partial(Sampler, NESTED, NESTED), {"n_workers": 1}),
         (Crowd, {"n_workers": 1}),
-        (lambda: Aliasing(Walk()), {}),
-        (lambda: Rebuilding(Walk()), {}),
-        (Walk, {"recycle_after": 3}),
-        (Walk, {"recycle_after": 3, "n_workers": 1, "autoreset_mode": "SameStep"}),
-        (treasure, {"n_workers": 1}),
+        long(lambda: Aliasing(Walk()), {}),
+        long(lambda: Rebuilding(Walk()), {}),
+        long(Walk, {"recycle_after": 3}),
+        long(Walk, {"recycle_after": 3, "n_workers": 1, "autoreset_mode": "SameStep"}),
+        long(treasure, {"n_workers": 1}),
         (functools.partial(batch_of, Walk, 2, "NextStep"), {}),
-        (functools.partial(batch_of, Walk, 2, "Disabled"), {"autoreset_mode": "Disabled"}),
-        (mpe, {"n_workers": 1}),
-        (mpe, {"cls": SafeParallelVecEnv, "autoreset_mode": "SameStep"}),
+        long(functools.partial(batch_of, Walk, 2, "Disabled"), {"autoreset_mode": "Disabled"}),
+        long(mpe, {"n_workers": 1}),
+        long(mpe, {"cls": SafeParallelVecEnv, "autoreset_mode": "SameStep"}),
     ],
 )
 def test_each_kind_of_environment_and_generator_is_resumed(factory, options):
@@ -88,12 +88,13 @@ def test_calls_and_reset_options_are_played_where_they_came():
     assert len(compare_with_kills([Walk] * 2, 16, (5, 13, 14), meddle=meddle, n_workers=1)) == 3
 
 
+@pytest.mark.long
 def test_ppo_ends_with_the_weights_of_a_run_with_no_fault(one_torch_thread):
     same, crashes = undo_crashes(3000, seed=2)
     assert same and crashes >= 2
 
 
-@pytest.mark.parametrize("kind", ["segfault", "hang", "lost"])
+@pytest.mark.parametrize("kind", ["segfault", long("hang"), long("lost")])
 def test_crashes_in_any_place_count_nothing_twice_in_a_monitor(kind, tmp_path):
     # The first reset; a step; a replay; a last step, whose row is written; the reset after it; the replay's reset.
     plan = [("reset", 1), ("step", 3), ("step", 1), ("step", 7), ("reset", 2), ("reset", 1)]
@@ -161,7 +162,7 @@ def test_getting_past_the_step_clears_the_count():
             assert env.step(1)[0][1] == step and env.crashes[-1].resumed
 
 
-@pytest.mark.parametrize("source", ["entropy", "global"])
+@pytest.mark.parametrize("source", [long("entropy"), "global"])
 def test_what_twice_fails_to_repeat_is_truncated_and_not_tried_again(source):
     factories = [functools.partial(Walk, source)] * 2
     with SafeSubprocVecEnv(factories, n_workers=1, on_crash="resume") as venv, pytest.warns(match="twice") as caught:
@@ -199,6 +200,7 @@ def test_an_episode_beyond_the_bound_or_after_an_exception_is_truncated_and_the_
             assert env.step(1)[3] == bool(words) and (not words or words in env.crashes[-1].why_not_resumed)
 
 
+@pytest.mark.long
 def test_the_journal_drops_what_no_episode_needs():
     with SafeVectorEnv([Walk] * 64, n_workers=1, on_crash="resume") as envs:
         envs.reset()

@@ -29,8 +29,8 @@ def quick_or_long(*values, quick):
     return pytest.param(*values, marks=() if quick else pytest.mark.long, id="-".join(map(str, values)))
 
 
-# A death, an exception and a hang each take their own way. The other kinds differ only in their cause.
-QUICK = [("segfault", True), ("lost", False), ("hang", True)]
+# A death and an exception each take their own way. A hang ends as a death, and the other kinds differ only in cause.
+QUICK = [("segfault", True), ("lost", False)]
 pytestmark = pytest.mark.parametrize(
     ("kind", "packed"),
     [quick_or_long(kind, packed, quick=(kind, packed) in QUICK) for kind in CAUSES for packed in (False, True)],

@@ -124,6 +124,7 @@ def test_the_count_of_a_packed_worker_is_the_culprits_own():
         assert [report.env for report in venv.crashes] == [0, 1, 2]
 
 
+@pytest.mark.long
 def test_a_factory_that_worked_before_is_tried_again_through_an_outage():
     with make(Fault("abort", "step"), Fault("bug", "build", lives=(1, 2))) as venv:
         venv.reset()

@@ -12,7 +12,7 @@ import pytest
 
 from safevec import CrashLoopError, EpisodePool, SafeVectorEnv
 from tests.envs import Counter, Echo, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
-from tests.support import alive, interrupt_after, kill_and_wait, run_script, started_script, wait_until
+from tests.support import alive, interrupt_after, kill_and_wait, long, run_script, started_script, wait_until
 
 HANGING_TRAINER = """
     from safevec import SafeVectorEnv
@@ -25,7 +25,7 @@ HANGING_TRAINER = """
 """
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=["kill -9", "Ctrl-C"])
+@pytest.mark.parametrize("ending", [signal.SIGKILL, long(signal.SIGINT)], ids=["kill -9", "Ctrl-C"])
 def test_a_trainers_end_takes_hung_workers_and_their_simulators_along(tmp_path, either_system, ending):
     (tmp_path / "tmp").mkdir()
     with started_script(tmp_path, HANGING_TRAINER, TMPDIR=str(tmp_path / "tmp")) as trainer:

@@ -11,6 +11,7 @@ from tests.envs import Scripted
 from tests.support import environ, run_script, started_script, write_script
 
 
+@pytest.mark.long
 @pytest.mark.posix
 def test_a_thousand_environments_fit_in_256_open_files(tmp_path):
     done = run_script(

@@ -151,6 +151,7 @@ def seed_for_cuda():
     return inspect.getclosurevars(queued).nonlocals["seed"]
 
 
+@pytest.mark.long
 def test_each_life_of_a_worker_seeds_cuda_as_it_seeds_the_cpu():
     def seeds():
         import torch

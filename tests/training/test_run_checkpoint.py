@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 from safevec import RunCheckpoint, SafeSubprocVecEnv, SafeVecError, make_vec_env, with_async_rollouts
 from safevec._training import run_checkpoint
 from tests.envs import Goal, Masked
-from tests.support import ROOT, assert_same
+from tests.support import ROOT, assert_same, long
 from tests.training.envs import Pictures, cartpole, pendulum
 
 pytestmark = [pytest.mark.usefixtures("one_torch_thread"), pytest.mark.filterwarnings("ignore:Training and eval env")]
@@ -153,10 +153,6 @@ def train(folder, name, *extra, total=TOTAL, saves=True, evaluates_on=None, vec_
 def stop_at(step, folder, name, **settings):
     with pytest.raises(Died):
         train(folder, name, dying_at(step), **settings)
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(

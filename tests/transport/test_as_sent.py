@@ -33,6 +33,7 @@ def telling():
     return Scripted(step, action_space=spaces.Discrete(len(INFOS)))
 
 
+@pytest.mark.long
 def test_infos_with_strings_odd_keys_and_odd_types():
     stock = SyncVectorEnv([telling] * 2)
     with SafeVectorEnv([telling] * 2, n_workers=1) as envs, SafeSubprocVecEnv([telling] * 2, n_workers=1) as venv:
@@ -85,6 +86,7 @@ def test_a_crash_step_repeats_no_outcome_of_an_earlier_episode():
     assert np.isnan(info["score"]["time"])
 
 
+@pytest.mark.long
 def test_records_in_a_crash_steps_info_keep_their_fields_with_neutral_values():
     Score = collections.namedtuple("Score", "won goals")
     Ending = enum.IntEnum("Ending", "WON LOST")
@@ -115,6 +117,8 @@ def test_records_in_a_crash_steps_info_keep_their_fields_with_neutral_values():
 
 def test_dicts_in_a_crash_steps_info_keep_their_types():
     class Result(dict):
+        __module__ = "__main__"  # Or else the worker would import this module, and torch.
+
         def __init__(self, **items):
             super().__init__(**items)
             self.__dict__ = self

@@ -11,7 +11,7 @@ import pytest
 
 from safevec import SafeVectorEnv
 from tests.envs import Echo
-from tests.support import kill_and_wait
+from tests.support import kill_and_wait, long
 from tests.sweep import alarms_raise, interrupted
 
 MARKER = "safevec.crash"
@@ -187,7 +187,13 @@ class Game:
 
 @pytest.mark.parametrize(
     ("mode", "n_workers", "seed"),
-    [("NextStep", 2, 0), ("NextStep", 4, 1), ("SameStep", 2, 2), ("SameStep", 4, 3), ("Disabled", 2, 4)],
+    [
+        ("NextStep", 2, 0),
+        long("NextStep", 4, 1),
+        ("SameStep", 2, 2),
+        long("SameStep", 4, 3),
+        long("Disabled", 2, 4),
+    ],
 )
 def test_every_row_is_what_the_model_says(mode, n_workers, seed, tmp_path):
     play(mode, n_workers, seed, tmp_path)

@@ -183,6 +183,7 @@ def test_in_a_restart_no_crash_is_lost_or_invented(caplog):
     assert caplog.text.count("crashed during") == len(kills)
 
 
+@pytest.mark.long
 def test_in_a_recycle():
     with SafeSubprocVecEnv([functools.partial(Echo, 1)], recycle_after=1, spares=0) as venv:
         venv.reset()
@@ -190,6 +191,7 @@ def test_in_a_recycle():
         assert not venv.crashes
 
 
+@pytest.mark.long
 def test_in_a_pools_restart():
     def dies_once(env, policy, task):
         env.here.restarts % 2 or env.step(Echo.CRASH)
@@ -209,6 +211,7 @@ def test_in_a_pools_restart():
         sweep(work, check, stride=19)
 
 
+@pytest.mark.long
 def test_in_the_start_and_in_close_nothing_is_left():
     made = []
 

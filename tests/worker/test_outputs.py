@@ -142,6 +142,7 @@ def test_a_restart_works_after_the_working_directory_was_deleted(tmp_path, monke
         assert envs.call("run", Path.cwd) == (tmp_path / "gone",) and len(envs.crashes) == 1
 
 
+@pytest.mark.long
 def test_start_concurrency_covers_the_first_reset_and_render(tmp_path):
     class Lazy(Counter):
         def visit(self, place):
