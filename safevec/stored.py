@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _HOMES = {
-    "_inheritance.absl_flags": ("set_flags", "set_verbosity"),
+    "_inheritance.absl_flags": ("set_flags", "set_logging_flags"),
     "_inheritance.gin_bindings": ("bind", "enter_scope", "itself", "reference"),
     "_inheritance.modules": ("Parts", "fill_module"),
     "_inheritance.settings": ("name_levels", "set_levels", "set_numpy_errors", "set_start_method"),

@@ -10,14 +10,16 @@ from safevec._inheritance.settings import Setting
 from safevec._system.imports import when_imported
 from safevec.stored import _stored
 
+_LOGGING_FLAGS = ("verbosity", "log_dir", "logtostderr", "alsologtostderr", "stderrthreshold", "showprefixforinfo")
 _FIX = "Pass the factory plain data."
 _definitions: dict[str, Any] = {}  # A worker's modules have defined these flags, whose names the carried ones hold.
 
 
 def absl_settings() -> Iterator[Setting]:
-    """Yield absl's verbosity, and a setting with every flag but absl's own if the trainer has parsed any."""
+    """Yield the flags of absl's logging, and all that are not absl's own if the trainer has parsed any."""
     if (logging := sys.modules.get("absl.logging")) is not None:
-        yield partial(when_imported, "absl.logging", partial(_set_verbosity, logging.get_verbosity()))
+        own = {name: logging.FLAGS[name].value for name in _LOGGING_FLAGS if name in logging.FLAGS}
+        yield partial(when_imported, "absl.logging", partial(_set_logging_flags, own))
     flags = sys.modules.get("absl.flags")
     if flags is None or not flags.FLAGS.is_parsed():
         return
@@ -46,11 +48,12 @@ def _text_of(flag: Any) -> str:
 
 
 @_stored
-def _set_verbosity(verbosity: int, absl_logging: Any) -> None:
-    """This also changes the level of absl's logger, which is carried with those of the other loggers."""
+def _set_logging_flags(values: dict[str, Any], absl_logging: Any) -> None:
+    """Setting the verbosity also changes the level of a logger. That is undone, since levels are carried too."""
     logger = absl_logging.get_absl_logger()
     levels = logger.level, logger.root.level
-    absl_logging.set_verbosity(verbosity)
+    for name, value in values.items():
+        absl_logging.FLAGS[name].value = value
     logger.setLevel(levels[0])
     logger.root.setLevel(levels[1])
 

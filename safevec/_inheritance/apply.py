@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ class Inheritance(NamedTuple):
     log_handlers: Handlers
     logging_is_configured: bool = False  # The script's top level has called ``basicConfig``, and does not run again.
     known_to_trainer: Known = Known()
+    unsafe_helpers: Mapping[str, str] = {}  # For each module that is not imported for its settings, this names them.
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps.
@@ -41,13 +42,14 @@ class Inheritance(NamedTuple):
         """
         script = self.rerun._replace(trainers_values={}).plain() if isinstance(self.rerun, TopLevel) else self.rerun
         plain = {**self._replace(log_handlers={})._asdict(), "rerun": script}
-        del plain["logging_is_configured"], plain["known_to_trainer"]  # A replay has no trainer to take its records.
+        for name in ("logging_is_configured", "known_to_trainer", "unsafe_helpers"):
+            del plain[name]  # A replay has no trainer to take its records and warnings.
         return plain
 
     @classmethod
     def read(cls, plain: Any) -> "Inheritance":
         """Undo ``plain``. A recording of version 1 has a tuple."""
-        found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False, Known()])
+        found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False, Known(), {}])
         return found._replace(rerun=TopLevel.read(found.rerun)) if isinstance(found.rerun, tuple) else found
 
 
@@ -102,6 +104,17 @@ def load_factories(
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
     return loaded
+
+
+def warn_of_missing_helpers(inheritance: Inheritance, warn_once: WarnOnce) -> None:
+    """After the build, name the settings of the unsafe helper modules that no environment has imported."""
+    if lines := [text for name, text in inheritance.unsafe_helpers.items() if name not in sys.modules]:
+        warn_once(
+            "helper modules",
+            "workers do not see these settings of the trainer's:\n  " + "\n  ".join(lines) + "\nThey do not import "
+            "such a module, since its top level also does things that may be harmful to repeat. Make the settings "
+            "inside the environment's factory. If they need not see any of it, pass rerun_main=False.",
+        )
 
 
 def _import_each(names: Iterable[str]) -> None:

@@ -35,6 +35,7 @@ def capture(
         log_handlers=trainers_handlers(same_machine),
         logging_is_configured=plan.configures_logging and plan.rerun is None,
         known_to_trainer=known_to_trainer(),
+        unsafe_helpers=plan.unsafe_helpers,
     )
     compared = [] if rerun_main is False else list(own)
     if plan.rerun is not None and registered_from_script():

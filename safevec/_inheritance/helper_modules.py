@@ -1,20 +1,22 @@
 """Finds what the script's own modules do for the environments unasked, so that a worker does not go without it.
 
 A worker that does not run the script again imports only what the factories need. Importing all of the user's modules
-would load the learner, and its data, in every worker.
+would load the learner, and its data, in every worker, and would repeat at each restart whatever they do to files.
 """
 
 import ast
+import functools
 import importlib.util
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+from safevec._inheritance.harmless import does_nothing_outside
 from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, analyse, is_guard, package_of
+from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, analyse, is_guard, package_of
 
 _IMPORTS_AND_FUNCTIONS = ast.Import | ast.ImportFrom | ast.FunctionDef
 
@@ -37,23 +39,57 @@ def loaded(modules: list[str], package: str | None) -> list[str]:
     return [name for name in names if sys.modules.get(name) is not None]
 
 
-def modules_with_settings(statements: list[ast.stmt], package: str | None) -> list[str]:
-    """Return the user's modules that these statements import, directly or not, and that make a setting meanwhile."""
+def modules_with_settings(statements: list[ast.stmt], package: str | None) -> tuple[list[str], dict[str, str]]:
+    """Find the user's modules that these statements import, directly or not, and that make a setting meanwhile.
+
+    Return those that a worker can safely import, and for each of the others the lines that make its settings.
+    """
+    read = functools.cache(_read)
+    safe = []
+    unsafe = {}
+    for name in _own_imports(loaded(analyse(_without_main_block(statements)).imports, package), read):
+        if not (settings := read(name).settings):
+            continue
+        if all(read(each).does_nothing_outside for each in _own_imports([name], read)):
+            safe.append(name)
+        else:
+            unsafe[name] = "\n  ".join(f"{name}, line {each.line}: `{each.text}`" for each in settings)
+    return safe, unsafe
+
+
+class _TopLevel(NamedTuple):
+    """What the top level of one of the user's modules does."""
+
+    imports: list[str]
+    settings: list[Effect]
+    does_nothing_outside: bool
+
+
+def _read(name: str) -> _TopLevel:
+    tree = _without_main_block((parse(_own_source(name)) or ast.Module([], [])).body)
+    findings = analyse(tree)
+    package = getattr(sys.modules[name], "__package__", None)
+    return _TopLevel(
+        imports=loaded([*findings.imports, *_packages_around(name)], package),
+        settings=[effect for effect in findings.effects if effect.is_setting],
+        does_nothing_outside=does_nothing_outside(tree.body, _is_users),
+    )
+
+
+def _own_imports(names: list[str], read: Callable[[str], _TopLevel]) -> list[str]:
+    """Return the user's modules among these, and all of the user's that they import."""
     found = []
-    seen = set()
-    waiting = loaded(analyse(_without_main_block(statements)).imports, package)
+    waiting = list(names)
     while waiting:
         name = waiting.pop()
-        if name in seen:
-            continue
-        seen.add(name)
-        if (tree := parse(_own_source(name))) is None:
-            continue
-        findings = analyse(_without_main_block(tree.body))
-        if any(effect.is_setting for effect in findings.effects):
+        if name not in found and _is_own_module(name):
             found.append(name)
-        waiting += loaded([*findings.imports, *_packages_around(name)], getattr(sys.modules[name], "__package__", None))
+            waiting += read(name).imports
     return found
+
+
+def _is_users(path: str) -> bool:
+    return path.startswith(".") or any(map(_is_own_module, _packages_around(path)))
 
 
 def only_sets_up_logging(path: str) -> bool:
@@ -78,9 +114,12 @@ def registers_a_class(script: dict[str, Any]) -> bool:
 
 def _own_source(module: str) -> str:
     """Return the source of one of the user's modules, and nothing for any other."""
+    return "".join(linecache.getlines(str(sys.modules[module].__file__))) if _is_own_module(module) else ""
+
+
+def _is_own_module(module: str) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None)
-    is_users = isinstance(path, str) and is_own(path) and package_of(module) not in LEARNERS_AND_TOOLS
-    return "".join(linecache.getlines(str(path))) if is_users else ""
+    return isinstance(path, str) and is_own(path) and package_of(module) not in LEARNERS_AND_TOOLS
 
 
 def _without_main_block(statements: list[ast.stmt]) -> ast.Module:

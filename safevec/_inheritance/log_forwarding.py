@@ -51,7 +51,7 @@ class Forwarder:
         self._added_by_environments: weakref.WeakSet[Any] = weakref.WeakSet()
         self._added_by_script: weakref.WeakSet[Any] = weakref.WeakSet()
         self._added_in_trainer_too: weakref.WeakSet[Any] = weakref.WeakSet()
-        # This was the root's level before an environment's ``basicConfig`` set one for a log of its own.
+        # This was the root's level before a ``basicConfig`` in this process alone set one for a log of its own.
         self._trainers_root_level: int | None = None
         # An environment has put handlers of its own in place of these of the trainer's.
         self._replaced: list[tuple[str, HandlerKey]] = []
@@ -77,10 +77,11 @@ class Forwarder:
 
     def _basic_config(self, **settings: Any) -> None:
         """``logging.warning`` calls this with no settings, to add a handler where it finds none."""
-        is_environments = not is_rerunning() and _module_being_imported() is None
-        if is_environments and settings.get("force"):
+        importing = _module_being_imported()
+        is_only_here = not is_rerunning() and importing not in self._known.modules
+        if is_only_here and importing is None and settings.get("force"):
             self._replaced = [("root", key) for key in self._trainers.get("root", ())]
-        if is_environments and "level" in settings and "root" in self._trainers and not self._logging.root.handlers:
+        if is_only_here and "level" in settings and "root" in self._trainers and not self._logging.root.handlers:
             self._trainers_root_level = self._logging.root.level
         if settings or "root" not in self._trainers:
             self._real_basic_config(**settings)

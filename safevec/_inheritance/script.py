@@ -41,11 +41,12 @@ _LONGEST_VALUE = 64 * 1024
 
 @dataclasses.dataclass
 class ScriptPlan:
-    """What workers do about the script. See ``Inheritance`` for the first three fields."""
+    """What workers do about the script. See ``Inheritance`` for the first four fields."""
 
     rerun: TopLevel | dict[str, str] | None = None
     imports: list[str] = dataclasses.field(default_factory=list)
     imports_before: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    unsafe_helpers: dict[str, str] = dataclasses.field(default_factory=dict)
     configures_logging: bool = False  # The top level has called ``logging.basicConfig``.
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
@@ -80,7 +81,8 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
     if is_file and is_guarded and (not makes_no_setting(reached) or registers_a_class(main)):
         plan.rerun = _top_level(tree, reached, os.path.abspath(path), main)
     elif is_file and is_guarded:
-        plan.imports += modules_with_settings(reached, package)
+        safe_helpers, plan.unsafe_helpers = modules_with_settings(reached, package)
+        plan.imports += safe_helpers
     lost = _lost(findings, plan.rerun is not None, line if is_file else None)
     plan.lost = [(where, each) for each in lost]
     return plan

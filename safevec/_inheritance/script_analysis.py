@@ -37,8 +37,8 @@ _CARRIED = (
 # These reach the worker as settings.
 _CARRIED_SETTINGS = ("numpy.seterr", "logging", "absl", "gin")
 # These act on the world outside the process, or on the learner alone. The trainer's doing so is enough.
-_NO_SETTINGS = (
-    *("os", "shutil", "subprocess", "atexit", "signal", "urllib", "json", "pickle", "torch.save"),
+NO_SETTINGS = (
+    *("os", "shutil", "subprocess", "atexit", "signal", "urllib", "json", "pickle", "dotenv", "torch.save"),
     *(LEARNERS_AND_TOOLS - {"torch"}),
 )
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
@@ -60,7 +60,7 @@ class Effect:
     def is_setting(self) -> bool:
         """Whether it may change what an environment does, as seeding or ``warnings.filterwarnings`` may."""
         is_setter = self.path.rpartition(".")[2].startswith((*_SETTERS, "seed", "manual_seed"))
-        is_for_its_effect = self.is_bare_call and not lies_in(self.path, _NO_SETTINGS)
+        is_for_its_effect = self.is_bare_call and not lies_in(self.path, NO_SETTINGS)
         return self.certain or ((is_setter or is_for_its_effect) and not lies_in(self.path, _CARRIED_SETTINGS))
 
 
@@ -173,7 +173,8 @@ class _Reader:
         if isinstance(node, ast.Name):
             if node.id in self._origins or node.id in self._own or "*" not in self._origins:
                 return self._origins.get(node.id)
-            return self._origins["*"].replace("*", node.id)
+            is_pythons = node.id in sys.stdlib_module_names  # A star also brings the modules that were imported there.
+            return node.id if is_pythons else self._origins["*"].replace("*", node.id)
         if isinstance(node, ast.Subscript):
             return self.path(node.value)
         if isinstance(node, ast.Attribute) and (parent := self.path(node.value)):

@@ -267,6 +267,30 @@ def test_any_call_that_a_helper_module_makes_for_its_effect_holds_in_workers(tmp
     assert lines == ["cleaned", "True", "True"]
 
 
+def test_a_helper_module_that_may_do_harm_is_not_imported_for_its_setting_and_that_is_told(tmp_path):
+    setting = "import warnings\nwarnings.simplefilter('once')\nSEED = 1\n"
+    write_modules(
+        tmp_path,
+        direct=setting + "import os\nos.system('echo direct')",
+        indirect=setting + "import cleaning",
+        cleaning="import os\ndef clean(): os.system('echo indirect')\nclean()",
+        needed=setting + "import os\nNAME = os.popen('echo').read()",
+    )
+    source = """
+        import direct, indirect, needed
+        if __name__ == "__main__":
+            import safevec
+            from tests.envs import Echo
+            direct.SEED, indirect.SEED
+            safevec.SafeVectorEnv([lambda: needed.SEED and Echo()]).close()
+    """
+    done = run_script(tmp_path, source)
+    assert done.stdout.split() == ["direct", "indirect"]
+    assert "  direct, line 2: `warnings.simplefilter(...)`" in done.stderr
+    assert "  indirect, line 2" in done.stderr
+    assert "needed" not in done.stderr
+
+
 def test_a_subclass_in_the_script_is_found_by_a_module_that_looks_for_it(tmp_path):
     write_modules(
         tmp_path, tasks="class Term: ...\ndef terms(): return [each.__name__ for each in Term.__subclasses__()]"

@@ -154,9 +154,9 @@ def test_flags_bindings_and_numpys_error_modes_are_carried(tmp_path):
             with safevec.SafeVectorEnv([Echo], spares=0) as envs:
                 envs.reset(), envs.step([Echo.CRASH])
                 print(*envs.call("run", look)[0])
-                (details,) = envs.call("run", lambda: (FLAGS["size"].default, logging.get_verbosity()))
+                (details,) = envs.call("run", lambda: (FLAGS["size"].default, logging.get_verbosity(), FLAGS.log_dir))
                 ((bindings, command_line),) = envs.call("run", lambda: (gin.config_str(), FLAGS.flags_into_string()))
-            assert details == (4, 2), details
+            assert details == (4, 2, "logs"), details
             assert {"settings.gravity = %G", "reward.scale = 3"} <= set(bindings.splitlines()), bindings
             assert "train.optimiser = @" in bindings
             own_flags = [line for line in command_line.splitlines() if line.startswith(("--size", "--level"))]
@@ -164,7 +164,7 @@ def test_flags_bindings_and_numpys_error_modes_are_carried(tmp_path):
 
         app.run(main)
     """
-    done = run_python(tmp_path, write_script(tmp_path, source), "--size=9", "--level=b", "-v", "2")
+    done = run_python(tmp_path, write_script(tmp_path, source), "--size=9", "--level=b", "-v", "2", "--log_dir=logs")
     assert done.stdout == "b b 9 (1.6, 'hills', 7) 3 raise False\n"
     assert "UserWarning" not in done.stderr
 

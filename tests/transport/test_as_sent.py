@@ -7,6 +7,7 @@ import os
 import threading
 import types
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -113,6 +114,30 @@ def test_records_in_a_crash_steps_info_keep_their_fields_with_neutral_values():
     assert info["plain"].won is False
     assert info["hits"].tolist() == [0, 0]
     assert info["ending"] is None
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_crash_in_a_later_episodes_first_step_repeats_the_info_of_its_reset(mode):
+    class Masked(gymnasium.Wrapper):
+        __module__ = "__main__"  # Or else the worker would import this module, and torch.
+
+        def reset(self, **settings):
+            return self.env.reset(**settings)[0], {"action_mask": np.array([0, 1]), "level": 3}
+
+    def step(action):
+        if action:
+            os._exit(1)
+        return np.zeros(2, np.float32), 0.0, True, False, {"action_mask": np.array([1, 0]), "won": True}
+
+    with SafeVectorEnv([lambda: Masked(Scripted(step))], autoreset_mode=mode, spares=0) as envs:
+        envs.reset()
+        for _ in range(2):
+            envs.step([0])
+        info = envs.step([1])[4]
+    info = info.get("final_info", info)
+    assert info["action_mask"].tolist() == [[0, 1]]
+    assert info["level"].tolist() == [3]
+    assert info["won"].tolist() == [False]
 
 
 def test_dicts_in_a_crash_steps_info_keep_their_types():

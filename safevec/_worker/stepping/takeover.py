@@ -83,7 +83,7 @@ def _real_last_step(row: Row, crashed: bool) -> Outcome:
 
 def _invented_last_step(row: Row, good_slot: int, reward: float, alone: bool) -> Outcome:
     good = row.read(good_slot)
-    info = _without_outcome(keys_so_far(row, good_slot) or good.info)
+    info = _without_outcome(keys_so_far(row, good_slot))
     if ABSENT in good.info or row.agent_has_left(good_slot):
         info[ABSENT] = True
         reward = 0.0
@@ -104,8 +104,9 @@ def keys_so_far(row: Row, good_slot: int) -> Info:
     ``VecMonitor`` and HER read keys that only last steps have, so those of an earlier episode are included. They get
     neutral values, or else that episode's success would be counted twice.
     """
-    latest = row.info(good_slot) if row.is_from_step(good_slot) else {}
-    if row.is_done(good_slot) or row.agent_has_left(good_slot):  # The learner has counted that step already.
+    latest = row.info(good_slot)  # Before an episode's first step, this is its reset's.
+    is_last_step = row.is_done(good_slot) or row.agent_has_left(good_slot)
+    if is_last_step and row.is_from_step(good_slot):  # The learner has counted that step already.
         latest = neutral(latest)
     info = _merged(row.final_info(), latest)
     info.pop(CRASH_MARKER, None)
