@@ -10,7 +10,7 @@ import pytest
 from safevec import SafeVectorEnv
 from tests.envs import Echo
 from tests.inheritance.support import in_two_workers
-from tests.support import run_script, write_modules
+from tests.support import long, run_script, write_modules
 
 
 def test_settings_hold_however_they_are_written(tmp_path):
@@ -74,11 +74,10 @@ except OSError:
     assert "line 7: it starts another program, was refused that" in errors
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("statement", "result"),
     [
-        ("import torch; torch.save(torch.zeros(1), 'model.pt')", "model.pt"),
+        long("import torch; torch.save(torch.zeros(1), 'model.pt')", "model.pt"),
         pytest.param(
             "import cv2; cv2.VideoWriter('run.avi', cv2.VideoWriter_fourcc(*'MJPG'), 9, (8, 8)).release()",
             "run.avi",
