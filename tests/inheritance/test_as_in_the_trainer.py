@@ -273,7 +273,7 @@ def test_a_helper_module_that_may_do_harm_is_not_imported_for_its_setting_and_th
         direct=setting + "import os\nos.system('echo direct')",
         indirect=setting + "import cleaning",
         cleaning="import os\ndef clean(): os.system('echo indirect')\nclean()",
-        needed=setting + "import os\nNAME = os.popen('echo').read()",
+        needed=setting + "import os\nSTATUS = os.system('exit 0')",
     )
     source = """
         import direct, indirect, needed

@@ -398,11 +398,11 @@ def test_a_last_step_that_an_exception_swallowed_is_not_shown_at_the_next_crash(
         assert (terminated[1], truncated[1], info["final_obs"][1][:3].tolist()) == (False, True, [1, 1, 2])
 
 
-def test_a_crash_just_after_a_reset_has_the_keys_of_the_step_before_it():
+def test_a_crash_just_after_a_reset_has_its_info_and_the_keys_of_the_step_before_it():
     with make(Fault("abort", "step", 3)) as venv:
         venv.reset(), step(venv, 2), venv.reset()
         info = step(venv)[3][1]
-        assert (info["steps"], info["is_success"], "resets" in info) == (0, False, False)
+        assert (info["steps"], info["is_success"], info["resets"]) == (0, False, 2)
 
 
 def test_a_worker_that_dies_in_its_turn_frees_it():
