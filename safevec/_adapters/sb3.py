@@ -59,6 +59,8 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             self._calls = engine.calls
             self._rows = engine.rows
             self._action_layout = Layout(engine.action_space)
+            is_monitored = engine.rows.descriptions[0].monitored  # SB3's evaluation too looks only at the first.
+            self._crash_info = _MonitoredCrashInfo if is_monitored else _CrashInfo
             self.waiting = False  # This one store says that ``step_async`` has returned.
             self._ticket = -1
             self._is_in_step = False
@@ -145,7 +147,7 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
                 "terminal_observation": batch.final_observation(row),
             }
             info = batch.final_info(row, last_step)
-            infos[position] = _CrashInfo(info) if CRASH_MARKER in info else info
+            infos[position] = self._crash_info(info) if CRASH_MARKER in info else info
         return batch.rewards.copy(), dones, infos
 
     def _steps_at_own_pace(
@@ -306,10 +308,24 @@ class _CrashInfo(dict):
 
     def copy(self) -> "_CrashInfo":
         """Keep the class, since ``VecMonitor`` reads from a copy."""
-        return _CrashInfo(self)
+        return type(self)(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # A saved replay buffer must not depend on this class.
+
+
+class _MonitoredCrashInfo(_CrashInfo):
+    """The info of a crash step of an environment in a ``Monitor``.
+
+    SB3 then counts an episode's return only if the info has ``episode``, but its success whenever ``get`` finds one.
+    If the two counts differed, the success rate would be wrong, and ``EvalCallback`` could not save its arrays.
+    """
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Give no success for an episode that is not counted."""
+        if key == "is_success" and "episode" not in self:
+            return default
+        return super().get(key, default)
 
 
 def _choose_shape(descriptions: list[Description]) -> Shape:

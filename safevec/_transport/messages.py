@@ -170,6 +170,7 @@ class Description(NamedTuple):
     independent_rows: bool = False  # If so, each row has a seed, a frame and episodes of its own.
     autoreset: Autoreset | None = None  # It resets its rows by itself, in this way.
     resets_some: bool = False  # If so, it can reset some of its rows and leave the others.
+    monitored: bool = False  # If so, SB3's ``Monitor`` is among its wrappers.
 
     def require_single(self, source: str) -> None:
         """Raise an error unless this is a plain Gymnasium environment."""

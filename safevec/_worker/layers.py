@@ -83,6 +83,12 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__name__}"
 
 
+def is_wrapped(env: Any, name: str) -> bool:
+    """Return whether one of the wrappers is of the class that has this ``class_name``."""
+    classes = (cls for wrapper in wrappers_of(env) for cls in type(wrapper).__mro__)
+    return name in map(class_name, classes)
+
+
 def perform(env: Any, call: Call) -> Any:
     """Make one call on an environment, and return its result."""
     match call.access:
@@ -103,6 +109,5 @@ def perform(env: Any, call: Call) -> Any:
         case Access.SET_WHERE_FOUND:
             _set_where_found(env, call.name, *call.args)
         case Access.IS_WRAPPED:
-            classes = (cls for wrapper in wrappers_of(env) for cls in type(wrapper).__mro__)
-            return call.name in map(class_name, classes)
+            return is_wrapped(env, call.name)
     return None

@@ -101,6 +101,29 @@ def test_ppo_with_dict_observations_normalising_evaluation_and_the_callback(tmp_
     }
 
 
+@pytest.mark.parametrize(
+    ("inner", "outer", "success_rate"),
+    [(Monitor, None, 1.0), (None, VecMonitor, 0.75), (Monitor, VecMonitor, 0.75), (None, None, 0.75)],
+)
+@pytest.mark.filterwarnings("ignore:.*Monitor")
+def test_an_evaluation_counts_a_cut_episodes_success_only_if_it_counts_its_return(tmp_path, inner, outer, success_rate):
+    def make():
+        env = Counter(Fault("abort", "step", 7, envs=(0,)))
+        return inner(env) if inner else env
+
+    with SafeSubprocVecEnv([make], spares=0) as venv:
+        judged = outer(venv) if outer else venv
+        evaluation = EvalCallback(judged, eval_freq=1, n_eval_episodes=4, log_path=str(tmp_path), verbose=0)
+        model = PPO("MlpPolicy", judged, **SMALL)
+        model.set_logger(configure(None, []))
+        evaluation.init_callback(model)
+        evaluation.on_step()
+        evaluation.on_step()
+    with np.load(tmp_path / "evaluations.npz") as saved:
+        assert saved["successes"].shape == saved["results"].shape == (2, 4)
+        assert saved["successes"].mean(axis=1).tolist() == [success_rate, 1.0]
+
+
 def test_sac_with_her():
     with crashing(Goal) as venv:
         buffer = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"copy_info_dict": True}}

@@ -11,7 +11,7 @@ import gymnasium
 from safevec._errors import BadTypeError
 from safevec._transport.messages import Description
 from safevec._worker.drivers.base import Driver, DriverSetup, derives_from
-from safevec._worker.layers import innermost
+from safevec._worker.layers import innermost, is_wrapped
 
 
 def driver_module(env: Any) -> str:
@@ -36,7 +36,8 @@ def describe(env: Any, index: int) -> Description:
     """Return what the trainer must know of this environment."""
     core = innermost(env)
     name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
-    return _module_for(env).describe(env, index)._replace(name=str(name))
+    monitored = is_wrapped(env, "stable_baselines3.common.monitor.Monitor")
+    return _module_for(env).describe(env, index)._replace(name=str(name), monitored=monitored)
 
 
 def episodes_at_once(env: Any) -> int:
