@@ -37,6 +37,7 @@ def live(endpoints: Endpoints) -> None:
         with suppress(Leaving):
             _start(endpoints, parent, environments).run()
         _close(parent, environments)
+        environments.release()
 
 
 def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> Loop:

@@ -32,7 +32,7 @@ def keep_copy(path: str) -> str:
 
 
 class CopyKeeper:
-    """Watches, through an audit hook, for Python code that truncates or replaces such a file.
+    """Watches, through an audit hook, for Python code that truncates, replaces or deletes such a file.
 
     A file's time says who wrote it, so the many files that this process may create need not be remembered.
     """
@@ -52,7 +52,14 @@ class CopyKeeper:
         self._is_copying = False
         sys.addaudithook(self._audit)
 
+    def _is_watching(self) -> bool:
+        return not (self._is_copying or self._is_protecting() or os.getpid() != self._pid)
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("os.remove", "shutil.rmtree") and self._is_watching():
+            with suppress(OSError, TypeError, ValueError):
+                self._before_deleting(os.fsdecode(arguments[0]))
+            return
         if event == "open":
             path, _, flags = arguments
             if isinstance(path, int) or not isinstance(flags, int) or not flags & (os.O_WRONLY | os.O_RDWR):
@@ -66,14 +73,12 @@ class CopyKeeper:
             overwrites = True
         else:
             return
-        if not (self._is_copying or self._is_protecting() or os.getpid() != self._pid):
+        if self._is_watching():
             with suppress(OSError, TypeError, ValueError):
                 self._before_writing(os.path.realpath(os.fsdecode(path)), overwrites)
 
     def _before_writing(self, path: str, overwrites: bool) -> None:
-        is_predecessors = path in self._appended_to or (
-            path not in self._written_at_once and self._is_from_before(path)
-        )
+        is_predecessors = self._is_predecessors(path)
         if is_predecessors and not overwrites:
             self._appended_to.add(path)
             return
@@ -82,6 +87,20 @@ class CopyKeeper:
         if is_predecessors:
             self._appended_to.discard(path)
             self._copy(path)
+
+    def _before_deleting(self, path: str) -> None:
+        """Only warn. A copy beside the file would keep the environment from removing the folder."""
+        inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+        files = (os.path.realpath(each) for each in (path, *inside) if not os.path.islink(each))
+        if any(map(self._is_predecessors, files)):
+            self._warn_once(
+                "deleted",
+                f"a restarted environment deletes {os.path.abspath(path)}, with what this run has written there, and "
+                "no copy is kept. If you need that, delete old output only if env_context().restarts is 0.",
+            )
+
+    def _is_predecessors(self, path: str) -> bool:
+        return path in self._appended_to or (path not in self._written_at_once and self._is_from_before(path))
 
     def _is_from_before(self, path: str) -> bool:
         if not os.path.exists(path) or "__pycache__" in path or path.startswith("/sys/"):
@@ -111,5 +130,6 @@ class CopyKeeper:
         for path, copy in list(self._copies.items()):
             with suppress(OSError):
                 if copy and filecmp.cmp(path, copy, shallow=False):
+                    self._written_at_once.add(copy)  # Deleting it is no reason for a warning.
                     os.unlink(copy)
                     del self._copies[path]

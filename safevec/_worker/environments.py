@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from safevec._transport.messages import Build, Built, Call, Identity, Limit, Wra
 from safevec._worker import wrapper_state
 from safevec._worker.context import EnvContext, PortLease, provide_contexts
 from safevec._worker.drivers.kinds import as_environment, as_object_for_pool, describe, describe_for_pool
-from safevec._worker.layers import innermost, perform
+from safevec._worker.layers import innermost, own_attribute, perform
 from safevec._worker.parent import Outbox
 
 
@@ -134,6 +135,18 @@ class Environments:
         stock_modules = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
         return Built(descriptions, _source_files(), stock_modules)
 
+    def release(self) -> None:
+        """Let go of the closed environments, so that the files that they have left open are finished.
+
+        The cycle collector, and the interpreter's exit, finalise objects in any order. They may close a file before
+        the ``gzip`` or ``zipfile`` object around it has written its end. So all cycles of ours must go first.
+        """
+        self.before_settings.clear()
+        self._episode_counters.clear()
+        gc.collect()
+        while self.envs:
+            _stop_taking_turns(self.envs.pop())
+
     # What a successor will need
 
     def note_seed(self, local_index: int, seed: int | None) -> None:
@@ -196,3 +209,10 @@ def _take_turns_at_first(env: Any, turn: Callable[[], AbstractContextManager[Non
     core = innermost(env)  # Wrappers such as ``RecordVideo`` call the innermost ``render`` by themselves.
     if hasattr(core, "render"):
         vars(core)["render"] = _FirstInTurn(core.render)
+
+
+def _stop_taking_turns(env: Any) -> None:
+    """Undo ``_take_turns_at_first``, whose replacements refer back to the environment."""
+    for layer, name in ((env, "reset"), (innermost(env), "render")):
+        if isinstance(own_attribute(layer, name), _FirstInTurn):
+            del vars(layer)[name]

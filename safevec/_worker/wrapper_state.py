@@ -138,10 +138,14 @@ def save(env: gymnasium.Env) -> State | None:
 
 
 def restore(env: gymnasium.Env, state: State | None, of_another_run: bool = False) -> None:
-    """Put a state back. A ``Monitor``'s clock belongs to its file, so that of another run is left out."""
-    if state is not None:
-        kept = {key: value for key, value in state.attributes.items() if not (of_another_run and key[1] == "t_start")}
-        set_attributes(all_layers(env), kept)
+    """Put a state back. A ``Monitor``'s clock belongs to its file, so that of another run or file is left out."""
+    if state is None:
+        return
+    layers = all_layers(env)
+    has_same_files = all(os.path.realpath(file.name) in state.monitor_files for _, file in monitors(layers))
+    keeps_clock = has_same_files and not of_another_run
+    kept = {key: value for key, value in state.attributes.items() if keeps_clock or key[1] != "t_start"}
+    set_attributes(layers, kept)
 
 
 class _AppendingFile(io.TextIOWrapper):

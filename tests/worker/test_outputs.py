@@ -1,7 +1,11 @@
 """A new environment loses nothing that its predecessor wrote or said."""
 
 import functools
+import gzip
 import os
+import shutil
+import time
+import zipfile
 from pathlib import Path
 
 import gymnasium
@@ -9,7 +13,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common.monitor import Monitor, load_results
 
-from safevec import SafeSubprocVecEnv, SafeVectorEnv, env_context
+from safevec import EpisodePool, SafeSubprocVecEnv, SafeVectorEnv, env_context
 from safevec._inheritance import copies
 from tests.envs import Counter, Echo, Fault
 from tests.support import kill_and_wait, run_script
@@ -66,6 +70,88 @@ def test_a_copy_is_kept_of_what_a_later_life_truncates(tmp_path):
     kept = {path.name: path.read_text() for path in tmp_path.glob("*.before-restart-*")}
     assert kept == {f"{name}.before-restart-{life + 1}": f"life {life}" for name in ("log", "state") for life in (0, 1)}
     assert len(caught) == 1 and len(load_results(str(tmp_path))) == 2 and (tmp_path / "appended").read_text() == "012"
+
+
+@pytest.mark.parametrize("deleted", ["file", "folder"])
+def test_a_later_life_that_deletes_this_runs_output_is_warned_of(tmp_path, deleted):
+    folder = tmp_path / "frames"
+    folder.mkdir()
+    (folder / "log").write_text("from an earlier run")
+
+    def make():
+        if deleted == "file":
+            os.remove(folder / "log")
+        else:
+            shutil.rmtree(folder)
+            folder.mkdir()
+        (folder / "log").write_text("rows")
+        return Echo(1)
+
+    with SafeSubprocVecEnv([make], spares=0) as venv:
+        venv.reset()
+        with pytest.warns(UserWarning, match="a restarted environment deletes .*frames"):
+            venv.step(np.array([Echo.CRASH]))
+
+
+def test_a_later_life_may_delete_its_own_files_and_rewrite_a_scene_with_no_warning(tmp_path, recwarn):
+    def make():
+        (tmp_path / "scene").write_text("the same")
+        (tmp_path / "scratch").write_text("its own")
+        os.remove(tmp_path / "scratch")
+        return Echo(1)
+
+    with SafeSubprocVecEnv([make], spares=0) as venv:
+        venv.reset()
+        venv.step(np.array([Echo.CRASH]))
+    assert [path.name for path in tmp_path.iterdir()] == ["scene"]
+    assert not [each for each in recwarn if "deletes" in str(each.message)]
+
+
+def test_a_monitor_with_a_new_file_in_each_life_has_that_files_clock(tmp_path):
+    def make():
+        began = time.time()
+        monitor = Monitor(Echo(1), str(tmp_path / str(os.getpid())))
+        monitor.factory_began = began
+        return monitor
+
+    with SafeSubprocVecEnv([make], spares=0) as venv:
+        venv.reset()
+        venv.step(np.array([Echo.CRASH]))
+        assert venv.get_attr("t_start") >= venv.get_attr("factory_began")
+
+
+class LeavesArchivesOpen(gymnasium.Wrapper):
+    """Relies on Python to close its files."""
+
+    def __init__(self, folder):
+        super().__init__(Counter(length=2))
+        self.log = gzip.open(folder / f"{os.getpid()}.gz", "wt")  # noqa: SIM115
+        self.log.write("kept")
+        self.frames = zipfile.ZipFile(folder / f"{os.getpid()}.zip", "w")
+        self.frames.writestr("frame", "kept")
+
+
+def assert_archives_are_whole(folder):
+    assert {gzip.decompress(path.read_bytes()) for path in folder.glob("*.gz")} == {b"kept"}
+    assert {zipfile.Path(path, "frame").read_text() for path in folder.glob("*.zip")} == {"kept"}
+
+
+@pytest.mark.parametrize("options", [{}, {"on_crash": "resume"}, {"start_concurrency": 1}, {"recycle_after": 1}])
+def test_archives_that_an_environment_leaves_open_are_finished_at_its_close(tmp_path, options):
+    def make():
+        return gymnasium.wrappers.RecordEpisodeStatistics(LeavesArchivesOpen(tmp_path))
+
+    with SafeVectorEnv([make], spares=0, **options) as envs:
+        envs.reset(seed=0)
+        for _ in range(4):
+            envs.step([0])
+    assert_archives_are_whole(tmp_path)
+
+
+def test_archives_that_a_pools_environment_leaves_open_are_finished_at_its_close(tmp_path):
+    with EpisodePool(functools.partial(LeavesArchivesOpen, tmp_path), lambda _: 0, n_workers=1) as pool:
+        pool.collect(1, seed=0)
+    assert_archives_are_whole(tmp_path)
 
 
 def test_a_recycle_warns_once_of_each_method_that_it_does_not_repeat():
