@@ -11,8 +11,9 @@ from safevec._inheritance.script_analysis import FAMILIAR, NO_SETTINGS, is_guard
 
 _BUILTINS = frozenset(
     """
-    abs all any bool bytes dict enumerate filter float format frozenset int isinstance len list max min object print
-    range repr reversed round set slice sorted str sum tuple zip property staticmethod classmethod
+    abs all any bool bytes callable dict enumerate filter float format frozenset hasattr int isinstance issubclass len
+    list max min object print range repr reversed round set slice sorted str sum tuple zip property staticmethod
+    classmethod
     """.split()  # noqa: SIM905
 )
 # These only compute a value, or have an effect that reaches a worker in another way.

@@ -69,9 +69,13 @@ def _read(name: str) -> _TopLevel:
     tree = _without_main_block((parse(_own_source(name)) or ast.Module([], [])).body)
     findings = analyse(tree)
     package = getattr(sys.modules[name], "__package__", None)
+    settings = [effect for effect in findings.effects if effect.is_setting]
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and _is_looked_for(vars(sys.modules[name]).get(node.name), name):
+            settings.append(Effect(node.lineno, f"class {node.name}", certain=True, guarded=False, path=name))
     return _TopLevel(
         imports=loaded([*findings.imports, *_packages_around(name)], package),
-        settings=[effect for effect in findings.effects if effect.is_setting],
+        settings=settings,
         does_nothing_outside=does_nothing_outside(tree.body, _is_users),
     )
 
@@ -107,8 +111,14 @@ def only_sets_up_logging(path: str) -> bool:
 
 def registers_a_class(script: dict[str, Any]) -> bool:
     """Return whether one of the user's modules looks for subclasses, and the script has defined one."""
-    classes = [value for value in script.values() if issubclass(type(value), type) and value.__module__ == "__main__"]
-    homes = {base.__module__ for each in classes for base in each.__mro__} - {"__main__"}
+    return any(_is_looked_for(value, "__main__") for value in script.values())
+
+
+def _is_looked_for(value: Any, module: str) -> bool:
+    """Return whether this is a class of that module, with a base in another of the user's that looks for subclasses."""
+    if not issubclass(type(value), type) or value.__module__ != module:
+        return False
+    homes = {base.__module__ for base in value.__mro__} - {module}
     return any(word in _own_source(home) for home in homes for word in ("__subclasses__", "__init_subclass__"))
 
 

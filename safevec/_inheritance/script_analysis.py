@@ -36,6 +36,11 @@ _CARRIED = (
 )
 # These reach the worker as settings.
 _CARRIED_SETTINGS = ("numpy.seterr", "logging", "absl", "gin")
+# These lie among them, but change logging's code, which is not carried.
+_LOGGINGS_CODE = (
+    *("logging.Logger", "logging.LoggerAdapter", "logging.LogRecord"),
+    *("logging.setLoggerClass", "logging.setLogRecordFactory"),
+)
 # These act on the world outside the process, or on the learner alone. The trainer's doing so is enough.
 NO_SETTINGS = (
     *("os", "shutil", "subprocess", "atexit", "signal", "urllib", "json", "pickle", "dotenv", "torch.save"),
@@ -61,7 +66,7 @@ class Effect:
         """Whether it may change what an environment does, as seeding or ``warnings.filterwarnings`` may."""
         is_setter = self.path.rpartition(".")[2].startswith((*_SETTERS, "seed", "manual_seed"))
         is_for_its_effect = self.is_bare_call and not lies_in(self.path, NO_SETTINGS)
-        return self.certain or ((is_setter or is_for_its_effect) and not lies_in(self.path, _CARRIED_SETTINGS))
+        return self.certain or ((is_setter or is_for_its_effect) and not _is_carried_setting(self.path))
 
 
 @dataclass
@@ -163,7 +168,7 @@ class _Reader:
 
     def _note(self, node: ast.expr, path: str | None, certain: bool, guarded: bool, bare: bool = False) -> None:
         if path is not None and not lies_in(path, _CARRIED):
-            certain = certain and package_of(path) not in LEARNERS_AND_TOOLS and not lies_in(path, _CARRIED_SETTINGS)
+            certain = certain and package_of(path) not in LEARNERS_AND_TOOLS and not _is_carried_setting(path)
             # A call's arguments may be secrets.
             text = f"{ast.unparse(node.func)}(...)" if isinstance(node, ast.Call) else ast.unparse(node)
             self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path, bare))
@@ -190,6 +195,10 @@ def executed(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.AST]:
             yield from executed(list[ast.AST](node.decorator_list))
         elif not isinstance(node, _DEFINITIONS):
             yield from executed(list(ast.iter_child_nodes(node)))
+
+
+def _is_carried_setting(path: str) -> bool:
+    return lies_in(path, _CARRIED_SETTINGS) and not lies_in(path, _LOGGINGS_CODE)
 
 
 def _name_bound_by(node: ast.AST) -> str | None:

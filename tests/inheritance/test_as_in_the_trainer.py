@@ -290,6 +290,20 @@ def test_a_helper_module_that_may_do_harm_is_not_imported_for_its_setting_and_th
     assert "needed" not in done.stderr
 
 
+def test_a_helper_modules_subclass_shim_and_log_method_reach_the_workers(tmp_path):
+    write_modules(
+        tmp_path,
+        tasks="class Task: ...\ndef count(): return len(Task.__subclasses__())",
+        walking="import tasks\nclass Walk(tasks.Task): ...",
+        shim="import string\nif not hasattr(string, 'old'):\n    string.old = 1\nSEED = 1",
+        tracing="import logging\nlogging.Logger.trace = logging.Logger.debug\nLEVEL = 5",
+    )
+    top_level = "import logging, string, shim, tasks, tracing, walking"
+    probe = "(tasks.count(), string.old, hasattr(logging.root, 'trace'))"
+    lines, _ = in_two_workers(tmp_path, top_level, probe, before="shim.SEED, tracing.LEVEL, walking.Walk")
+    assert lines == ["(1, 1, True)"] * 2
+
+
 def test_a_subclass_in_the_script_is_found_by_a_module_that_looks_for_it(tmp_path):
     write_modules(
         tmp_path, tasks="class Term: ...\ndef terms(): return [each.__name__ for each in Term.__subclasses__()]"
