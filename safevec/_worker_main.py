@@ -14,7 +14,7 @@ from typing import Any
 from safevec._inheritance.apply import load_factories, set_up, warn_of_missing_helpers
 from safevec._inheritance.values import Comparison
 from safevec._system.process.as_child import name_child
-from safevec._system.process.status import LOCAL_INDEX, PHASE, StatusPage
+from safevec._system.process.status import PHASE, StatusPage
 from safevec._system.process.worker_process import Endpoints
 from safevec._transport.memory import ARRAYS_FILE, TABLE_FILE
 from safevec._transport.messages import Build, Closed, Limit, Milestone, Phase, StepPlan
@@ -37,7 +37,6 @@ def live(endpoints: Endpoints) -> None:
         with suppress(Leaving):
             _start(endpoints, parent, environments).run()
         _close(parent, environments)
-        environments.release()
 
 
 def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> Loop:
@@ -161,11 +160,10 @@ def _close(parent: Parent, environments: Environments) -> None:
     environments.status[PHASE] = Phase.CLOSE
     parent.send(Milestone.CLOSING)
     failures = []
-    for local_index, env in enumerate(environments.envs):
-        environments.status[LOCAL_INDEX] = local_index
+    for local_index in range(len(environments.envs)):
         try:
-            if hasattr(env, "close"):  # A pool's factory may return any object.
-                env.close()
+            environments.close(local_index)
         except BaseException as error:
             failures.append(parent.describe(error))
+    environments.release()
     parent.send(Closed(failures))

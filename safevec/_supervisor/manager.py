@@ -37,6 +37,7 @@ _EVENTS = {
     Milestone.BUILDING: Event.BUILD_BEGAN,
     Milestone.RETIRING: Event.RETIRED,
     Milestone.CLOSING: Event.CLOSE_BEGAN,
+    Milestone.TIDIED: Event.TIDIED,
 }
 
 
@@ -98,6 +99,13 @@ class WorkerManager:
                     f"close {worker.index}",
                     f"{name_envs(worker.envs)} did not close in time and was ended. If close has real work to do, "
                     "such as encoding a video, raise close_timeout.",
+                )
+            elif effect is Effect.WARN_OF_SLOW_EXIT:
+                self._reporter.warn_once(
+                    "slow exit",
+                    f"{name_envs(worker.envs)} had closed, but a thread, a child process or an exit handler went on "
+                    "running, and was ended. Its work may be unfinished. Stop it or wait for it in the environment's "
+                    "close.",
                 )
 
     # Starting

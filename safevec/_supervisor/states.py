@@ -1,8 +1,8 @@
 """A worker's life, as one table from state and event to state and effects. Nothing here acts or tells the time.
 
-    WAITING ─► STARTING ─► BUILDING ─► READY ─► FINISHING ─► CLOSING ─► EXITING ─► TERMINATED ─► KILLED
-       ▲           └───────────┴─────────┼──── an exception ─► FAILING ────┘                       ▲
-       │                                 └──── a hang ───────► ABORTED ─► RELEASING ───────────────┘
+    WAITING ─► STARTING ─► BUILDING ─► READY ─► FINISHING ─► CLOSING ─► TIDYING ─► EXITING ─► TERMINATED ─► KILLED
+       ▲           └───────────┴─────────┼──── an exception ─► FAILING ───────────────┘                       ▲
+       │                                 └──── a hang ───────► ABORTED ─► RELEASING ──────────────────────────┘
        └─ DEAD ◄─ from any of them, when the process is gone
 
 Whether a ready worker is busy is no state of its own: the counters say that.
@@ -21,6 +21,7 @@ class State(Enum):
     FINISHING = auto()  # It was asked to close, and is still busy with a request.
     CLOSING = auto()  # Its environments are closing, for good or to be recycled.
     FAILING = auto()  # Its environments are closing, after an exception that is a crash.
+    TIDYING = auto()  # Its environments have closed. Python waits for their threads, and runs their exit handlers.
     EXITING = auto()
     ABORTED = auto()  # It hung, and is to record its stack and leave.
     RELEASING = auto()  # It hung in Python code, has got out of that, and is closing its environments.
@@ -47,6 +48,7 @@ class Event(Enum):
     RETIRED = auto()
     CLOSE_BEGAN = auto()
     CLOSED = auto()
+    TIDIED = auto()
     DIED = auto()
     # From the clock: the state's time is up.
     DUE = auto()
@@ -59,6 +61,7 @@ class Effect(Enum):
     ASK_TO_CLOSE = auto()
     HURRY = auto()  # It is ending already, and now has no more time than the close allows.
     WARN_OF_SLOW_CLOSE = auto()
+    WARN_OF_SLOW_EXIT = auto()
     ABORT = auto()
     TERMINATE = auto()
     KILL = auto()
@@ -70,7 +73,7 @@ class Effect(Enum):
 Transition = tuple[State, tuple[Effect, ...]]
 RUNNING = (State.STARTING, State.BUILDING, State.READY)
 _ASKED_TO_CLOSE = (State.FINISHING, State.CLOSING)
-_ENDING = (State.FAILING, State.EXITING, State.ABORTED, State.RELEASING, State.TERMINATED, State.KILLED)
+_ENDING = (State.FAILING, State.TIDYING, State.EXITING, State.ABORTED, State.RELEASING, State.TERMINATED, State.KILLED)
 _CLOSES = (Event.CLOSE, Event.CLOSE_WHILE_BUSY)
 
 _ROWS: list[tuple[tuple[State, ...], tuple[Event, ...], State | None, tuple[Effect, ...]]] = [
@@ -95,10 +98,12 @@ _ROWS: list[tuple[tuple[State, ...], tuple[Event, ...], State | None, tuple[Effe
     ((State.FINISHING,), (Event.CLOSE_BEGAN,), State.CLOSING, ()),
     ((*_ASKED_TO_CLOSE, *_ENDING), _CLOSES, None, (Effect.HURRY,)),
     # A process that does not end in time is terminated, and then killed.
-    ((State.CLOSING,), (Event.CLOSED,), State.EXITING, (Effect.BLAME_CLOSE,)),
+    ((State.CLOSING,), (Event.CLOSED,), State.TIDYING, (Effect.BLAME_CLOSE,)),
+    ((State.TIDYING,), (Event.TIDIED,), State.EXITING, ()),
     ((State.ABORTED,), (Event.CLOSE_BEGAN,), State.RELEASING, ()),
     ((State.FAILING, State.RELEASING), (Event.CLOSED,), State.EXITING, ()),
     ((State.CLOSING,), (Event.DUE,), State.TERMINATED, (Effect.WARN_OF_SLOW_CLOSE, Effect.TERMINATE)),
+    ((State.TIDYING,), (Event.DUE,), State.TERMINATED, (Effect.WARN_OF_SLOW_EXIT, Effect.TERMINATE)),
     ((State.FINISHING, State.FAILING, State.EXITING), (Event.DUE,), State.TERMINATED, (Effect.TERMINATE,)),
     ((State.ABORTED, State.RELEASING, State.TERMINATED), (Event.DUE,), State.KILLED, (Effect.KILL,)),
     ((State.KILLED,), (Event.DUE,), State.DEAD, (Effect.REAP,)),
@@ -117,6 +122,7 @@ TABLE: dict[tuple[State, Event], Transition] = {
 SECONDS = {
     State.FINISHING: 5.0,
     State.FAILING: 2.0,  # This lets a simulator's client remove its files, and neighbours finish theirs.
+    State.TIDYING: 2.0,  # A simulator's thread may never end, and every recycle would then wait for ``close_timeout``.
     State.EXITING: 2.0,
     State.ABORTED: 0.5,
     State.RELEASING: 5.0,

@@ -48,7 +48,8 @@ class Worker:
         for effect in effects:
             self._carry_out(effect, now, fault)
         # A close that was given no time at all is not slow.
-        return tuple(each for each in effects if each is not Effect.WARN_OF_SLOW_CLOSE or self._close_seconds)
+        warnings = (Effect.WARN_OF_SLOW_CLOSE, Effect.WARN_OF_SLOW_EXIT)
+        return tuple(each for each in effects if each not in warnings or self._close_seconds)
 
     def note_served(self) -> None:
         """Note that the latest process is about to give its first answer."""

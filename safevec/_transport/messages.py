@@ -153,6 +153,7 @@ class Milestone(Enum):
     SERVED = auto()  # It is about to give its first answer.
     RETIRING = auto()  # It wants to be replaced, and leaves the request in flight to its successor.
     CLOSING = auto()
+    TIDIED = auto()  # Its environments' threads have ended, and their exit handlers have run.
 
 
 class Description(NamedTuple):

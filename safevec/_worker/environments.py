@@ -135,6 +135,15 @@ class Environments:
         stock_modules = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
         return Built(descriptions, _source_files(), stock_modules)
 
+    # Closing
+
+    def close(self, local_index: int) -> None:
+        """Close one environment."""
+        self.status[LOCAL_INDEX] = local_index
+        env = self.envs[local_index]
+        if hasattr(env, "close"):  # A pool's factory may return any object.
+            env.close()
+
     def release(self) -> None:
         """Let go of the closed environments, so that the files that they have left open are finished.
 
@@ -145,7 +154,9 @@ class Environments:
         self._episode_counters.clear()
         gc.collect()
         while self.envs:
+            self.status[LOCAL_INDEX] = len(self.envs) - 1
             _stop_taking_turns(self.envs.pop())
+        gc.collect()  # An environment may be in a cycle of its own, and its ``__del__`` is part of its close.
 
     # What a successor will need
 

@@ -55,7 +55,7 @@ class Parent:
         self._backlog: deque[tuple[bytes, int]] = deque(maxlen=_MOST_WAITING_RECORDS)
         self._copying = threading.Lock()
         self._is_draining = False
-        atexit.register(self._connection.close_gently)
+        atexit.register(self._say_goodbye)  # This runs after all handlers that are registered later.
         self._orders: list[Any] = []
         self._topics: set[str] = set()
         self._turns: set[Limit] = set()
@@ -116,6 +116,11 @@ class Parent:
             with self._sending:
                 self._send_backlog()
             time.sleep(_DRAIN_PAUSE)
+
+    def _say_goodbye(self) -> None:
+        if os.getpid() == self._pid:
+            self.send(Milestone.TIDIED)
+        self._connection.close_gently()
 
     def wake(self) -> None:
         """Wake a trainer that sleeps on its sockets."""

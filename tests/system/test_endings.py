@@ -1,7 +1,9 @@
+import atexit
 import gc
 import os
 import signal
 import subprocess
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -127,6 +129,30 @@ def test_a_close_that_hangs_warns_and_is_killed():
     with pytest.warns(UserWarning, match="environment 0 did not close in time.*close_timeout"):
         envs.close()
     assert not alive(pid)
+
+
+@pytest.mark.parametrize("start", [atexit.register, lambda work: threading.Thread(target=work).start()])
+def test_work_that_outlasts_an_environments_close_is_ended_with_a_warning(start):
+    envs = SafeVectorEnv([lambda: Scripted(close=lambda: start(threading.Event().wait))], close_timeout=None)
+    pid = envs.pids[0]
+    with pytest.warns(UserWarning, match="environment 0 had closed, but a thread.*was ended"):
+        envs.close()
+    assert not alive(pid)
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_an_environments_finaliser_counts_as_part_of_its_close(is_in_a_cycle):
+    class SavesForEver(Counter):
+        def __init__(self):
+            super().__init__()
+            self.itself = self if is_in_a_cycle else None
+
+        def __del__(self):
+            threading.Event().wait()
+
+    envs = SafeVectorEnv([SavesForEver], close_timeout=1)
+    with pytest.warns(UserWarning, match="environment 0 did not close in time.*close_timeout"):
+        envs.close()
 
 
 def test_a_worker_busy_with_an_abandoned_call_does_not_hold_up_close(tmp_path):
