@@ -87,7 +87,7 @@ def load_factories(
     inheritance: Inheritance = setup.inheritance
     for name in factories.imports:
         if name in inheritance.imports:  # Such a module may have run the script's preparations, which are done.
-            with _sparing_files(setup, warn_once, always=True):
+            with _sparing_files(setup, warn_once, always=True), rerun.keeping_surroundings(dict(os.environ)):
                 importlib.import_module(name)
         else:
             with _sparing_files(setup, warn_once):

@@ -56,7 +56,9 @@ class CopyKeeper:
         return not (self._is_copying or self._is_protecting() or os.getpid() != self._pid)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("os.remove", "shutil.rmtree") and self._is_watching():
+        # ``rmtree`` removes each file by its bare name and a folder's descriptor, so it is looked at as a whole.
+        deletes = event == "shutil.rmtree" or (event == "os.remove" and arguments[1] in (None, -1))
+        if deletes and self._is_watching():
             with suppress(OSError, TypeError, ValueError):
                 self._before_deleting(os.fsdecode(arguments[0]))
             return

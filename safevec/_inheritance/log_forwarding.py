@@ -120,14 +120,20 @@ class Forwarder:
         for logger in loggers:
             for handler in logger.handlers:
                 if self._runs_here(logger, handler):
-                    handled.append((logger.name, key_of(handler)))
+                    handled.append((logger.name, self._twin_named_by_pid(logger, handler) or key_of(handler)))
                     if record.levelno >= handler.level:
                         handler.handle(record)
         return handled
 
+    def _twin_named_by_pid(self, logger: Any, handler: Any) -> HandlerKey | None:
+        """Return the key of the trainer's twin, if each process has a file of its own with its id in the name."""
+        kind, target = key_of(handler)
+        twin = kind, target.replace(str(self._pid), str(self._known.pid))
+        return twin if twin != (kind, target) and twin in self._trainers.get(logger.name, {}) else None
+
     def _runs_here(self, logger: Any, handler: Any) -> bool:
         theirs = self._trainers.get(logger.name, {})
-        if handler in self._added_by_environments:
+        if handler in self._added_by_environments or self._twin_named_by_pid(logger, handler):
             return True
         if key_of(handler) in theirs:
             return theirs[key_of(handler)] == settings_of(handler)

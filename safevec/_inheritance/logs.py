@@ -5,6 +5,7 @@ A worker sends its log records to the trainer's handlers, so that each handler g
 """
 
 import builtins
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Known(NamedTuple):
 
     modules: frozenset[str] = frozenset()
     loggers: frozenset[str] = frozenset()
+    pid: int = 0
 
 
 def key_of(handler: Any) -> HandlerKey:
@@ -87,7 +89,7 @@ def trainers_handlers(same_machine: bool) -> Handlers:
 def known_to_trainer() -> Known:
     """Return the names of the trainer's modules and loggers."""
     loggers = all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []
-    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers))
+    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid())
 
 
 def _can_be_shared(handler: Any) -> bool:

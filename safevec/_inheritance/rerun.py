@@ -22,7 +22,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -155,10 +155,10 @@ def run_top_level(script: TopLevel, warn_once: WarnOnce) -> None:
     problems = []
     with _rerunning(), protecting_files(warn_once), _staying_inside(), _dropping_handlers():
         for statement in script.statements:
-            if problem := _run_statement(statement, names, script.trainers_values):
+            with keeping_surroundings(environ):
+                problem = _run_statement(statement, names, script.trainers_values)
+            if problem:
                 problems.append(f"line {statement.line}: {problem}")
-            # The worker started with the variables that the script had set by the end, and with ``env_vars`` over them.
-            os.environ.update({name: text for name, text in environ.items() if os.environ.get(name) != text})
     if names.get("print") is _print_nothing:
         del names["print"]
     if problems:
@@ -168,6 +168,26 @@ def run_top_level(script: TopLevel, warn_once: WarnOnce) -> None:
             "there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need under "
             "`if __name__ == '__main__':`, and what they do need into the factory.",
         )
+
+
+@contextmanager
+def keeping_surroundings(environ: dict[str, str]) -> Iterator[None]:
+    """Afterwards, put back these variables and the working directory.
+
+    A worker starts with those that the script had set by the end, and with ``env_vars`` over them. Code that the
+    trainer ran before that must not undo them.
+    """
+    directory = _working_directory()
+    yield
+    os.environ.update({name: text for name, text in environ.items() if os.environ.get(name) != text})
+    if directory is not None and _working_directory() != directory:
+        os.chdir(directory)
+
+
+def _working_directory() -> str | None:
+    with suppress(FileNotFoundError):
+        return os.getcwd()
+    return None
 
 
 def _print_nothing(*values: Any, **settings: Any) -> None:

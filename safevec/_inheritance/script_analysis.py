@@ -38,7 +38,7 @@ _CARRIED = (
 _CARRIED_SETTINGS = ("numpy.seterr", "logging", "absl", "gin")
 # These lie among them, but change logging's code, which is not carried.
 _LOGGINGS_CODE = (
-    *("logging.Logger", "logging.LoggerAdapter", "logging.LogRecord"),
+    *("logging.Logger", "logging.LoggerAdapter", "logging.LogRecord", "logging.Formatter"),
     *("logging.setLoggerClass", "logging.setLogRecordFactory"),
 )
 # These act on the world outside the process, or on the learner alone. The trainer's doing so is enough.
@@ -47,7 +47,7 @@ NO_SETTINGS = (
     *(LEARNERS_AND_TOOLS - {"torch"}),
 )
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ def executed(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.AST]:
     """Yield, in order, the nodes that run now. A function's body runs later."""
     for node in nodes:
         yield node
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef):
             yield from executed(list[ast.AST](node.decorator_list))
         elif not isinstance(node, _DEFINITIONS):
             yield from executed(list(ast.iter_child_nodes(node)))

@@ -304,6 +304,42 @@ def test_a_helper_modules_subclass_shim_and_log_method_reach_the_workers(tmp_pat
     assert lines == ["(1, 1, True)"] * 2
 
 
+def test_a_helper_module_does_not_undo_later_variables_or_the_working_directory(tmp_path):
+    (tmp_path / "run").mkdir()
+    utils = """
+import os, random
+os.environ["GPU"] = os.environ["LEVEL"] = "helper"
+os.chdir(os.path.dirname(os.path.abspath(__file__)))
+class Config:
+    random.seed(42)
+"""
+    write_modules(tmp_path, utils=utils)
+    source = """
+        import os, sys
+        from utils import Config
+        if __name__ == "__main__":
+            import safevec
+            from tests.envs import Echo
+            os.environ["LEVEL"] = Config.__name__
+            os.chdir("run")
+            with safevec.SafeVectorEnv([Echo], env_vars=lambda index: {"GPU": "own"}) as envs:
+                print(*envs.call("run", lambda: "utils" in sys.modules))
+                print(*envs.call("run", lambda: (os.environ["GPU"], os.environ["LEVEL"], os.getcwd()[-3:])))
+    """
+    assert run_script(tmp_path, source).stdout.splitlines() == ["True", "('own', 'Config', 'run')"]
+
+
+@pytest.mark.parametrize("place", ["script", "module"])
+def test_a_log_that_is_named_by_the_process_id_gets_that_processs_records(tmp_path, place):
+    setup = "import logging, os\nlogging.basicConfig(filename=f'{os.getpid()}.log', format='%(process)d')\n"
+    write_modules(tmp_path, simlib=setup if place == "module" else "")
+    top_level = "import logging, simlib\n" + (setup if place == "script" else "")
+    in_two_workers(tmp_path, top_level, "logging.warning('step')")
+    logs = {path.stem: path.read_text() for path in tmp_path.glob("*.log") if path.read_text()}
+    assert len(logs) == 3  # The trainer has logged the crashes.
+    assert all(set(text.split()) == {pid} for pid, text in logs.items())
+
+
 def test_a_subclass_in_the_script_is_found_by_a_module_that_looks_for_it(tmp_path):
     write_modules(
         tmp_path, tasks="class Term: ...\ndef terms(): return [each.__name__ for each in Term.__subclasses__()]"

@@ -4,6 +4,7 @@ import functools
 import gzip
 import os
 import shutil
+import tempfile
 import time
 import zipfile
 from pathlib import Path
@@ -98,12 +99,16 @@ def test_a_later_life_may_delete_its_own_files_and_rewrite_a_scene_with_no_warni
         (tmp_path / "scene").write_text("the same")
         (tmp_path / "scratch").write_text("its own")
         os.remove(tmp_path / "scratch")
+        os.chdir(tmp_path)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "results").write_text("its own")
         return Echo(1)
 
     with SafeSubprocVecEnv([make], spares=0) as venv:
         venv.reset()
+        (tmp_path / "results").write_text("the trainer's")
         venv.step(np.array([Echo.CRASH]))
-    assert [path.name for path in tmp_path.iterdir()] == ["scene"]
+    assert {path.name for path in tmp_path.iterdir()} == {"scene", "results"}
     assert not [each for each in recwarn if "deletes" in str(each.message)]
 
 
