@@ -15,8 +15,12 @@ from typing import Any
 from safevec._reports import crash_log
 from safevec._reports.report import CrashReport, harmless
 
-logger = logging.getLogger("safevec")
 _LONGEST_SILENCE = 5.0
+
+
+def logger() -> logging.Logger:
+    """Return safevec's logger. It is made late, since ``dictConfig`` disables every logger that exists by then."""
+    return logging.getLogger("safevec")
 
 
 @dataclass
@@ -103,9 +107,9 @@ class Reporter:
     def _print(self, entry: _Open) -> None:
         report = self.crashes[entry.number]
         if entry.printed is None:
-            logger.warning("safevec: %s", report)
+            logger().warning("safevec: %s", report)
         elif (outcome := report._outcome()) != entry.printed._outcome():
-            logger.warning(
+            logger().warning(
                 "safevec: %s", harmless(f"the crash of {report._who()} at {report.time:%H:%M:%S} was {outcome}")
             )
         entry.printed = report
@@ -120,7 +124,7 @@ class Reporter:
                 entry.line = crash_log.write(self._log_path, report, entry.line)
         except (OSError, ValueError) as error:
             if not self._log_has_failed:
-                logger.warning("safevec: cannot write crash_log %r (%s). Training goes on.", self._log_path, error)
+                logger().warning("safevec: cannot write crash_log %r (%s). Training goes on.", self._log_path, error)
             self._log_has_failed = True
 
     # Warnings

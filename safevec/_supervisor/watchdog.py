@@ -80,7 +80,7 @@ class Watchdog:
 
 
 def _warn(prefix: str, envs: range, seen: _Sighting, now: float, limit: float) -> None:
-    logger.warning(
+    logger().warning(
         "safevec: %s%s has been in one %s for %.0f s, and %s:\n%s",
         prefix,
         name_envs(envs[seen.progress.local_index : seen.progress.local_index + 1] or envs),
