@@ -69,7 +69,7 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     with _sparing_files(setup, warn_once):
         _apply_settings(inheritance)
     if isinstance(inheritance.rerun, TopLevel):
-        rerun.run_top_level(inheritance.rerun, warn_once)
+        rerun.run_top_level(inheritance.rerun, inheritance.known_to_trainer.pid, warn_once)
     elif inheritance.rerun is not None:
         rerun.run_whole(inheritance.rerun)
     with _sparing_files(setup, warn_once):

@@ -77,7 +77,9 @@ class _Reader:
                 self._note_import(node)
                 return True
             case ast.If() if is_guard(node.test):
-                return self.all_harmless(node.orelse)
+                return self.all_harmless(node.orelse) and not self._sets_a_carried_value(node.orelse)
+            case ast.If() if "__name__" in ast.unparse(node.test) and self._sets_a_carried_value([node]):
+                return False
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 self._bind(node.name, is_plain=False)
                 inside = node.body if isinstance(node, ast.ClassDef) else [node.args]
@@ -103,6 +105,11 @@ class _Reader:
             case ast.With():
                 return False
         return self.all_harmless(ast.iter_child_nodes(node))
+
+    def _sets_a_carried_value(self, branch: list[ast.stmt]) -> bool:
+        """On a branch that only workers take, such a setting cannot come from the trainer."""
+        nodes = (node for statement in branch for node in ast.walk(statement) if isinstance(node, ast.expr))
+        return any(lies_in(self._path(node) or "", _CARRIED) for node in nodes)
 
     def _note_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:

@@ -69,7 +69,7 @@ def _read(name: str) -> _TopLevel:
     tree = _without_main_block((parse(_own_source(name)) or ast.Module([], [])).body)
     findings = analyse(tree)
     package = getattr(sys.modules[name], "__package__", None)
-    settings = [effect for effect in findings.effects if effect.is_setting]
+    settings = [effect for effect in findings.effects if effect.is_setting and not only_sets_up_logging(effect.path)]
     for node in tree.body:
         if isinstance(node, ast.ClassDef) and _is_looked_for(vars(sys.modules[name]).get(node.name), name):
             settings.append(Effect(node.lineno, f"class {node.name}", certain=True, guarded=False, path=name))

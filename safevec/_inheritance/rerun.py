@@ -143,7 +143,7 @@ def run_whole(main: dict[str, str]) -> None:
         prepare(main)
 
 
-def run_top_level(script: TopLevel, warn_once: WarnOnce) -> None:
+def run_top_level(script: TopLevel, trainers_pid: int, warn_once: WarnOnce) -> None:
     """Run the statements in a new ``__main__``, under the name that keeps the script's main block from running."""
     from safevec._inheritance.file_guard import protecting_files
 
@@ -156,7 +156,7 @@ def run_top_level(script: TopLevel, warn_once: WarnOnce) -> None:
     with _rerunning(), protecting_files(warn_once), _staying_inside(), _dropping_handlers():
         for statement in script.statements:
             with keeping_surroundings(environ):
-                problem = _run_statement(statement, names, script.trainers_values)
+                problem = _run_statement(statement, names, script.trainers_values, trainers_pid)
             if problem:
                 problems.append(f"line {statement.line}: {problem}")
     if names.get("print") is _print_nothing:
@@ -196,7 +196,9 @@ def _print_nothing(*values: Any, **settings: Any) -> None:
         _print(*values, **settings)
 
 
-def _run_statement(statement: Statement, names: dict[str, Any], trainers_values: dict[str, bytes]) -> str | None:
+def _run_statement(
+    statement: Statement, names: dict[str, Any], trainers_values: dict[str, bytes], trainers_pid: int
+) -> str | None:
     """Return why the statement was cut short, if a setting may have been lost by that."""
     import pickle
 
@@ -221,7 +223,10 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
     # A number stays the worker's own, since it may be a seed, which would make all environments draw alike.
     for name in statement.binds:
         if name in trainers_values and isinstance(names.get(name), str | os.PathLike | datetime.date):
-            names[name] = pickle.loads(trainers_values[name])
+            trainers = pickle.loads(trainers_values[name])
+            # A name that differs only by the process id is meant to be each process's own.
+            if str(names[name]).replace(str(os.getpid()), str(trainers_pid)) != str(trainers):
+                names[name] = trainers
     return problem
 
 

@@ -47,7 +47,7 @@ NO_SETTINGS = (
     *(LEARNERS_AND_TOOLS - {"torch"}),
 )
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,16 @@ class _Reader:
             elif isinstance(node, ast.Call):
                 self._read_call(node, node in bare_calls, guarded)
             elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-                for decorator in node.decorator_list:
-                    if (path := self.path(decorator)) and package_of(path) not in FAMILIAR:
-                        self._note(decorator, path, certain=False, guarded=guarded)
+                self._read_definition(node, guarded)
+
+    def _read_definition(self, node: ast.FunctionDef | ast.ClassDef, guarded: bool) -> None:
+        for decorator in node.decorator_list:
+            if (path := self.path(decorator)) and package_of(path) not in FAMILIAR:
+                self._note(decorator, path, certain=False, guarded=guarded)
+        if isinstance(node, ast.ClassDef):  # Its body runs now, but its names are its own.
+            outside = dict(self._origins)
+            self.read(node.body, guarded)
+            self._origins = outside
 
     def _read_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -188,10 +195,10 @@ class _Reader:
 
 
 def executed(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.AST]:
-    """Yield, in order, the nodes that run now. A function's body runs later."""
+    """Yield, in order, the nodes that run now in this scope. A function's or a class's body is left out."""
     for node in nodes:
         yield node
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield from executed(list[ast.AST](node.decorator_list))
         elif not isinstance(node, _DEFINITIONS):
             yield from executed(list(ast.iter_child_nodes(node)))

@@ -331,13 +331,36 @@ class Config:
 
 @pytest.mark.parametrize("place", ["script", "module"])
 def test_a_log_that_is_named_by_the_process_id_gets_that_processs_records(tmp_path, place):
-    setup = "import logging, os\nlogging.basicConfig(filename=f'{os.getpid()}.log', format='%(process)d')\n"
+    setup = "import logging, os\nLOG = f'{os.getpid()}.log'\nlogging.basicConfig(filename=LOG, format='%(process)d')\n"
     write_modules(tmp_path, simlib=setup if place == "module" else "")
     top_level = "import logging, simlib\n" + (setup if place == "script" else "")
     in_two_workers(tmp_path, top_level, "logging.warning('step')")
     logs = {path.stem: path.read_text() for path in tmp_path.glob("*.log") if path.read_text()}
     assert len(logs) == 3  # The trainer has logged the crashes.
     assert all(set(text.split()) == {pid} for pid, text in logs.items())
+
+
+@pytest.mark.parametrize("branch", ['if __name__ != "__main__":', 'if __name__ == "__mp_main__":'])
+def test_a_variable_that_the_top_level_sets_only_for_workers_reaches_them(tmp_path, branch):
+    lines, _ = in_two_workers(tmp_path, f"import os\n{branch}\n    os.environ['GPU'] = 'none'", "os.environ['GPU']")
+    assert lines == ["none"] * 2
+
+
+def test_a_crash_is_reported_though_logging_was_configured_from_a_dict(tmp_path):
+    configure = "import logging.config; logging.config.dictConfig({'version': 1})"
+    _, errors = in_two_workers(tmp_path, "", "1", before=configure)
+    assert "SIGKILL" in errors
+
+
+def test_a_class_attribute_and_a_helpers_logger_give_no_warning(tmp_path):
+    write_modules(
+        tmp_path,
+        config="DEFAULTS = {}\nimport logging\ndef setup_logger(name): return logging.getLogger(name)",
+        agent="from config import setup_logger\nclass Agent:\n    log = setup_logger('agent')",
+    )
+    top_level = "from agent import Agent\nfrom config import DEFAULTS\nclass Settings:\n    params = DEFAULTS"
+    _, errors = in_two_workers(tmp_path, top_level, "1", before="params = {}; params['agent'] = Agent")
+    assert "Warning" not in errors
 
 
 def test_a_subclass_in_the_script_is_found_by_a_module_that_looks_for_it(tmp_path):
