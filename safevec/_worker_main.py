@@ -25,6 +25,7 @@ from safevec._worker.drivers.rows import OwnRows
 from safevec._worker.environments import Environments, Recipe
 from safevec._worker.loop import Loop, Serve
 from safevec._worker.parent import Leaving, Parent
+from safevec._worker.programs import Programs
 from safevec._worker.stepping.server import StepServer
 from safevec._worker.stepping.takeover import Succession
 
@@ -34,8 +35,10 @@ def live(endpoints: Endpoints) -> None:
     with suppress(Leaving):
         parent = Parent(endpoints)
         environments = Environments(endpoints.status, parent)
+        programs = Programs(parent)
         with suppress(Leaving):
             _start(endpoints, parent, environments).run()
+            programs.may_finish = True
         _close(parent, environments)
 
 

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -153,6 +154,37 @@ def test_an_environments_finaliser_counts_as_part_of_its_close(is_in_a_cycle):
     envs = SafeVectorEnv([SavesForEver], close_timeout=1)
     with pytest.warns(UserWarning, match="environment 0 did not close in time.*close_timeout"):
         envs.close()
+
+
+@pytest.mark.parametrize("is_input_closed", [False, True])
+def test_a_program_that_an_environment_feeds_may_finish_its_file_after_close(tmp_path, is_input_closed):
+    encoder = "import sys, time; text = sys.stdin.read(); time.sleep(0.1); open('video', 'w').write(text)"
+
+    class Records(Counter):
+        def __init__(self):
+            super().__init__()
+            self.encoder = subprocess.Popen([sys.executable, "-S", "-c", encoder], stdin=subprocess.PIPE, cwd=tmp_path)
+            self.encoder.stdin.write(b"frames")
+
+        def close(self):
+            if is_input_closed:
+                self.encoder.stdin.close()
+
+    SafeVectorEnv([Records]).close()
+    assert (tmp_path / "video").read_text() == "frames"
+
+
+def test_a_program_that_outlasts_close_is_ended_with_a_warning():
+    class LeavesAServer(Counter):
+        def __init__(self):
+            super().__init__()
+            self.server = subprocess.Popen([sys.executable, "-c", "import threading; threading.Event().wait()"]).pid
+
+    envs = SafeVectorEnv([LeavesAServer])
+    (server,) = envs.get_attr("server")
+    with pytest.warns(UserWarning, match="went on running, and was ended"):
+        envs.close()
+    assert not alive(server)
 
 
 def test_a_worker_busy_with_an_abandoned_call_does_not_hold_up_close(tmp_path):
