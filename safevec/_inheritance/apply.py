@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from safevec._inheritance import global_generators, rerun
+from safevec._inheritance import global_generators, per_process, rerun
 from safevec._inheritance.log_forwarding import Forwarder
 from safevec._inheritance.logs import Handlers, Known
 from safevec._inheritance.registry import install_registry
@@ -127,6 +127,7 @@ def _apply_settings(inheritance: Inheritance) -> None:
     """This is done before the imports, which may read the settings, and after them, since they may change some."""
     for setting in decode(inheritance.settings)[0]:
         setting()
+    per_process.restore_log_levels()
 
 
 def _sparing_files(setup: Setup, warn_once: WarnOnce, always: bool = False) -> AbstractContextManager[None]:

@@ -77,13 +77,11 @@ class _Reader:
                 self._note_import(node)
                 return True
             case ast.If() if is_guard(node.test):
-                return self.all_harmless(node.orelse) and not self._sets_a_carried_value(node.orelse)
-            case ast.If() if "__name__" in ast.unparse(node.test) and self._sets_a_carried_value([node]):
-                return False
+                return self.all_harmless(node.orelse)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 self._bind(node.name, is_plain=False)
                 inside = node.body if isinstance(node, ast.ClassDef) else [node.args]
-                return all(map(self._is_familiar, node.decorator_list)) and self.all_harmless(inside)
+                return all(map(self._is_familiar, node.decorator_list)) and self._is_harmless_scope(inside)
             case ast.Lambda():
                 return self._is_harmless(node.args)
             case ast.Assign():
@@ -97,7 +95,7 @@ class _Reader:
             case ast.For() | ast.comprehension():
                 return self._assigns(node.target, node.iter) and self.all_harmless(ast.iter_child_nodes(node))
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                return self.all_harmless([*node.generators, *ast.iter_child_nodes(node)])
+                return self._is_harmless_scope([*node.generators, *ast.iter_child_nodes(node)])
             case ast.Call():
                 return self._is_harmless_function(node) and self.all_harmless(ast.iter_child_nodes(node))
             case ast.Delete():
@@ -106,10 +104,12 @@ class _Reader:
                 return False
         return self.all_harmless(ast.iter_child_nodes(node))
 
-    def _sets_a_carried_value(self, branch: list[ast.stmt]) -> bool:
-        """On a branch that only workers take, such a setting cannot come from the trainer."""
-        nodes = (node for statement in branch for node in ast.walk(statement) if isinstance(node, ast.expr))
-        return any(lies_in(self._path(node) or "", _CARRIED) for node in nodes)
+    def _is_harmless_scope(self, nodes: Iterable[ast.AST]) -> bool:
+        """Read a body whose names are its own, and so hide none of the module's afterwards."""
+        outside = dict(self._imported), set(self._plain)
+        is_harmless = self.all_harmless(nodes)
+        self._imported, self._plain = outside
+        return is_harmless
 
     def _note_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -210,7 +210,7 @@ class _SettingsReader(_Reader):
         if name == "setattr" or super()._is_harmless_function(call):
             return True
         if function := self._functions.pop(name, None):  # It is taken out meanwhile, since it may call itself.
-            is_harmless = self.all_harmless(function.body)
+            is_harmless = self._is_harmless_scope(function.body)
             self._functions[name] = function
             return is_harmless
         path = self._path(call.func) or ""

@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from safevec._inheritance import per_process
 from safevec._inheritance.logs import (
     HandlerKey,
     Handlers,
@@ -70,7 +71,8 @@ class Forwarder:
         if importing in self._known.modules and logger.name in self._known.loggers:
             self._added_in_trainer_too.add(handler)
         elif is_rerunning():
-            self._added_by_script.add(handler)
+            if not per_process.is_running():  # Such a handler is no twin of one that writes elsewhere.
+                self._added_by_script.add(handler)
         elif importing is None:
             self._added_by_environments.add(handler)
         self._real_add_handler(logger, handler)

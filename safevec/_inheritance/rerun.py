@@ -27,6 +27,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from safevec._errors import MisuseError
+from safevec._inheritance import per_process
 from safevec._system.imports import when_imported
 from safevec._system.process.job_signals import ignore_outside_interrupts
 
@@ -77,6 +78,7 @@ class Statement(NamedTuple):
     # If it is a single call, alone or assigned, this has the names that it assigns. Otherwise it is None.
     assigns_call_to: tuple[str, ...] | None = None
     binds: tuple[str, ...] = ()  # No other statement of the script binds these names.
+    is_per_process: bool = False  # See ``per_process.py``.
 
 
 class TopLevel(NamedTuple):
@@ -98,7 +100,7 @@ class TopLevel(NamedTuple):
         if isinstance(statements, dict):
             needed = {*rest[0], *(key for keys in rest[1].values() for key in keys)}
             return cls(path, package, [Statement(key[0], statements[key]) for key in sorted(needed)], {})
-        return cls(path, package, list(map(Statement._make, statements)), rest[0])
+        return cls(path, package, [Statement(*each) for each in statements], rest[0])
 
 
 class _RefusedError(PermissionError):
@@ -155,7 +157,8 @@ def run_top_level(script: TopLevel, trainers_pid: int, warn_once: WarnOnce) -> N
     problems = []
     with _rerunning(), protecting_files(warn_once), _staying_inside(), _dropping_handlers():
         for statement in script.statements:
-            with keeping_surroundings(environ):
+            keeping = per_process.keeping_its_settings if statement.is_per_process else keeping_surroundings
+            with keeping(environ):
                 problem = _run_statement(statement, names, script.trainers_values, trainers_pid)
             if problem:
                 problems.append(f"line {statement.line}: {problem}")

@@ -24,6 +24,7 @@ from safevec._inheritance.helper_modules import (
     registers_a_class,
 )
 from safevec._inheritance.own_modules import is_own
+from safevec._inheritance.per_process import per_process_statements
 from safevec._inheritance.rerun import Statement, TopLevel
 from safevec._inheritance.script_analysis import (
     LEARNERS_AND_TOOLS,
@@ -78,7 +79,8 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
         return plan
     reached = [node for node in tree.body if line is None or node.lineno <= line]
     is_guarded = any(line is None or line in guard for guard in findings.guards)
-    if is_file and is_guarded and (not makes_no_setting(reached) or registers_a_class(main)):
+    needs_rerun = not makes_no_setting(reached) or per_process_statements(reached) or registers_a_class(main)
+    if is_file and is_guarded and needs_rerun:
         plan.rerun = _top_level(tree, reached, os.path.abspath(path), main)
     elif is_file and is_guarded:
         safe_helpers, plan.unsafe_helpers = modules_with_settings(reached, package)
@@ -126,12 +128,16 @@ def _read(main: dict[str, Any], path: str | None) -> tuple[str, str]:
 def _top_level(tree: ast.Module, reached: list[ast.stmt], path: str, main: dict[str, Any]) -> TopLevel:
     futures = [node for node in reached if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     times_bound = Counter(_names_bound_by(ast.walk(tree)))
+    per_process = per_process_statements(reached)
     statements = []
     for node in reached:
         for part in node.orelse if isinstance(node, ast.If) and is_guard(node.test) else [node]:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 code = compile(ast.Module([*futures, part], []), path, "exec", dont_inherit=True)
+            if part in per_process:  # None of the trainer's results stands in for its own.
+                statements.append(Statement(part.lineno, marshal.dumps(code), is_per_process=True))
+                continue
             is_assignment = isinstance(part, ast.Assign | ast.AnnAssign)
             binds = tuple(
                 name for name in _names_bound_by(executed([part])) if is_assignment and times_bound[name] == 1

@@ -37,7 +37,10 @@ def _from_sources(tree: ast.Module) -> set[str]:
         if isinstance(statement, ast.FunctionDef) and _uses_source(statement, names):
             names.add(statement.name)
         elif isinstance(statement, ast.ClassDef):
-            names.update(f"{statement.name}.{name}" for name in _assigned_from_sources(statement.body, names))
+            attributes: set[str] = set()
+            for part in statement.body:
+                attributes.update(_assigned_from_sources([part], names | attributes))
+            names.update(f"{statement.name}.{name}" for name in attributes)
         else:
             names.update(_assigned_from_sources([statement], names))
     return names

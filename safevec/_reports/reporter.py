@@ -106,6 +106,12 @@ class Reporter:
 
     def _print(self, entry: _Open) -> None:
         report = self.crashes[entry.number]
+        if logger().disabled:
+            self.warn_once(
+                "disabled logger",
+                'an environment has crashed, but its report is not logged, since the logger "safevec" is disabled. '
+                "Pass disable_existing_loggers as False to dictConfig or fileConfig, or read `crashes`.",
+            )
         if entry.printed is None:
             logger().warning("safevec: %s", report)
         elif (outcome := report._outcome()) != entry.printed._outcome():

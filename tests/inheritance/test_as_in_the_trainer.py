@@ -340,16 +340,23 @@ def test_a_log_that_is_named_by_the_process_id_gets_that_processs_records(tmp_pa
     assert all(set(text.split()) == {pid} for pid, text in logs.items())
 
 
-@pytest.mark.parametrize("branch", ['if __name__ != "__main__":', 'if __name__ == "__mp_main__":'])
-def test_a_variable_that_the_top_level_sets_only_for_workers_reaches_them(tmp_path, branch):
-    lines, _ = in_two_workers(tmp_path, f"import os\n{branch}\n    os.environ['GPU'] = 'none'", "os.environ['GPU']")
-    assert lines == ["none"] * 2
-
-
 def test_a_crash_is_reported_though_logging_was_configured_from_a_dict(tmp_path):
     configure = "import logging.config; logging.config.dictConfig({'version': 1})"
     _, errors = in_two_workers(tmp_path, "", "1", before=configure)
     assert "SIGKILL" in errors
+
+
+def test_a_crash_gets_a_warning_if_a_later_configuration_has_disabled_our_logger(tmp_path):
+    configure = "import logging.config; logging.getLogger('safevec'); logging.config.dictConfig({'version': 1})"
+    _, errors = in_two_workers(tmp_path, "", "1", before=configure)
+    assert errors.count('the logger "safevec" is disabled') == 1
+
+
+@pytest.mark.parametrize("hiding", ["class Args:\n    string = ''", "NAMES = [string for string in 'ab']"])
+def test_a_name_in_an_inner_scope_does_not_hide_a_setting_in_the_module_of_that_name(tmp_path, hiding):
+    top_level = f"import string\n{hiding}\nstring.Formatter.parse.__dict__.update(marked=True)"
+    lines, _ = in_two_workers(tmp_path, top_level, "hasattr(string.Formatter.parse, 'marked')")
+    assert lines == ["True"] * 2
 
 
 def test_a_class_attribute_and_a_helpers_logger_give_no_warning(tmp_path):
