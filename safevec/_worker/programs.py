@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from typing import Any
@@ -49,5 +50,17 @@ def _running_programs() -> "set[subprocess.Popen[Any]]":
 
     Its other children, such as multiprocessing's resource tracker, end only after it, and must not be waited for.
     """
+    if not _may_have_children():  # The search takes a tenth of a second once torch is imported.
+        return set()
     programs = [each for each in gc.get_objects() if issubclass(type(each), subprocess.Popen)]
     return {each for each in programs if getattr(each, "pid", None) and each.poll() is None}  # One may never have run.
+
+
+def _may_have_children() -> bool:
+    """Return False if the system says that this process has no child. No child is reaped."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True
