@@ -71,7 +71,8 @@ class Forwarder:
         if importing in self._known.modules and logger.name in self._known.loggers:
             self._added_in_trainer_too.add(handler)
         elif is_rerunning():
-            if not per_process.is_running():  # Such a handler is no twin of one that writes elsewhere.
+            # A handler that the script adds for this process alone is no copy of one in the trainer.
+            if not per_process.is_running():
                 self._added_by_script.add(handler)
         elif importing is None:
             self._added_by_environments.add(handler)

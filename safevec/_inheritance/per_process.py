@@ -22,14 +22,16 @@ _is_running = False
 def per_process_statements(top_level: list[ast.stmt]) -> list[ast.stmt]:
     """Return the statements that only workers reach, ask which process runs them, or use the answer."""
     found: list[ast.stmt] = []
-    answers: set[str] = set()
+    answers: set[str] = set()  # These variables differ by process, as ``PID = os.getpid()`` does.
     for statement in top_level:
         if isinstance(statement, ast.If) and is_guard(statement.test):
             found += statement.orelse
             continue
         nodes = list(executed([statement]))
         names = [node for node in nodes if isinstance(node, ast.Name)]
-        if any(map(_asks_for_the_process, nodes)) or any(name.id in answers for name in names):
+        asks = any(map(_asks_for_the_process, nodes))
+        uses_an_answer = any(name.id in answers for name in names)
+        if asks or uses_an_answer:
             found.append(statement)
             answers.update(name.id for name in names if isinstance(name.ctx, ast.Store))
     return found
@@ -42,13 +44,17 @@ def _asks_for_the_process(node: ast.AST) -> bool:
 
 
 def is_running() -> bool:
-    """Return whether such a statement is running just now."""
+    """Return whether a per-process statement is running just now."""
     return _is_running
 
 
 @contextmanager
 def keeping_its_settings(environ: dict[str, str]) -> Iterator[None]:
-    """Note what one such statement sets. ``environ`` has the variables that are put back after other statements."""
+    """Keep the environment variables and log levels that one per-process statement sets.
+
+    ``environ`` has the variables that are put back after each ordinary statement. It is updated here, or else the next
+    one would undo this one's changes.
+    """
     global _is_running
     earlier = _log_settings()
     _is_running = True
@@ -62,12 +68,12 @@ def keeping_its_settings(environ: dict[str, str]) -> Iterator[None]:
         else:
             del environ[name]
     for setter, level in _log_settings().items():
-        if level != earlier.get(setter, 0):
+        if level != earlier.get(setter, 0):  # A new logger starts at NOTSET, which is 0.
             _own_log_settings.append(partial(setter, level))
 
 
 def restore_log_levels() -> None:
-    """Set again the levels that such statements have set."""
+    """Set again the levels that per-process statements have set."""
     for setting in _own_log_settings:
         setting()
 

@@ -78,7 +78,7 @@ class Statement(NamedTuple):
     # If it is a single call, alone or assigned, this has the names that it assigns. Otherwise it is None.
     assigns_call_to: tuple[str, ...] | None = None
     binds: tuple[str, ...] = ()  # No other statement of the script binds these names.
-    is_per_process: bool = False  # See ``per_process.py``.
+    is_per_process: bool = False  # It tells processes apart, so what it sets is the worker's own.
 
 
 class TopLevel(NamedTuple):
@@ -100,6 +100,7 @@ class TopLevel(NamedTuple):
         if isinstance(statements, dict):
             needed = {*rest[0], *(key for keys in rest[1].values() for key in keys)}
             return cls(path, package, [Statement(key[0], statements[key]) for key in sorted(needed)], {})
+        # An older recording's statements lack the last field, which then has its default.
         return cls(path, package, [Statement(*each) for each in statements], rest[0])
 
 

@@ -79,8 +79,7 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
         return plan
     reached = [node for node in tree.body if line is None or node.lineno <= line]
     is_guarded = any(line is None or line in guard for guard in findings.guards)
-    needs_rerun = not makes_no_setting(reached) or per_process_statements(reached) or registers_a_class(main)
-    if is_file and is_guarded and needs_rerun:
+    if is_file and is_guarded and _needs_rerun(reached, main):
         plan.rerun = _top_level(tree, reached, os.path.abspath(path), main)
     elif is_file and is_guarded:
         safe_helpers, plan.unsafe_helpers = modules_with_settings(reached, package)
@@ -123,6 +122,11 @@ def _read(main: dict[str, Any], path: str | None) -> tuple[str, str]:
         return "<string>", sys.orig_argv[sys.orig_argv.index("-c") + 1]
     # IPython keeps the cells that have run, in ``_ih``. A prompt and stdin keep nothing.
     return "<the notebook's cells>", "\n".join(filter(parse, main.get("_ih", ())))
+
+
+def _needs_rerun(reached: list[ast.stmt], main: dict[str, Any]) -> bool:
+    """Return whether these statements may do something for a worker that it cannot take from the trainer."""
+    return not makes_no_setting(reached) or bool(per_process_statements(reached)) or registers_a_class(main)
 
 
 def _top_level(tree: ast.Module, reached: list[ast.stmt], path: str, main: dict[str, Any]) -> TopLevel:

@@ -38,7 +38,7 @@ def _from_sources(tree: ast.Module) -> set[str]:
             names.add(statement.name)
         elif isinstance(statement, ast.ClassDef):
             attributes: set[str] = set()
-            for part in statement.body:
+            for part in statement.body:  # An attribute may be made from an earlier one.
                 attributes.update(_assigned_from_sources([part], names | attributes))
             names.update(f"{statement.name}.{name}" for name in attributes)
         else:

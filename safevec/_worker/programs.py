@@ -16,7 +16,10 @@ _SECONDS = 1.0
 
 
 class Programs:
-    """Waits for them at the worker's exit, after the environments' own exit handlers, which may end some."""
+    """This waits for the environments' programs at the worker's exit.
+
+    Make it before the environments. Exit handlers run last to first, so theirs can then end some programs beforehand.
+    """
 
     def __init__(self, parent: Parent) -> None:
         self.may_finish = False  # This stays False after a fault, so that the restart does not wait.
@@ -26,7 +29,8 @@ class Programs:
         atexit.register(self._wait)
 
     def _wait(self) -> None:
-        if not self.may_finish or os.getpid() != self._pid:
+        is_a_fork = os.getpid() != self._pid  # A fork inherits this exit handler, but not the programs.
+        if not self.may_finish or is_a_fork:
             return
         programs = _running_programs() - self._ours
         for program in programs:
@@ -52,8 +56,10 @@ def _running_programs() -> "set[subprocess.Popen[Any]]":
     """
     if not _may_have_children():  # The search takes a tenth of a second once torch is imported.
         return set()
+    # ``isinstance`` would ask each object for its ``__class__``, which makes a lazy proxy load, or a dead one raise.
     programs = [each for each in gc.get_objects() if issubclass(type(each), subprocess.Popen)]
-    return {each for each in programs if getattr(each, "pid", None) and each.poll() is None}  # One may never have run.
+    started = [each for each in programs if getattr(each, "pid", None)]  # One whose start failed has no process id.
+    return {each for each in started if each.poll() is None}
 
 
 def _may_have_children() -> bool:
