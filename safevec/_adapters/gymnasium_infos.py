@@ -94,12 +94,13 @@ class InfoBatcher:
         for positions, columns, mailboxes, record, final_observations in parts:
             content: Any = record if columns is None else columns
             if final_observations is not None:  # The crash marker also stands where the other modes have it.
-                self._add_final_observations(infos, positions, final_observations)
                 content = {"final_info": content, **{key: content[key] for key in content.keys() & {CRASH_MARKER}}}
             if columns is None:
                 self._add_info(infos, content, positions.item())
             elif content:
                 self._add_columns(infos, content, positions, mailboxes)
+            if final_observations is not None:
+                self._add_final_observations(infos, positions, final_observations)
         return infos
 
     def _add_final_observations(self, infos: Infos, positions: np.ndarray, observations: np.ndarray) -> None:

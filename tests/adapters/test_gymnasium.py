@@ -55,6 +55,19 @@ def test_numeric_infos_are_batched_as_gymnasium_does():
         assert_same(ours.step([0, 0]), theirs.step([0, 0]))
 
 
+def test_the_keys_of_a_last_steps_info_are_in_async_vector_envs_order():
+    theirs = gymnasium.vector.AsyncVectorEnv([pendulum()], autoreset_mode=AutoresetMode.SAME_STEP, context="spawn")
+    ours = SafeVectorEnv([pendulum()], autoreset_mode=AutoresetMode.SAME_STEP)
+    keys = []
+    for envs in (theirs, ours):
+        with contextlib.closing(envs):
+            envs.reset()
+            infos = [envs.step(np.zeros((1, 1), np.float32))[4] for _ in range(3)]
+            keys.append(list(infos[-1]))
+    assert "final_obs" in keys[0]
+    assert keys[1] == keys[0]
+
+
 def pendulum():
     return lambda: gymnasium.make("Pendulum-v1", max_episode_steps=3)
 
