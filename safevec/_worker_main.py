@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from safevec._inheritance.apply import load_factories, set_up, warn_of_missing_helpers
+from safevec._inheritance.apply import load_factories, set_up
 from safevec._inheritance.values import Comparison
 from safevec._system.process.as_child import name_child
 from safevec._system.process.status import PHASE, StatusPage
@@ -87,7 +87,6 @@ def _build(endpoints: Endpoints, parent: Parent, environments: Environments, bui
         recipes = [recipe_for(identity, build) for identity in build.identities]
     environments.build(factories, recipes, build)
     comparison.report_after_build()
-    warn_of_missing_helpers(parent.setup.inheritance, parent.warn_once)
     if copy_keeper is not None:
         copy_keeper.drop_needless_copies()
 

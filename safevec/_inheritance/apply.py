@@ -10,11 +10,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from safevec._inheritance import global_generators, per_process, rerun
+from safevec._inheritance import global_generators, helper_rerun, per_process, rerun
 from safevec._inheritance.log_forwarding import Forwarder
 from safevec._inheritance.logs import Handlers, Known
 from safevec._inheritance.registry import install_registry
-from safevec._inheritance.rerun import TopLevel, WarnOnce
+from safevec._inheritance.rerun import WarnOnce
+from safevec._inheritance.statements import TopLevel
 from safevec._system.imports import before_import, find_in_files, when_imported
 from safevec._system.memory.shared_file import SharedFile
 from safevec._transport.codec import decode
@@ -33,16 +34,15 @@ class Inheritance(NamedTuple):
     log_handlers: Handlers
     logging_is_configured: bool = False  # The script's top level has called ``basicConfig``, and does not run again.
     known_to_trainer: Known = Known()
-    unsafe_helpers: Mapping[str, str] = {}  # For each module that is not imported for its settings, this names them.
+    helpers: Mapping[str, TopLevel] = {}  # The script imports these modules of the user's, and no environment does.
 
     def plain(self) -> dict[str, Any]:
-        """Return what a recording keeps.
-
-        The values of the script's variables are left out, since they may be secrets.
-        """
-        script = self.rerun._replace(trainers_values={}).plain() if isinstance(self.rerun, TopLevel) else self.rerun
-        plain = {**self._replace(log_handlers={})._asdict(), "rerun": script}
-        for name in ("logging_is_configured", "known_to_trainer", "unsafe_helpers"):
+        """Return what a recording keeps."""
+        plain = self._replace(log_handlers={})._asdict()
+        if isinstance(self.rerun, TopLevel):
+            plain["rerun"] = self.rerun.plain()
+        plain["helpers"] = {name: top_level.plain() for name, top_level in self.helpers.items()}
+        for name in ("logging_is_configured", "known_to_trainer"):
             del plain[name]  # A replay has no trainer to take its records and warnings.
         return plain
 
@@ -50,7 +50,9 @@ class Inheritance(NamedTuple):
     def read(cls, plain: Any) -> "Inheritance":
         """Undo ``plain``. A recording of version 1 has a tuple."""
         found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False, Known(), {}])
-        return found._replace(rerun=TopLevel.read(found.rerun)) if isinstance(found.rerun, tuple) else found
+        script = TopLevel.read(found.rerun) if isinstance(found.rerun, tuple) else found.rerun
+        helpers = {name: TopLevel.read(top_level) for name, top_level in found.helpers.items()}
+        return found._replace(rerun=script, helpers=helpers)
 
 
 def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> None:
@@ -61,6 +63,7 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     if setup.seed is not None:
         global_generators.seed_now_and_torch_later(setup.seed)  # This is first, so that any seeding of the user's wins.
     find_in_files(inheritance.module_files)
+    helper_rerun.begin(inheritance.helpers, warn_once)
     forward = partial(Forwarder, trainers=inheritance.log_handlers, known=inheritance.known_to_trainer, post=post)
     when_imported("logging", lambda logging: forward(logging).install(inheritance.logging_is_configured))
     if inheritance.rerun is None:  # Isaac Gym, for one, refuses to load after torch.
@@ -72,8 +75,9 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
         rerun.run_top_level(inheritance.rerun, inheritance.known_to_trainer.pid, warn_once)
     elif inheritance.rerun is not None:
         rerun.run_whole(inheritance.rerun)
-    with _sparing_files(setup, warn_once):
-        _import_each(setup.early_imports)
+    for name in setup.early_imports:
+        with suppress(Exception):  # If the build needs this module, it will meet the same error, and report it.
+            _import_for_the_factories(name, setup, warn_once)
 
 
 def load_factories(
@@ -86,12 +90,8 @@ def load_factories(
     """
     inheritance: Inheritance = setup.inheritance
     for name in factories.imports:
-        if name in inheritance.imports:  # Such a module may have run the script's preparations, which are done.
-            with _sparing_files(setup, warn_once, always=True), rerun.keeping_surroundings(dict(os.environ)):
-                importlib.import_module(name)
-        else:
-            with _sparing_files(setup, warn_once):
-                importlib.import_module(name)
+        _import_for_the_factories(name, setup, warn_once)
+    helper_rerun.end()
     if isinstance(arrays, list):
         buffers: list[Any] = list(map(bytearray, arrays))
     elif factories.arrays:
@@ -106,15 +106,16 @@ def load_factories(
     return loaded
 
 
-def warn_of_missing_helpers(inheritance: Inheritance, warn_once: WarnOnce) -> None:
-    """After the build, name the settings of the unsafe helper modules that no environment has imported."""
-    if lines := [text for name, text in inheritance.unsafe_helpers.items() if name not in sys.modules]:
-        warn_once(
-            "helper modules",
-            "workers do not see these settings of the trainer's:\n  " + "\n  ".join(lines) + "\nThey do not import "
-            "such a module, since its top level also does things that may be harmful to repeat. Make the settings "
-            "inside the environment's factory. If they need not see any of it, pass rerun_main=False.",
-        )
+def _import_for_the_factories(name: str, setup: Setup, warn_once: WarnOnce) -> None:
+    inheritance: Inheritance = setup.inheritance
+    # A module that is imported for its effect may have run the script's preparations, which are done. A helper's own
+    # statements see to that.
+    if name in inheritance.imports and name not in inheritance.helpers:
+        with _sparing_files(setup, warn_once, always=True), rerun.keeping_surroundings(dict(os.environ)):
+            importlib.import_module(name)
+    else:
+        with _sparing_files(setup, warn_once):
+            importlib.import_module(name)
 
 
 def _import_each(names: Iterable[str]) -> None:
@@ -142,9 +143,11 @@ def _sparing_files(setup: Setup, warn_once: WarnOnce, always: bool = False) -> A
 def for_another_time(inheritance: Inheritance, python: str) -> Inheritance:
     """Return a recording's inheritance without what is gone since, or was compiled for another Python."""
     script = inheritance.rerun
-    if (isinstance(script, TopLevel) and python != sys.implementation.cache_tag) or (
-        isinstance(script, dict) and not os.path.exists(script.get("init_main_from_path", "."))
-    ):
+    is_other_python = python != sys.implementation.cache_tag
+    is_gone = isinstance(script, dict) and not os.path.exists(script.get("init_main_from_path", "."))
+    if is_gone or (isinstance(script, TopLevel) and is_other_python):
         script = None
     files = {name: path for name, path in inheritance.module_files.items() if os.path.exists(path)}
-    return inheritance._replace(rerun=script, module_files=files)
+    return inheritance._replace(
+        rerun=script, module_files=files, helpers={} if is_other_python else inheritance.helpers
+    )

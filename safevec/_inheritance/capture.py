@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Collection
+from typing import NamedTuple
 
 from safevec._inheritance.absl_flags import absl_settings
 from safevec._inheritance.apply import Inheritance
@@ -10,18 +11,26 @@ from safevec._inheritance.logs import known_to_trainer, trainers_handlers
 from safevec._inheritance.lost_settings import LostSettings
 from safevec._inheritance.modules import checked_modules, module_setting
 from safevec._inheritance.own_modules import own_modules
-from safevec._inheritance.registry import encode_registry, registered_from_script
+from safevec._inheritance.registry import encode_registry, registered_from_script, registered_modules
 from safevec._inheritance.script import plan_script
 from safevec._inheritance.settings import standard_settings
 from safevec._transport.codec import encode
 
 
+class Captured(NamedTuple):
+    """What was gathered in the trainer."""
+
+    inheritance: Inheritance
+    lost_settings: LostSettings  # This finds out which settings the workers still lack.
+    imports: list[str]  # Workers import these beside what their factories need.
+
+
 def capture(
-    rerun_main: bool | str, inherit: Collection[str | types.ModuleType], same_machine: bool
-) -> tuple[Inheritance, LostSettings]:
-    """Return what workers get, and what finds out which settings they still lack."""
+    rerun_main: bool | str, inherit: Collection[str | types.ModuleType], needed: Collection[str], same_machine: bool
+) -> Captured:
+    """Gather it all. ``needed`` are the modules that the factories' pickles name."""
     inherited = checked_modules(inherit)
-    plan = plan_script(rerun_main)
+    plan = plan_script(rerun_main, [*needed, *inherited, *registered_modules()])
     own = own_modules()
     settings = [*standard_settings(), *absl_settings(), *gin_settings()]
     settings += [module_setting(name, own) for name in inherited]
@@ -35,10 +44,11 @@ def capture(
         log_handlers=trainers_handlers(same_machine),
         logging_is_configured=plan.configures_logging and plan.rerun is None,
         known_to_trainer=known_to_trainer(),
-        unsafe_helpers=plan.unsafe_helpers,
+        helpers=plan.helpers,
     )
     compared = [] if rerun_main is False else list(own)
     if plan.rerun is not None and registered_from_script():
         # The registry then gets those from the rerun, which lacks the main block's changes.
         compared.append("__main__")
-    return inheritance, LostSettings(compared, plan.lost, inherited)
+    lost_settings = LostSettings(compared, plan.lost, inherited)
+    return Captured(inheritance, lost_settings, [*plan.imports, *plan.needed_with_settings])

@@ -42,14 +42,7 @@ class PickledFactories:
     Large arrays stay out of the pickles. Each is written once to a file that all workers map.
     """
 
-    def __init__(
-        self,
-        factories: Sequence[Callable[[], Any]],
-        groups: list[range],
-        passes_descriptors: bool,
-        imports_for_effect: list[str],
-    ) -> None:
-        self._imports_for_effect = imports_for_effect
+    def __init__(self, factories: Sequence[Callable[[], Any]], groups: list[range], passes_descriptors: bool) -> None:
         self._factories = factories
         self._passes_descriptors = passes_descriptors
         self._arrays: dict[tuple[int, int], tuple[slice, memoryview]] = {}  # These go by address and size.
@@ -62,6 +55,14 @@ class PickledFactories:
                     known[key] = self._pickle(group)
         self.by_worker = [known[key] for key in keys]
         self._factories = ()  # A bound method among them would keep its owner alive.
+
+    def imports(self) -> list[str]:
+        """Return the modules that any worker imports before it unpickles its factories, in the trainer's order."""
+        return in_import_order(name for each in self.by_worker for name in each.imports)
+
+    def add_imports(self, names: list[str]) -> None:
+        """Have every worker import these modules too."""
+        self.by_worker = [each._replace(imports=in_import_order([*each.imports, *names])) for each in self.by_worker]
 
     def take_arrays(self) -> list[tuple[int, memoryview]]:
         """Return each large array with its offset in that file, and forget them."""
@@ -78,7 +79,7 @@ class PickledFactories:
                 spans.append(self._place(raw))
             return raw.nbytes < _LARGE
 
-        modules = dict.fromkeys(self._imports_for_effect)
+        modules: dict[str, None] = {}
         try:
             pickler = _Pickler(file, keep_in_band, refresh=True, reducers=spawning_reducers(), modules=modules)
             before = len(self.descriptors)

@@ -1,13 +1,12 @@
 """Recognises a script whose top level makes no setting, so that workers need not run it, nor import torch for it.
 
-It errs only towards running the script: a statement is harmless only if each of its parts is on a list here. In the
-same way, it recognises a module whose top level makes settings, and does nothing outside its process.
+It errs only towards running the script: a statement is harmless only if each of its parts is on a list here.
 """
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from safevec._inheritance.script_analysis import FAMILIAR, NO_SETTINGS, is_guard, lies_in, package_of
+from safevec._inheritance.script_analysis import FAMILIAR, is_guard, lies_in, package_of
 
 _BUILTINS = frozenset(
     """
@@ -40,24 +39,11 @@ _FUNCTIONS = (
 _CARRIED = ("os.environ", "sys.path")  # Assigning to these is harmless too.
 # A logger's other methods, such as ``addFilter``, change what a worker would do.
 _SETTING_METHODS = frozenset({"addFilter", "addHandler", "removeHandler", "__setattr__", "__setitem__"})
-# A library's function whose name begins with one of these changes only its own process.
-_SETTERS = (
-    *("set", "use", "enable", "disable", "update", "register", "add_", "seed", "manual_seed"),
-    *("filterwarnings", "simplefilter", "addLevelName", "captureWarnings"),
-)
 
 
 def makes_no_setting(statements: Iterable[ast.stmt]) -> bool:
     """Return whether these top-level statements are only imports, definitions, constants and harmless calls."""
     return _Reader().all_harmless(statements)
-
-
-def does_nothing_outside(statements: Iterable[ast.stmt], is_users: Callable[[str], bool]) -> bool:
-    """Return whether these top-level statements are all harmless or plain settings, so that repeating them is safe.
-
-    ``is_users`` says whether a dotted path lies in one of the user's modules, whose functions may do anything.
-    """
-    return _SettingsReader(is_users).all_harmless(statements)
 
 
 class _Reader:
@@ -185,34 +171,3 @@ class _Reader:
             return False
         keeps_arguments = function.attr not in ("setLevel", "add_argument", "format")
         return self._is_plain(call if keeps_arguments else function.value)
-
-
-class _SettingsReader(_Reader):
-    """Also lets pass an assignment into a module, a library's setter, and a function that does nothing else."""
-
-    def __init__(self, is_users: Callable[[str], bool]) -> None:
-        super().__init__()
-        self._is_users = is_users
-        self._functions: dict[str, ast.FunctionDef] = {}
-
-    def _is_harmless(self, node: ast.AST) -> bool:
-        if isinstance(node, ast.FunctionDef):
-            self._functions[node.name] = node
-        return super()._is_harmless(node)
-
-    def _assigns(self, target: ast.expr, value: ast.expr) -> bool:
-        if isinstance(target, ast.Attribute | ast.Subscript):
-            return self._is_harmless(target)
-        return super()._assigns(target, value)
-
-    def _is_harmless_function(self, call: ast.Call) -> bool:
-        name = ast.unparse(call.func)
-        if name == "setattr" or super()._is_harmless_function(call):
-            return True
-        if function := self._functions.pop(name, None):  # It is taken out meanwhile, since it may call itself.
-            is_harmless = self._is_harmless_scope(function.body)
-            self._functions[name] = function
-            return is_harmless
-        path = self._path(call.func) or ""
-        is_setter = path.rpartition(".")[2].startswith(_SETTERS)
-        return is_setter and not lies_in(path, NO_SETTINGS) and not self._is_users(path)

@@ -5,42 +5,73 @@ them. What such a statement sets is exempt from that.
 """
 
 import ast
+import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
 from safevec._inheritance.logs import all_loggers
 from safevec._inheritance.script_analysis import executed, is_guard
+from safevec._inheritance.statements import names_bound_by
+from safevec._system.imports import prefer_the_search_path
 
 _ASK_FOR_THE_PROCESS = ("getpid", "current_process", "parent_process")
 _own_log_settings: list[Callable[[], object]] = []
 _is_running = False
 
 
-def per_process_statements(top_level: list[ast.stmt]) -> list[ast.stmt]:
-    """Return the statements that only workers reach, ask which process runs them, or use the answer."""
-    found: list[ast.stmt] = []
-    answers: set[str] = set()  # These variables differ by process, as ``PID = os.getpid()`` does.
+@dataclasses.dataclass
+class PerProcess:
+    """What differs by process in the script or in a module."""
+
+    statements: list[ast.stmt] = dataclasses.field(default_factory=list)
+    variables: set[str] = dataclasses.field(default_factory=set)  # These are like ``PID = os.getpid()``.
+    functions: set[str] = dataclasses.field(default_factory=set)  # These are like ``def is_worker():``.
+
+    def does_more_than_import(self) -> bool:
+        """Return whether any of the statements differs by itself, and not by a module that it imports."""
+        return not all(isinstance(each, ast.Import | ast.ImportFrom) for each in self.statements)
+
+
+def find_per_process(top_level: list[ast.stmt], imported: Mapping[str, PerProcess]) -> PerProcess:
+    """Find the statements that only workers reach, ask which process runs them, or use the answer.
+
+    ``imported`` has the same for each of the user's modules that they import.
+    """
+    own_names = names_bound_by(executed(top_level))
+    found = PerProcess(functions=set(_ASK_FOR_THE_PROCESS))
+    for module in imported.values():
+        found.variables |= module.variables.difference(own_names)
+        found.functions |= module.functions
+    modules = {_last_part(name) for name, module in imported.items() if module.statements}
+
+    def differs(node: ast.AST) -> bool:
+        match node:
+            case ast.Compare():
+                return "__name__" in map(ast.unparse, [node.left, *node.comparators])
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+                return name in found.functions
+            case ast.Name(id=name) | ast.Attribute(attr=name):
+                return name in found.variables
+            case ast.alias(name=name) | ast.ImportFrom(module=str(name)):
+                return _last_part(name) in modules
+        return False
+
     for statement in top_level:
         if isinstance(statement, ast.If) and is_guard(statement.test):
-            found += statement.orelse
-            continue
-        nodes = list(executed([statement]))
-        names = [node for node in nodes if isinstance(node, ast.Name)]
-        asks = any(map(_asks_for_the_process, nodes))
-        uses_an_answer = any(name.id in answers for name in names)
-        if asks or uses_an_answer:
-            found.append(statement)
-            answers.update(name.id for name in names if isinstance(name.ctx, ast.Store))
+            found.statements += statement.orelse
+        elif any(map(differs, executed([statement]))):
+            found.statements.append(statement)
+            found.variables.update(names_bound_by(executed([statement])))
+        elif isinstance(statement, ast.FunctionDef) and any(map(differs, ast.walk(statement))):
+            found.functions.add(statement.name)
     return found
 
 
-def _asks_for_the_process(node: ast.AST) -> bool:
-    if isinstance(node, ast.Compare):
-        return "__name__" in map(ast.unparse, [node.left, *node.comparators])
-    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_ASK_FOR_THE_PROCESS)
+def _last_part(module: str) -> str:
+    return module.rpartition(".")[2]
 
 
 def is_running() -> bool:
@@ -57,11 +88,15 @@ def keeping_its_settings(environ: dict[str, str]) -> Iterator[None]:
     """
     global _is_running
     earlier = _log_settings()
+    search_path = list(sys.path)
+    was_running = _is_running  # The statement that imports this one's module may be per-process too.
     _is_running = True
     try:
         yield
     finally:
-        _is_running = False
+        _is_running = was_running
+    if sys.path != search_path:  # It may be there to give workers another module of the same name.
+        prefer_the_search_path()
     for name in list(environ):
         if name in os.environ:
             environ[name] = os.environ[name]

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from safevec._errors import BadTypeError
+from safevec._system.imports import module_of
 from safevec._transport.codec import decode, encode
 from safevec.stored import _stored
 
@@ -41,14 +42,23 @@ def parcel(value: Any, name: str, fix: str = "Register it inside the factory.", 
 # In the trainer
 
 
-def registered_from_script() -> set[str]:
-    """Return the names of the script's objects that the registry has as ``__main__:name``."""
+def _entry_points() -> list[Any]:
     entries = []
     for spec in gymnasium.registry.values():
         entries += [getattr(spec, field) for field in _ENTRY_POINTS]
         entries += [wrapper.entry_point for wrapper in spec.additional_wrappers]
-    names = {entry.removeprefix("__main__:") for entry in entries if str(entry).startswith("__main__:")}
+    return entries
+
+
+def registered_from_script() -> set[str]:
+    """Return the names of the script's objects that the registry has as ``__main__:name``."""
+    names = {entry.removeprefix("__main__:") for entry in _entry_points() if str(entry).startswith("__main__:")}
     return {name for name in names if hasattr(sys.modules["__main__"], name)}
+
+
+def registered_modules() -> set[str]:
+    """Return the modules that ``gymnasium.make`` may import."""
+    return {entry.partition(":")[0] if isinstance(entry, str) else module_of(entry) for entry in _entry_points()}
 
 
 def encode_registry() -> bytes:

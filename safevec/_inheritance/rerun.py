@@ -1,4 +1,4 @@
-"""Runs the top level of the user's script again in a worker, for the settings that it makes.
+"""Runs the top level of the user's script, or of a helper module, again in a worker, for the settings that it makes.
 
 Every statement runs. What would reach outside the process is stopped, since the trainer has done that already:
 
@@ -23,11 +23,12 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import cache, partial, reduce
+from typing import Any
 
 from safevec._errors import MisuseError
 from safevec._inheritance import per_process
+from safevec._inheritance.statements import Statement, TopLevel
 from safevec._system.imports import when_imported
 from safevec._system.process.job_signals import ignore_outside_interrupts
 
@@ -68,40 +69,6 @@ _OWN_SIGNALS = {getattr(signal, name, None) for name in ("SIGALRM", "SIGPROF", "
 _print = print  # The script may replace the built-in one.
 _is_rerunning = False
 _refusals: list[str] = []  # These are of the statement that is running.
-
-
-class Statement(NamedTuple):
-    """One statement of the script's top level."""
-
-    line: int
-    code: bytes  # It is compiled, and marshalled.
-    # If it is a single call, alone or assigned, this has the names that it assigns. Otherwise it is None.
-    assigns_call_to: tuple[str, ...] | None = None
-    binds: tuple[str, ...] = ()  # No other statement of the script binds these names.
-    is_per_process: bool = False  # It tells processes apart, so what it sets is the worker's own.
-
-
-class TopLevel(NamedTuple):
-    """The statements that the script had run when it made the environments."""
-
-    path: str
-    package: str | None
-    statements: list[Statement]
-    trainers_values: dict[str, bytes]  # These are the script's plain variables, pickled.
-
-    def plain(self) -> tuple[Any, ...]:
-        """Return this as a recording keeps it."""
-        return self.path, self.package, list(map(tuple, self.statements)), self.trainers_values
-
-    @classmethod
-    def read(cls, plain: tuple[Any, ...]) -> "TopLevel":
-        """Undo ``plain``. A recording of version 1 has all statements by their position, and lists those to run."""
-        path, package, statements, *rest = plain
-        if isinstance(statements, dict):
-            needed = {*rest[0], *(key for keys in rest[1].values() for key in keys)}
-            return cls(path, package, [Statement(key[0], statements[key]) for key in sorted(needed)], {})
-        # An older recording's statements lack the last field, which then has its default.
-        return cls(path, package, [Statement(*each) for each in statements], rest[0])
 
 
 class _RefusedError(PermissionError):
@@ -148,30 +115,54 @@ def run_whole(main: dict[str, str]) -> None:
 
 def run_top_level(script: TopLevel, trainers_pid: int, warn_once: WarnOnce) -> None:
     """Run the statements in a new ``__main__``, under the name that keeps the script's main block from running."""
-    from safevec._inheritance.file_guard import protecting_files
-
     main = types.ModuleType("__mp_main__")
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
-    names = vars(main)
-    names.update(__file__=script.path, __package__=script.package, print=_print_nothing)
+    vars(main).update(__file__=script.path, __package__=script.package)
+    run_statements(script, vars(main), warn_once, trainers_pid)
+
+
+def run_statements(top_level: TopLevel, names: dict[str, Any], warn_once: WarnOnce, trainers_pid: int = 0) -> bool:
+    """Run a top level with these globals. Return whether it is whole, and warn of it if not."""
+    names["print"] = _print_nothing
     environ = dict(os.environ)
     problems = []
-    with _rerunning(), protecting_files(warn_once), _staying_inside(), _dropping_handlers():
-        for statement in script.statements:
+    with _holding_back(warn_once):
+        for statement in top_level.statements:
             keeping = per_process.keeping_its_settings if statement.is_per_process else keeping_surroundings
-            with keeping(environ):
-                problem = _run_statement(statement, names, script.trainers_values, trainers_pid)
+            with keeping(environ), _refusals_of_one_statement():
+                problem = _run_statement(statement, names, top_level.trainers_values, trainers_pid)
             if problem:
                 problems.append(f"line {statement.line}: {problem}")
     if names.get("print") is _print_nothing:
         del names["print"]
     if problems:
         warn_once(
-            "rerun",
-            f"workers run the top level of {script.path} again, for its settings, and these statements were cut short "
-            "there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need under "
-            "`if __name__ == '__main__':`, and what they do need into the factory.",
+            f"rerun {top_level.path}",
+            f"workers run the top level of {top_level.path} again, for its settings, and these statements were cut "
+            "short there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need into the script's "
+            "`if __name__ == '__main__':` block, and what they do need into the factory.",
         )
+    return not problems
+
+
+@contextmanager
+def _holding_back(warn_once: WarnOnce) -> Iterator[None]:
+    from safevec._inheritance.file_guard import protecting_files
+
+    if _is_rerunning:  # This is a helper module, which the script or another helper imports.
+        yield
+        return
+    with _rerunning(), protecting_files(warn_once), _staying_inside(), _dropping_handlers():
+        yield
+
+
+@contextmanager
+def _refusals_of_one_statement() -> Iterator[None]:
+    """A statement may import a helper module, whose own statements then run in the middle of it."""
+    outer = list(_refusals)
+    _refusals.clear()
+    yield
+    _refusals[:] = outer
 
 
 @contextmanager
@@ -207,7 +198,6 @@ def _run_statement(
     import pickle
 
     problem = None
-    _refusals.clear()
     try:
         exec(marshal.loads(statement.code), names)
     except _RefusedError as error:
@@ -268,9 +258,15 @@ def _changes_no_file(event: str, arguments: tuple[Any, ...]) -> bool:
     return event == "sqlite3.connect" and (arguments[0] == ":memory:" or "mode=ro" in str(arguments[0]))
 
 
+@cache
+def _add_audit_hook() -> None:
+    """Add it once, since it can never be removed."""
+    sys.addaudithook(_audit)
+
+
 @contextmanager
 def _staying_inside() -> Iterator[None]:
-    sys.addaudithook(_audit)
+    _add_audit_hook()
     with ExitStack() as replacements:
         # Before Python 3.12, no audit hook sees a thread start.
         _replace(replacements, threading.Thread, "start", _STARTS_A_THREAD)

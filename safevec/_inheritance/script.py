@@ -3,41 +3,22 @@
 import ast
 import dataclasses
 import linecache
-import marshal
 import os
-import pickle
 import sys
 import threading
-import warnings
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import PurePath
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
-from safevec._inheritance.helper_modules import (
-    loaded,
-    modules_with_settings,
-    only_sets_up_logging,
-    parse,
-    registers_a_class,
-)
+from safevec._inheritance.helper_modules import UsersModules, is_being_imported, loaded, parse, registers_a_class
 from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.per_process import per_process_statements
-from safevec._inheritance.rerun import Statement, TopLevel
-from safevec._inheritance.script_analysis import (
-    LEARNERS_AND_TOOLS,
-    Effect,
-    Findings,
-    analyse,
-    executed,
-    is_guard,
-    package_of,
-)
+from safevec._inheritance.per_process import find_per_process
+from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, analyse, package_of
+from safevec._inheritance.statements import TopLevel, compile_top_level, names_bound_by, without_main_block
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
-_LONGEST_VALUE = 64 * 1024
 
 
 @dataclasses.dataclass
@@ -47,14 +28,16 @@ class ScriptPlan:
     rerun: TopLevel | dict[str, str] | None = None
     imports: list[str] = dataclasses.field(default_factory=list)
     imports_before: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    unsafe_helpers: dict[str, str] = dataclasses.field(default_factory=dict)
+    helpers: dict[str, TopLevel] = dataclasses.field(default_factory=dict)
+    # The environments import these anyway. They make settings, so their place in the order of imports matters.
+    needed_with_settings: list[str] = dataclasses.field(default_factory=list)
     configures_logging: bool = False  # The top level has called ``logging.basicConfig``.
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
 
 
-def plan_script(rerun_main: bool | str) -> ScriptPlan:
-    """Read the running script, and decide."""
+def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
+    """Read the running script, and decide. ``needed`` are the modules that the environments are known to import."""
     main, line = _running_script()
     path = main.get("__file__") or ""
     package = main.get("__package__")
@@ -71,7 +54,8 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
     if tree is None or (is_file and not is_own(path)):  # A launcher such as pytest's is not the user's code.
         return ScriptPlan()
     findings = analyse(tree)
-    plan = ScriptPlan(None, loaded(findings.effect_imports, package), _imports_before(findings.imports, package))
+    for_effect = [name for name in loaded(findings.effect_imports, package) if not is_being_imported(name)]
+    plan = ScriptPlan(None, for_effect, _imports_before(findings.imports, package))
     plan.configures_logging = any(
         each.path == "logging.basicConfig" and not each.guarded for each in _made_so_far(findings.effects, line)
     )
@@ -79,14 +63,34 @@ def plan_script(rerun_main: bool | str) -> ScriptPlan:
         return plan
     reached = [node for node in tree.body if line is None or node.lineno <= line]
     is_guarded = any(line is None or line in guard for guard in findings.guards)
-    if is_file and is_guarded and _needs_rerun(reached, main):
-        plan.rerun = _top_level(tree, reached, os.path.abspath(path), main)
-    elif is_file and is_guarded:
-        safe_helpers, plan.unsafe_helpers = modules_with_settings(reached, package)
-        plan.imports += safe_helpers
+    modules = UsersModules()
+    imports = loaded(analyse(ast.Module(without_main_block(reached), [])).imports, package)
+    per_process = find_per_process(reached, modules.per_process_among(imports))
+    makes_settings = not makes_no_setting(reached) or per_process.does_more_than_import() or registers_a_class(main)
+    if is_file and is_guarded and makes_settings:
+        times_bound = Counter(names_bound_by(ast.walk(tree)))
+        bound_once = {name for name, times in times_bound.items() if times == 1}
+        plan.rerun = compile_top_level(reached, os.path.abspath(path), main, per_process.statements, bound_once)
+        if "__main__" in needed:  # An entry point names a class of the script, which may use any of its imports.
+            needed = [*needed, *imports]
+    _plan_helpers(plan, modules, imports, modules.imported_with(needed))
     lost = _lost(findings, plan.rerun is not None, line if is_file else None)
-    plan.lost = [(where, each) for each in lost]
+    plan.lost = [(where, each) for each in lost if not modules.only_sets_up_logging(each.path)]
     return plan
+
+
+def _plan_helpers(plan: ScriptPlan, modules: UsersModules, imports: list[str], needed: Collection[str]) -> None:
+    """Add to the plan what the user's modules do when they are imported. ``imports`` are the script's."""
+    if plan.rerun is None:
+        for name in modules.imported_with(imports):
+            if is_being_imported(name):
+                continue
+            if name not in needed:
+                plan.imports += modules.libraries_for_effect(name)
+            if modules.may_make_a_setting(name):
+                (plan.needed_with_settings if name in needed else plan.imports).append(name)
+    in_workers = modules.imported_with(plan.imports if plan.rerun is None else [*plan.imports, *imports])
+    plan.helpers = {name: modules.top_level(name) for name in in_workers if name not in needed}
 
 
 def in_import_order(names: Iterable[str]) -> list[str]:
@@ -124,65 +128,13 @@ def _read(main: dict[str, Any], path: str | None) -> tuple[str, str]:
     return "<the notebook's cells>", "\n".join(filter(parse, main.get("_ih", ())))
 
 
-def _needs_rerun(reached: list[ast.stmt], main: dict[str, Any]) -> bool:
-    """Return whether these statements may do something for a worker that it cannot take from the trainer."""
-    return not makes_no_setting(reached) or bool(per_process_statements(reached)) or registers_a_class(main)
-
-
-def _top_level(tree: ast.Module, reached: list[ast.stmt], path: str, main: dict[str, Any]) -> TopLevel:
-    futures = [node for node in reached if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
-    times_bound = Counter(_names_bound_by(ast.walk(tree)))
-    per_process = per_process_statements(reached)
-    statements = []
-    for node in reached:
-        for part in node.orelse if isinstance(node, ast.If) and is_guard(node.test) else [node]:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                code = compile(ast.Module([*futures, part], []), path, "exec", dont_inherit=True)
-            if part in per_process:  # None of the trainer's results stands in for its own.
-                statements.append(Statement(part.lineno, marshal.dumps(code), is_per_process=True))
-                continue
-            is_assignment = isinstance(part, ast.Assign | ast.AnnAssign)
-            binds = tuple(
-                name for name in _names_bound_by(executed([part])) if is_assignment and times_bound[name] == 1
-            )
-            statements.append(Statement(part.lineno, marshal.dumps(code), _assigns_call_to(part), binds))
-    wanted = {name for each in statements for name in (*each.binds, *(each.assigns_call_to or ()))}
-    values = {name: pickle.dumps(main[name]) for name in wanted if name in main and _is_simple(main[name])}
-    values = {name: pickled for name, pickled in values.items() if len(pickled) <= _LONGEST_VALUE}
-    return TopLevel(path, main.get("__package__"), statements, values)
-
-
-def _names_bound_by(nodes: Iterable[ast.AST]) -> list[str]:
-    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-
-
-def _assigns_call_to(node: ast.stmt) -> tuple[str, ...] | None:
-    """See ``Statement.assigns_call_to``."""
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return ()
-    if isinstance(node, ast.Assign) and all(isinstance(target, ast.Name) for target in node.targets):
-        return tuple(_names_bound_by(node.targets))
-    return None
-
-
-def _is_simple(value: Any) -> bool:
-    is_path = isinstance(value, PurePath) and type(value).__module__.startswith("pathlib")
-    if is_path or type(value) in (type(None), bool, int, float) or type(value).__module__ == "datetime":
-        return not isinstance(value, type)
-    if type(value) is tuple:
-        return len(value) < 100 and all(map(_is_simple, value))
-    return type(value) in (str, bytes) and len(value) <= _LONGEST_VALUE
-
-
 def _made_so_far(effects: list[Effect], line: int | None) -> list[Effect]:
     return [each for each in effects if line is None or each.line <= line]
 
 
 def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect]:
     reached = [each for each in _made_so_far(findings.effects, line) if each.certain]
-    lost = dict.fromkeys(each for each in reached if each.guarded or not will_rerun)
-    return [each for each in lost if not (each.is_bare_call and only_sets_up_logging(each.path))]
+    return list(dict.fromkeys(each for each in reached if each.guarded or not will_rerun))
 
 
 def _imports_before(modules: list[str], package: str | None) -> dict[str, list[str]]:

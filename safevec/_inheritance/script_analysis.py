@@ -1,7 +1,8 @@
 """Reads the user's script to find the settings that a worker will not see. It is pure: a tree in, findings out.
 
-Whether the top level runs again is not decided here, but in ``harmless.py``. This finds what is set in a main block, a
-notebook or a script with no guard, none of which runs again, so that the user can be warned.
+Whether the script's top level runs again is not decided here, but in ``harmless.py``. This finds what is set in a main
+block, a notebook or a script with no guard, none of which runs again, so that the user can be warned. That takes
+certainty. It also finds what a helper module may set, and there a doubt is enough, since it costs only an import.
 """
 
 import ast
@@ -44,9 +45,16 @@ _LOGGINGS_CODE = (
 # These act on the world outside the process, or on the learner alone. The trainer's doing so is enough.
 NO_SETTINGS = (
     *("os", "shutil", "subprocess", "atexit", "signal", "urllib", "json", "pickle", "dotenv", "torch.save"),
+    *("torch.backends", "torch.nn.init", "numpy.save", "numpy.savez", "random.shuffle", "numpy.random.shuffle"),
     *(LEARNERS_AND_TOOLS - {"torch"}),
 )
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
+# The result of a call into these is new data, unless the function's name says that it fetches something.
+_DATA_LIBRARIES = FAMILIAR | {"pandas", "polars", "scipy", "sklearn", "yaml", "tomli", "omegaconf", "tyro", "jax"}
+_FETCHERS = ("get", "import_module", "spec", "patch")
+_HANDING_ON = ("getattr", "vars", "type", "zip", "enumerate", "list", "tuple", "sorted", "reversed", "next")
+# In a path, this part stands for a step that is not known for certain, such as the result of a call.
+_UNKNOWN = "?"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
@@ -59,14 +67,16 @@ class Effect:
     certain: bool  # It is an assignment or a setter, and not a call that only may change something.
     guarded: bool  # It lies in the main block.
     path: str  # This is the dotted name of what it changes.
-    is_bare_call: bool = False  # Its result is not kept, so it is there for its effect.
+    is_for_its_effect: bool = False  # It is an assignment, or a call whose result is not kept.
+    is_decorator: bool = False
 
     @property
     def is_setting(self) -> bool:
         """Whether it may change what an environment does, as seeding or ``warnings.filterwarnings`` may."""
-        is_setter = self.path.rpartition(".")[2].startswith((*_SETTERS, "seed", "manual_seed"))
-        is_for_its_effect = self.is_bare_call and not lies_in(self.path, NO_SETTINGS)
-        return self.certain or ((is_setter or is_for_its_effect) and not _is_carried_setting(self.path))
+        name = self.path.rpartition(".")[2]
+        is_setter = name.startswith((*_SETTERS, "seed", "manual_seed", "register", "init", "start"))
+        has_an_effect = self.is_for_its_effect and not lies_in(self.path, NO_SETTINGS)
+        return self.certain or ((is_setter or has_an_effect) and not _is_carried_setting(self.path))
 
 
 @dataclass
@@ -99,6 +109,8 @@ class _Reader:
         self.findings = Findings()
         self._origins: dict[str, str] = {}  # This has the dotted path that each name stands for.
         self._functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+        self._classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+        self._is_in_a_method = False
         self._followed: set[tuple[str, str, bool]] = set()
         self._own = {*dir(builtins), *filter(None, map(_name_bound_by, ast.walk(tree)))}
         registered = {
@@ -117,21 +129,42 @@ class _Reader:
                 self._read_import(node)
             elif isinstance(node, ast.Expr):
                 bare_calls.add(node.value)
-            elif isinstance(node, ast.Assign) and (origin := self.path(node.value)):
-                self._origins.update({name.id: origin for name in node.targets if isinstance(name, ast.Name)})
-            elif isinstance(node, ast.AnnAssign) and node.value and (origin := self.path(node.value)):
-                self._origins[ast.unparse(node.target)] = origin
+            elif isinstance(node, ast.Assign):
+                self._bind(node.targets, self.path(node.value))
+            elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
+                self._bind([node.target], self.path(node.value))
+            elif isinstance(node, ast.For):
+                self._bind([node.target], _inside(self.path(node.iter)))
+            elif isinstance(node, ast.ListComp | ast.SetComp | ast.GeneratorExp):
+                for loop in node.generators:
+                    self._bind([loop.target], _inside(self.path(loop.iter)))
+            elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):  # It may extend a list.
+                self._note(node.target, _inside(self.path(node.target)), certain=False, guarded=guarded, bare=True)
             elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-                self._note(node, self.path(node), certain=True, guarded=guarded)
+                self._note(node, self.path(node), certain=True, guarded=guarded, bare=True)
             elif isinstance(node, ast.Call):
                 self._read_call(node, node in bare_calls, guarded)
             elif isinstance(node, ast.FunctionDef | ast.ClassDef):
                 self._read_definition(node, guarded)
 
+    def _bind(self, targets: list[ast.expr], origin: str | None) -> None:
+        """Note that these targets may now stand for something imported."""
+        for target in targets:
+            if isinstance(target, ast.Tuple | ast.List):
+                self._bind(target.elts, _inside(origin))
+            elif isinstance(target, ast.Name) and origin is not None:
+                self._origins[target.id] = origin
+
     def _read_definition(self, node: ast.FunctionDef | ast.ClassDef, guarded: bool) -> None:
         for decorator in node.decorator_list:
-            if (path := self.path(decorator)) and package_of(path) not in FAMILIAR:
-                self._note(decorator, path, certain=False, guarded=guarded)
+            function = decorator.func if isinstance(decorator, ast.Call) else decorator
+            path = self.path(function)
+            if isinstance(function, ast.Name) and function.id in self._functions:
+                self._read_call(ast.Call(function, [], []), bare=False, guarded=guarded)
+            elif path and (package_of(path) not in FAMILIAR or path.endswith(".register")):
+                self.findings.effects.append(
+                    Effect(decorator.lineno, ast.unparse(function), False, guarded, path, is_decorator=True)
+                )
         if isinstance(node, ast.ClassDef):  # Its body runs now, but its names are its own.
             outside = dict(self._origins)
             self.read(node.body, guarded)
@@ -156,7 +189,7 @@ class _Reader:
     def _read_call(self, call: ast.Call, bare: bool, guarded: bool) -> None:
         name = call.func.id if isinstance(call.func, ast.Name) else ""
         if name in ("setattr", "delattr") and call.args:
-            self._note(call, self.path(call.args[0]), certain=True, guarded=guarded)
+            self._note(call, self.path(call.args[0]), certain=True, guarded=guarded, bare=True)
         elif name in self._functions and (name, ast.dump(call), guarded) not in self._followed:
             self._followed.add((name, ast.dump(call), guarded))
             function = self._functions.pop(name)
@@ -167,15 +200,30 @@ class _Reader:
             self.read(function.body, guarded)
             self._origins = outside
             self._functions[name] = function
+        elif (owner := package_of(ast.unparse(call.func))) in self._classes:
+            self._read_methods(self._classes.pop(owner), guarded)
         elif path := self.path(call.func):
             foreign = package_of(path) not in FAMILIAR
-            if bare or foreign:
-                setter = bare and foreign and path.rpartition(".")[2].startswith(_SETTERS)
-                self._note(call, path, certain=setter, guarded=guarded, bare=bare)
+            is_named_setter = path.rpartition(".")[2].startswith(_SETTERS)
+            if bare or foreign or is_named_setter:
+                self._note(call, path, certain=bare and foreign and is_named_setter, guarded=guarded, bare=bare)
+
+    def _read_methods(self, used: ast.ClassDef, guarded: bool) -> None:
+        """Read all methods of a class that is used, since it is not known which of them run."""
+        was_in_a_method = self._is_in_a_method
+        self._is_in_a_method = True
+        for method in used.body:
+            if isinstance(method, ast.FunctionDef):
+                outside = dict(self._origins)
+                self.read(method.body, guarded)
+                self._origins = outside
+        self._is_in_a_method = was_in_a_method
 
     def _note(self, node: ast.expr, path: str | None, certain: bool, guarded: bool, bare: bool = False) -> None:
         if path is not None and not lies_in(path, _CARRIED):
-            certain = certain and package_of(path) not in LEARNERS_AND_TOOLS and not _is_carried_setting(path)
+            is_known = _UNKNOWN not in path and not self._is_in_a_method
+            concerns_workers = package_of(path) not in LEARNERS_AND_TOOLS and not _is_carried_setting(path)
+            certain = certain and is_known and concerns_workers
             # A call's arguments may be secrets.
             text = f"{ast.unparse(node.func)}(...)" if isinstance(node, ast.Call) else ast.unparse(node)
             self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path, bare))
@@ -191,21 +239,47 @@ class _Reader:
             return self.path(node.value)
         if isinstance(node, ast.Attribute) and (parent := self.path(node.value)):
             return f"{parent}.{node.attr}"
+        if isinstance(node, ast.Call):
+            return _inside(self._source_of_result(node))
+        if isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict | ast.Starred | ast.IfExp | ast.BoolOp):
+            return _inside(self._first_path(ast.iter_child_nodes(node)))
         return None
 
+    def _source_of_result(self, call: ast.Call) -> str | None:
+        """Return the path of something imported that this call's result may belong to."""
+        function = self.path(call.func)
+        if function is None:  # A built-in such as ``vars`` or ``zip`` hands on a part of its argument.
+            return self._first_path(call.args) if ast.unparse(call.func) in _HANDING_ON else None
+        is_fetched = any(part.startswith(_FETCHERS) for part in function.split("."))
+        return None if package_of(function) in _DATA_LIBRARIES and not is_fetched else function
 
-def executed(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.AST]:
+    def _first_path(self, nodes: Iterable[ast.AST]) -> str | None:
+        paths = (self.path(node) for node in nodes if isinstance(node, ast.expr))
+        return next(filter(None, paths), None)
+
+
+def _inside(path: str | None) -> str | None:
+    """Return the path of some unknown part of this."""
+    return path and f"{path}.{_UNKNOWN}"
+
+
+def executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Yield, in order, the nodes that run now in this scope. A function's or a class's body is left out."""
     for node in nodes:
         yield node
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield from executed(list[ast.AST](node.decorator_list))
+            yield from executed(node.decorator_list)
         elif not isinstance(node, _DEFINITIONS):
-            yield from executed(list(ast.iter_child_nodes(node)))
+            yield from executed(ast.iter_child_nodes(node))
 
 
 def _is_carried_setting(path: str) -> bool:
-    return lies_in(path, _CARRIED_SETTINGS) and not lies_in(path, _LOGGINGS_CODE)
+    name = path.rpartition(".")[2]
+    # A filter and a new constant, such as ``logging.TRACE``, are not carried.
+    adds_to_logging = package_of(path) == "logging" and (name == "addFilter" or name.isupper())
+    uses_a_logger = _UNKNOWN in path and name in ("debug", "info", "warning", "error", "setLevel")
+    is_carried = lies_in(path, _CARRIED_SETTINGS) or uses_a_logger
+    return is_carried and not lies_in(path, _LOGGINGS_CODE) and not adds_to_logging
 
 
 def _name_bound_by(node: ast.AST) -> str | None:

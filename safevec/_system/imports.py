@@ -16,6 +16,8 @@ T = TypeVar("T")
 _callbacks: dict[str, list[Callable[[Any], object]]] = {}
 _preparations: dict[str, Callable[[], None]] = {}
 _files: dict[str, str | None] = {}
+_executors: dict[str, Callable[[ModuleType], None]] = {}
+_search_path_wins = False
 
 
 @_stored
@@ -45,6 +47,19 @@ def find_in_files(files: dict[str, str]) -> None:
     _install()
 
 
+def prefer_the_search_path() -> None:
+    """From now on, use the files given to ``find_in_files`` only for modules that are not on ``sys.path``."""
+    global _search_path_wins
+    _search_path_wins = True
+
+
+def execute_with(executors: dict[str, Callable[[ModuleType], None]]) -> None:
+    """Have each of these modules filled by a function in place of its own code. This replaces any earlier call."""
+    _executors.clear()
+    _executors.update(executors)
+    _install()
+
+
 def _install() -> None:
     if _Finder not in sys.meta_path:  # type: ignore[comparison-overlap]
         sys.meta_path.insert(0, _Finder)
@@ -58,15 +73,19 @@ class _Finder:
         """Return the module's spec, or None to leave a module alone."""
         if name in _preparations:
             _preparations.pop(name)()
-        if name not in _callbacks and name not in _files:
+        is_watched = name in _callbacks or name in _executors
+        if not is_watched and name not in _files:
             return None
         others: list[Any] = [finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")]  # type: ignore[comparison-overlap]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if (file := _files.get(name)) and (spec is None or spec.origin != file) and os.path.isfile(file):
+        file = _files.get(name)
+        if _search_path_wins and spec is not None and spec.origin != file:
+            _executors.pop(name, None)  # It is another module, with code of its own.
+        elif file and (spec is None or spec.origin != file) and os.path.isfile(file):
             spec = importlib.util.spec_from_file_location(name, file) or spec
         elif spec is None and name in _files and file is None:
             spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
-        if spec is not None and hasattr(spec.loader, "exec_module") and name in _callbacks:
+        if spec is not None and hasattr(spec.loader, "exec_module") and is_watched:
             spec.loader = _Announcing(spec.loader)
         return spec
 
@@ -84,7 +103,8 @@ class _Announcing:
         """Run the module, which sees only its real loader."""
         spec: Any = module.__spec__
         module.__loader__ = spec.loader = self._loader
-        self._loader.exec_module(module)
+        execute = _executors.pop(spec.name, self._loader.exec_module)
+        execute(module)
         for callback in _callbacks.pop(spec.name, ()):
             callback(sys.modules.get(spec.name, module))
 

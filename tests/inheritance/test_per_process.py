@@ -70,3 +70,12 @@ os.environ["TRACE"] = OUT
     lines, errors = in_two_workers(tmp_path, top_level, probe)
     assert lines == ["[True, True]"] * 2
     assert "Warning" not in errors
+
+
+def test_a_folder_that_only_workers_search_gives_them_another_module_of_the_same_name(tmp_path):
+    (tmp_path / "headless").mkdir()
+    write_modules(tmp_path, display="KIND = 'window'")
+    write_modules(tmp_path / "headless", display="KIND = 'none'")
+    top_level = "import sys\nif __name__ != '__main__':\n    sys.path.insert(0, 'headless')\nimport display"
+    lines, _ = in_two_workers(tmp_path, top_level, "display.KIND")
+    assert lines == ["none"] * 2

@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from safevec._inheritance.harmless import does_nothing_outside, makes_no_setting
+from safevec._inheritance.harmless import makes_no_setting
 from safevec._inheritance.script_analysis import analyse
 
 IMPORTS = "import os, sys, torch, simlib\nimport numpy as np\nimport gymnasium as gym\nfrom simlib import config\n"
@@ -60,20 +60,3 @@ def test_only_modules_that_are_imported_for_their_effect_come_along():
 )
 def test_a_patch_of_a_module_whose_functions_are_harmless_is_a_setting(source, is_harmless):
     assert makes_no_setting(ast.parse(f"{IMPORTS}import collections, pathlib\n{source}").body) is is_harmless
-
-
-@pytest.mark.parametrize(
-    ("source", "is_safe"),
-    [
-        ("simlib.config.update('x64', True)\nsimlib.Body.step = print", True),
-        ("def seed_all(seed):\n    np.random.seed(seed)\n    torch.manual_seed(seed)\nseed_all(1)", True),
-        ("os.system('rm -r out')", False),
-        ("writer = simlib.VideoWriter('run.avi')", False),
-        ("import atexit\natexit.register(print)", False),
-        ("import mine\nmine.set_up()", False),
-        ("def again():\n    again()\nagain()", False),
-    ],
-)
-def test_only_a_module_of_plain_settings_is_safe_to_import_again(source, is_safe):
-    statements = ast.parse(IMPORTS + source).body
-    assert does_nothing_outside(statements, is_users=lambda path: path.startswith("mine.")) is is_safe

@@ -1,0 +1,244 @@
+"""A module that the script imports, and no environment does, counts as a part of the script's top level."""
+
+import importlib
+import sys
+
+import pytest
+
+from safevec._inheritance.helper_modules import UsersModules
+from tests.inheritance.support import in_two_workers
+from tests.support import run_script, write_modules
+
+TOOLS = """
+import logging, string
+def get_logger(name):
+    logger = logging.getLogger(name)
+    handler = logging.NullHandler()
+    handler.setLevel(10)
+    logger.addHandler(handler)
+    return logger
+def load(rows):
+    table = dict(rows)
+    table["a"] = 1
+    table.update(b=2)
+    return table
+def patch():
+    string.mark = 1
+    return 1
+def register(cls):
+    return cls
+class Meta(type): ...
+"""
+
+
+@pytest.fixture
+def may_make_a_setting(tmp_path, monkeypatch):
+    """Import some source as a module in a package of the user's, and judge it."""
+
+    def judge(source):
+        (tmp_path / "project").mkdir()
+        imports = "import logging, os, string, sys\nimport numpy as np\nfrom . import tools\n"
+        write_modules(tmp_path / "project", __init__="from .tools import patch", tools=TOOLS, helper=imports + source)
+        monkeypatch.syspath_prepend(tmp_path)
+        importlib.import_module("project.helper")
+        return UsersModules().may_make_a_setting("project.helper")
+
+    yield judge
+    for name in ("project", "project.tools", "project.helper"):
+        del sys.modules[name]
+    vars(sys.modules["string"]).pop("mark", None)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for module in (string,):\n    module.mark = 1",
+        "for name, module in {'a': string}.items():\n    pass\nfor module in [string]:\n    setattr(module, 'mark', 1)",
+        "vars(string)['mark'] = 1",
+        "vars(string).update(mark=1)",
+        "sys.modules['string'].mark = 1",
+        "import importlib\nfound = importlib.import_module('string')\nfound.mark = 1",
+        "class Setup:\n    def apply(self):\n        string.mark = 1\nsetup = Setup()\nsetup.apply()",
+        "class Setup:\n    @staticmethod\n    def apply():\n        string.mark = 1\nSetup.apply()",
+        "logging.getLogger('unused').addFilter(bool)",
+        "log = logging.getLogger('unused')\nlog.addFilter(bool)",
+        "if False:\n    logging.TRACE = 5",
+        "DONE = tools.patch()",
+        "from project import patch\nDONE = patch()",
+        "@tools.register\nclass Task: ...",
+        "class Task(metaclass=tools.Meta): ...",
+        "if os.getpid() == 1:\n    os.environ['FIRST'] = ''",
+    ],
+)
+def test_a_setting_is_found_however_it_is_written(may_make_a_setting, source):
+    assert may_make_a_setting(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "LOG = tools.get_logger('unused')\nLOG.info('loaded')",
+        "LOG = logging.getLogger('unused')\nLOG.setLevel(0)\nLOG.propagate = True",
+        "TABLE = tools.load([])",
+        "DATA = np.zeros(3)\nDATA[0] = 1\nDATA.sort()",
+        "with open(__file__) as file:\n    LINES = file.readlines()\nLINES.append('')",
+        "class Config:\n    def __init__(self):\n        self.size = np.ones(2)\nCONFIG = Config()\nCONFIG.size = 3",
+        "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--size')",
+        "def seed_by_process():\n    np.random.seed(os.getpid())",
+    ],
+)
+def test_a_module_that_only_makes_its_own_data_is_not_run_in_workers(may_make_a_setting, source):
+    assert not may_make_a_setting(source)
+
+
+@pytest.mark.parametrize("script_setting", ["", "string.other = 1"], ids=["alone", "with the script"])
+def test_a_helpers_setting_holds_and_its_programs_and_databases_are_not_repeated(tmp_path, script_setting):
+    utils = """
+        "The docstring."
+        import os, sqlite3, string, subprocess, sys
+        subprocess.call([sys.executable, "-c", "open('programs', 'a').write('x')"])
+        VERSION = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
+        database = sqlite3.connect("results.db")
+        "This is no docstring."
+        for module in [string]:
+            module.version = VERSION
+        print("loaded")
+    """
+    write_modules(tmp_path, utils=utils, middle="from utils import VERSION")
+    top_level = f"import string, sys\nfrom middle import VERSION\n{script_setting}"
+    lines, errors = in_two_workers(tmp_path, top_level, "(string.version, 'utils' in sys.modules)", before="VERSION")
+    assert lines == ["loaded", "('7', False)", "('7', False)"]
+    assert (tmp_path / "programs").read_text() == "x"
+    assert errors.count("cut short") == 1
+    assert "utils.py again" in errors
+    assert "there:\n  line 6: it opens a database" in errors
+
+
+def test_a_module_that_an_environment_imports_is_run_whole(tmp_path):
+    whole = "import sqlite3, string\nstring.mark = 1\nDATABASE = sqlite3.connect('levels.db')"
+    write_modules(tmp_path, named=whole, late=whole)
+    source = """
+        import late, named, string
+        string.other = 1
+
+        def make():
+            import late
+            from tests.envs import Echo
+            return Echo(len([late.DATABASE, named.DATABASE]))
+
+        if __name__ == "__main__":
+            import safevec
+            with safevec.SafeVectorEnv([make]) as envs:
+                print(*envs.get_attr("length"))
+    """
+    done = run_script(tmp_path, source)
+    assert done.stdout == "2\n"
+    assert "named.py" not in done.stderr
+
+
+def test_a_helpers_setting_holds_though_the_script_has_no_guard(tmp_path):
+    write_modules(tmp_path, utils="import string\nstring.mark = 7\nSEED = 1")
+    source = """
+        import string, safevec
+        from tests.envs import Echo
+        from utils import SEED
+        with safevec.SafeVectorEnv([Echo], seed=SEED) as envs:
+            print(*envs.call("run", lambda: string.mark))
+    """
+    assert run_script(tmp_path, source).stdout == "7\n"
+
+
+def test_a_module_that_makes_the_environments_as_it_is_imported_is_not_run_again(tmp_path):
+    job = "import random, safevec, tests.envs\nrandom.seed(0)\nsafevec.SafeVectorEnv([tests.envs.Echo]).close()"
+    write_modules(tmp_path, job=job)
+    assert run_script(tmp_path, "import job").stderr == ""
+
+
+@pytest.mark.parametrize(
+    "top_level",
+    [
+        "import hides_the_gpu\nhides_the_gpu",
+        "import hides_the_gpu\nsys.other = 1",
+        "from roles import is_worker\nif is_worker():\n    os.environ['GPU'] = 'none'",
+        "import roles\nif roles.IS_WORKER:\n    os.environ['GPU'] = 'none'",
+        "from roles import hide\nhide()",
+    ],
+)
+def test_a_test_for_the_process_is_seen_in_a_function_or_a_helper(tmp_path, top_level):
+    roles = """
+        import multiprocessing, os
+        os.environ["GPU"] = "0"
+        def is_worker():
+            return multiprocessing.current_process().name != "MainProcess"
+        def hide():
+            if is_worker():
+                os.environ["GPU"] = "none"
+        IS_WORKER = is_worker()
+    """
+    write_modules(tmp_path, roles=roles, hides_the_gpu="import roles\nroles.hide()")
+    lines, _ = in_two_workers(tmp_path, f"import os, sys\n{top_level}", "os.environ['GPU']")
+    assert lines == ["none"] * 2
+
+
+def test_a_helper_module_is_imported_if_it_makes_a_setting_though_only_the_main_block_uses_it(tmp_path):
+    write_modules(
+        tmp_path,
+        utils="import seeding\ndef report(): ...",
+        seeding="import random, string\nrandom.seed(42)\nstring.capwords = str.upper",
+        dataset="import json\nROWS = sorted(json.JSONDecoder().decode('[1]'))",
+    )
+    top_level = "import random, string, sys\nfrom dataset import ROWS\nfrom utils import report"
+    probe = "(string.capwords('ab'), 'dataset' in sys.modules, random.random() == random.Random(42).random())"
+    lines, _ = in_two_workers(tmp_path, top_level, probe, before="report(), ROWS")
+    assert lines == ["('AB', False, True)", "('AB', False, False)"]  # A restart brings a new seed.
+
+
+def test_any_call_that_a_helper_module_makes_for_its_effect_holds_in_workers(tmp_path):
+    write_modules(
+        tmp_path,
+        utils="import warnings\nwarnings.filterwarnings('error', 'overflow')\nSEED = 1",
+        cleaning="import os\nos.system('echo cleaned')\nFOLDER = 'out'",
+    )
+    top_level = "import warnings\nfrom cleaning import FOLDER\nfrom utils import SEED"
+    probe = "any(each[1] and each[1].pattern == 'overflow' for each in warnings.filters if each[0] == 'error')"
+    lines, _ = in_two_workers(tmp_path, top_level, probe, before="SEED, FOLDER")
+    assert lines == ["cleaned", "True", "True"]
+
+
+def test_a_helper_modules_subclass_shim_and_log_method_reach_the_workers(tmp_path):
+    write_modules(
+        tmp_path,
+        tasks="class Task: ...\ndef count(): return len(Task.__subclasses__())",
+        walking="import tasks\nclass Walk(tasks.Task): ...",
+        shim="import string\nif not hasattr(string, 'old'):\n    string.old = 1\nSEED = 1",
+        tracing="import logging\nlogging.Logger.trace = logging.Logger.debug\nLEVEL = 5",
+    )
+    top_level = "import logging, string, shim, tasks, tracing, walking"
+    probe = "(tasks.count(), string.old, hasattr(logging.root, 'trace'))"
+    lines, _ = in_two_workers(tmp_path, top_level, probe, before="shim.SEED, tracing.LEVEL, walking.Walk")
+    assert lines == ["(1, 1, True)"] * 2
+
+
+def test_a_helper_module_does_not_undo_later_variables_or_the_working_directory(tmp_path):
+    (tmp_path / "run").mkdir()
+    utils = """
+import os, random
+os.environ["GPU"] = os.environ["LEVEL"] = "helper"
+os.chdir(os.path.dirname(os.path.abspath(__file__)))
+class Config:
+    random.seed(42)
+"""
+    write_modules(tmp_path, utils=utils)
+    source = """
+        import os, sys
+        from utils import Config
+        if __name__ == "__main__":
+            import safevec
+            from tests.envs import Echo
+            os.environ["LEVEL"] = Config.__name__
+            os.chdir("run")
+            with safevec.SafeVectorEnv([Echo], env_vars=lambda index: {"GPU": "own"}) as envs:
+                print(*envs.call("run", lambda: "utils" in sys.modules))
+                print(*envs.call("run", lambda: (os.environ["GPU"], os.environ["LEVEL"], os.getcwd()[-3:])))
+    """
+    assert run_script(tmp_path, source).stdout.splitlines() == ["True", "('own', 'Config', 'run')"]
