@@ -63,7 +63,7 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     if setup.seed is not None:
         global_generators.seed_now_and_torch_later(setup.seed)  # This is first, so that any seeding of the user's wins.
     find_in_files(inheritance.module_files)
-    helper_rerun.begin(inheritance.helpers, warn_once)
+    helper_rerun.begin(inheritance.helpers, inheritance.known_to_trainer.pid, warn_once)
     forward = partial(Forwarder, trainers=inheritance.log_handlers, known=inheritance.known_to_trainer, post=post)
     when_imported("logging", lambda logging: forward(logging).install(inheritance.logging_is_configured))
     if inheritance.rerun is None:  # Isaac Gym, for one, refuses to load after torch.

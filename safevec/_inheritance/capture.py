@@ -23,6 +23,7 @@ class Captured(NamedTuple):
     inheritance: Inheritance
     lost_settings: LostSettings  # This finds out which settings the workers still lack.
     imports: list[str]  # Workers import these beside what their factories need.
+    import_order: list[str]
 
 
 def capture(
@@ -51,4 +52,4 @@ def capture(
         # The registry then gets those from the rerun, which lacks the main block's changes.
         compared.append("__main__")
     lost_settings = LostSettings(compared, plan.lost, inherited)
-    return Captured(inheritance, lost_settings, [*plan.imports, *plan.needed_with_settings])
+    return Captured(inheritance, lost_settings, [*plan.imports, *plan.needed_with_settings], plan.import_order)

@@ -56,13 +56,15 @@ class PickledFactories:
         self.by_worker = [known[key] for key in keys]
         self._factories = ()  # A bound method among them would keep its owner alive.
 
-    def imports(self) -> list[str]:
-        """Return the modules that any worker imports before it unpickles its factories, in the trainer's order."""
-        return in_import_order(name for each in self.by_worker for name in each.imports)
+    def imports(self) -> set[str]:
+        """Return the modules that any worker imports before it unpickles its factories."""
+        return {name for each in self.by_worker for name in each.imports}
 
-    def add_imports(self, names: list[str]) -> None:
-        """Have every worker import these modules too."""
-        self.by_worker = [each._replace(imports=in_import_order([*each.imports, *names])) for each in self.by_worker]
+    def add_imports(self, names: list[str], order: list[str]) -> None:
+        """Have every worker import these modules too, and all of its modules in this order."""
+        self.by_worker = [
+            each._replace(imports=in_import_order([*each.imports, *names], order)) for each in self.by_worker
+        ]
 
     def take_arrays(self) -> list[tuple[int, memoryview]]:
         """Return each large array with its offset in that file, and forget them."""

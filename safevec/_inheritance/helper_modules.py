@@ -1,192 +1,149 @@
-"""Reads the user's modules that the script imports, to find what they do for the environments unasked.
+"""Finds what the user's modules do for the environments unasked, so that a worker does not go without it.
 
-A *helper* is such a module that no environment imports. Its top level counts as a part of the script's: a worker runs
-it again if it may make a setting, and holds back what it does outside the process. ``helper_rerun.py`` is that half.
-Running all helpers would load the learner, and its data, in every worker.
+A *helper* is a module of the user's that the script imports, and no environment does. Its top level counts as a part of
+the script's: a worker runs it again if it may make a setting, and holds back what it does outside the process.
+``helper_rerun.py`` is that half. Running all helpers would load the learner, and its data, in every worker.
 """
 
 import ast
 import importlib.util
-import linecache
+import inspect
 import sys
-import warnings
-from collections.abc import Iterable, Iterator
+from collections import Counter
 from contextlib import suppress
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
-from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.per_process import PerProcess, find_per_process
-from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, analyse, package_of
-from safevec._inheritance.statements import TopLevel, compile_top_level, without_main_block
+from safevec._inheritance.script_analysis import (
+    DATA_LIBRARIES,
+    LEARNERS_AND_TOOLS,
+    UNKNOWN,
+    Effect,
+    analyse,
+    package_of,
+)
+from safevec._inheritance.statements import TopLevel, compile_top_level, names_bound_by
+from safevec._inheritance.users_modules import (
+    UsersModules,
+    imports_in_functions,
+    is_own_module,
+    loaded,
+    own_source,
+    packages_around,
+)
 
-_IMPORTS_AND_DEFINITIONS = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
-
-
-def parse(source: str) -> ast.Module | None:
-    """Return the tree of some source code, or None if it is no valid Python."""
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python has given the source's warnings already.
-        compile(source, "", "exec", dont_inherit=True)
-        return ast.parse(source)
-    return None
-
-
-def loaded(modules: list[str], package: str | None) -> list[str]:
-    """Return those that the trainer did import. The others lie on a branch that was not taken."""
-    names = []
-    for module in modules:
-        with suppress(ImportError):
-            names.append(importlib.util.resolve_name(module, package))
-    return [name for name in names if sys.modules.get(name) is not None]
+Code = FunctionType | type
 
 
-class _Module(NamedTuple):
-    """What was read from one of the user's modules."""
+class Helpers:
+    """Judges the user's modules, and follows their calls into each other."""
 
-    statements: list[ast.stmt]
-    findings: Findings
-    imports: list[str]
-
-
-class UsersModules:
-    """Answers questions about the user's modules, and reads each of them once."""
-
-    def __init__(self) -> None:
-        self._modules: dict[str, _Module] = {}
-        self._per_process: dict[str, PerProcess] = {}
-        self._setters: dict[str, bool] = {}
-
-    def imported_with(self, names: Iterable[str]) -> list[str]:
-        """Return the user's modules among these, and all of the user's that they import, directly or not."""
-        found: dict[str, None] = {}
-        waiting = [each for name in names for each in (name, *_packages_around(name))]
-        while waiting:
-            name = waiting.pop()
-            if name not in found and _is_own_module(name):
-                found[name] = None
-                waiting += self._read(name).imports
-        return list(found)
+    def __init__(self, modules: UsersModules) -> None:
+        self._modules = modules
+        self._judged: dict[int, bool] = {}  # For the id of a function or a class, this says if it may make a setting.
 
     def may_make_a_setting(self, name: str) -> bool:
         """Return whether importing this module may change anything but the module itself."""
-        module = self._read(name)
-        variables = vars(sys.modules[name])
-        classes = [variables.get(node.name) for node in module.statements if isinstance(node, ast.ClassDef)]
         return (
-            any(self._is_setting(each, name) for each in module.findings.effects)
-            or any(_is_looked_for(each, name) for each in classes)
-            or self.per_process(name).does_more_than_import()
+            bool(self._settings(name))
+            or defines_a_class_that_is_looked_for(vars(sys.modules[name]), name)
+            or self._modules.per_process(name).does_more_than_import()
         )
 
     def libraries_for_effect(self, name: str) -> list[str]:
         """Return the installed modules that this one imports only for what the import does."""
-        module = self._read(name)
+        module = self._modules.read(name)
         # With `as`, an unused import is only left over. With `from`, the module passes the name on.
         aliases = [alias for node in module.statements if isinstance(node, ast.Import) for alias in node.names]
         unused = {alias.name for alias in aliases if alias.asname is None} & set(module.findings.effect_imports)
-        libraries = [each for each in unused if package_of(each) not in LEARNERS_AND_TOOLS and not _is_own_module(each)]
+        libraries = [each for each in unused if package_of(each) not in LEARNERS_AND_TOOLS and not is_own_module(each)]
         return loaded(libraries, None)
-
-    def per_process(self, name: str) -> PerProcess:
-        """Return what differs by process in this module."""
-        if name not in self._per_process:
-            self._per_process[name] = PerProcess()  # This is the answer for a module that imports this one in turn.
-            module = self._read(name)
-            self._per_process[name] = find_per_process(module.statements, self.per_process_among(module.imports))
-        return self._per_process[name]
-
-    def per_process_among(self, names: list[str]) -> dict[str, PerProcess]:
-        """Return what differs by process in each of the user's modules among these."""
-        return {name: self.per_process(name) for name in names if _is_own_module(name)}
 
     def top_level(self, name: str) -> TopLevel:
         """Return this module's statements, ready to run in a worker."""
         variables = vars(sys.modules[name])
-        statements = self._read(name).statements
-        return compile_top_level(statements, variables["__file__"], variables, self.per_process(name).statements)
+        statements = self._modules.read(name).statements
+        lines_with_settings = {effect.statement_line for effect in self._settings(name)}
+        return compile_top_level(
+            statements,
+            variables["__file__"],
+            variables,
+            per_process=self._modules.per_process(name).statements,
+            shared_names=bound_once(statements),
+            without_settings=[node for node in statements if node.lineno not in lines_with_settings],
+        )
 
-    def only_sets_up_logging(self, path: str) -> bool:
+    def only_sets_up_logging(self, path: str, module: str = "__main__") -> bool:
         """Return whether this is a function of the user's, such as ``setup_logging``, whose work reaches workers."""
-        function = self._definition(path)
-        nodes = list(ast.walk(function)) if function else []
-        uses_logging = any(isinstance(node, ast.Name) and node.id == "logging" for node in nodes)
-        has_global = any(isinstance(node, ast.Global) for node in nodes)
-        return uses_logging and not has_global and not self._call_makes_a_setting(path)
+        code = _code_behind(path, module)
+        return isinstance(code, FunctionType) and "logging" in code.__code__.co_names and not self._may_set(code)
 
-    def _read(self, name: str) -> _Module:
-        if name not in self._modules:
-            tree = parse(_own_source(name))
-            statements = without_main_block(tree.body) if tree else []
-            findings = analyse(ast.Module(statements, []))
-            imports = [*findings.imports, *_packages_around(name)]
-            package = getattr(sys.modules[name], "__package__", None)
-            self._modules[name] = _Module(statements, findings, loaded(imports, package))
-        return self._modules[name]
+    def _settings(self, name: str) -> list[Effect]:
+        return [each for each in self._modules.read(name).findings.effects if self._is_setting(each, name)]
 
     def _is_setting(self, effect: Effect, module: str) -> bool:
-        path = _where_it_is_defined(effect.path, module)
-        if effect.is_setting:
-            return not self.only_sets_up_logging(path)
-        is_users_decorator = effect.is_decorator and any(map(_is_own_module, _packages_around(path)))
-        return is_users_decorator or self._call_makes_a_setting(path)
+        code = _code_behind(effect.path, module)
+        if code is None:
+            return effect.is_setting
+        is_on_a_new_object = (
+            isinstance(code, type) and UNKNOWN in effect.path
+        )  # It is like `cfg = Config(); cfg.x = 1`.
+        if effect.is_for_its_effect and not is_on_a_new_object:
+            return not self.only_sets_up_logging(effect.path, module)
+        return self._may_set(code)
 
-    def _call_makes_a_setting(self, path: str) -> bool:
-        """Return whether this is a function or a class of the user's whose code may make a setting."""
-        if path not in self._setters and self._definition(path) is not None:
-            self._setters[path] = False  # This is the answer if it calls itself.
-            module, _, name = path.rpartition(".")
-            definitions = [node for node in self._read(module).statements if isinstance(node, _IMPORTS_AND_DEFINITIONS)]
-            effects = analyse(ast.Module([*definitions, *ast.parse(f"{name}()").body], [])).effects
-            self._setters[path] = any(self._is_setting(each, module) for each in effects if not each.is_decorator)
-        return self._setters.get(path, False)
+    def _may_set(self, code: Code) -> bool:
+        """Return whether calling this function, or any method of this class, may change something that outlives it."""
+        if id(code) not in self._judged:
+            self._judged[id(code)] = False  # This is the answer if it calls itself.
+            parts = code.__mro__ if isinstance(code, type) else [code]
+            self._judged[id(code)] = any(self._source_may_set(each) for each in parts if is_own_module(each.__module__))
+        return self._judged[id(code)]
 
-    def _definition(self, path: str) -> ast.stmt | None:
-        module, _, name = path.rpartition(".")
-        statements = self._read(module).statements if _is_own_module(module) else []
-        return next((node for node in statements if getattr(node, "name", None) == name), None)
+    def _source_may_set(self, code: Code) -> bool:
+        home = code.__module__
+        statements = self._modules.read(home).statements
+        definitions = [node for node in statements if getattr(node, "name", None) == package_of(code.__qualname__)]
+        inside = [node for definition in definitions for node in ast.walk(definition)]
+        if any(isinstance(node, ast.Global) for node in inside):
+            return True
+        imported = self._modules.imported_with(imports_in_functions(definitions, sys.modules[home].__package__))
+        if any(map(self.may_make_a_setting, imported)):
+            return True
+        # The bodies are read as if they stood in a module that imports everything from theirs. So a change to one of
+        # their module's variables is a setting.
+        from_home = ast.ImportFrom(home, [ast.alias(name) for name in vars(sys.modules[home])], 0)
+        preamble = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom | ast.Assign)]
+        bodies = [part for node in inside if isinstance(node, ast.FunctionDef) for part in node.body]
+        effects = analyse(ast.Module([ast.fix_missing_locations(from_home), *preamble, *bodies], [])).effects
+        lines = {part.lineno for part in bodies}
+        return any(self._is_setting(each, home) for each in effects if each.statement_line in lines)
 
 
-def _where_it_is_defined(path: str, user: str) -> str:
-    """Return the absolute path of what the module ``user`` calls by this path, which a package may only pass on."""
+def bound_once(statements: list[ast.stmt]) -> set[str]:
+    """Return the variables that are assigned in just one place."""
+    times = Counter(names_bound_by(node for statement in statements for node in ast.walk(statement)))
+    return {name for name in times if times[name] == 1}
+
+
+def _code_behind(path: str, user: str) -> Code | None:
+    """Return the user's function or class that this path leads into, where the module ``user`` has written it."""
     with suppress(ImportError):
-        path = importlib.util.resolve_name(path, sys.modules[user].__package__)
-    module, _, name = path.rpartition(".")
-    value: Any = vars(sys.modules[module]).get(name) if _is_own_module(module) else None
-    return f"{value.__module__}.{value.__name__}" if issubclass(type(value), FunctionType | type) else path
+        path = importlib.util.resolve_name(path, getattr(sys.modules[user], "__package__", None))
+    homes = [name for name in packages_around(path) if is_own_module(name)]
+    if not homes:
+        return None
+    value = vars(sys.modules[homes[-1]]).get(package_of(path.removeprefix(f"{homes[-1]}.")))
+    value = inspect.getattr_static(value, "__wrapped__", value)
+    code: Any = value if issubclass(type(value), Code) else type(value)  # An object stands for its class.
+    return code if is_own_module(code.__module__) else None
 
 
-def is_being_imported(name: str) -> bool:
-    """Return whether this module's top level is still running. It is then the one that makes the environments."""
-    return getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False)
-
-
-def registers_a_class(script: dict[str, Any]) -> bool:
-    """Return whether one of the user's modules looks for subclasses, and the script has defined one."""
-    return any(_is_looked_for(value, "__main__") for value in script.values())
-
-
-def _is_looked_for(value: Any, module: str) -> bool:
-    """Return whether this is a class of that module, with a base in another of the user's that looks for subclasses."""
-    if not issubclass(type(value), type) or value.__module__ != module:
-        return False
-    homes = {base.__module__ for base in value.__mro__} - {module}
-    has_users_metaclass = type(value).__module__ != module and _is_own_module(type(value).__module__)
-    looks = any(word in _own_source(home) for home in homes for word in ("__subclasses__", "__init_subclass__"))
-    return has_users_metaclass or looks
-
-
-def _own_source(module: str) -> str:
-    """Return the source of one of the user's modules, and nothing for any other."""
-    return "".join(linecache.getlines(str(sys.modules[module].__file__))) if _is_own_module(module) else ""
-
-
-def _is_own_module(module: str) -> bool:
-    path = getattr(sys.modules.get(module), "__file__", None)
-    is_source = isinstance(path, str) and path.endswith(".py") and is_own(path)
-    return is_source and package_of(module) not in (*LEARNERS_AND_TOOLS, "__main__")
-
-
-def _packages_around(module: str) -> Iterator[str]:
-    while module := module.rpartition(".")[0]:
-        yield module
+def defines_a_class_that_is_looked_for(variables: dict[str, Any], module: str) -> bool:
+    """Return whether one of this module's classes may be registered by its base or its metaclass."""
+    classes = [each for each in variables.values() if issubclass(type(each), type) and each.__module__ == module]
+    metaclasses = {package_of(type(each).__module__) for each in classes if type(each).__module__ != module}
+    homes = {base.__module__ for each in classes for base in each.__mro__} - {module}
+    looks = any(word in own_source(home) for home in homes for word in ("__subclasses__", "__init_subclass__"))
+    # YAML's metaclass registers a tag, though the rest of that library only makes data.
+    return looks or "yaml" in metaclasses or not metaclasses <= DATA_LIBRARIES

@@ -15,9 +15,14 @@ from safevec._system.imports import execute_with
 _cut_short: list[str] = []
 
 
-def begin(helpers: Mapping[str, TopLevel], warn_once: WarnOnce) -> None:
+def begin(helpers: Mapping[str, TopLevel], trainers_pid: int, warn_once: WarnOnce) -> None:
     """From now on, importing one of these modules runs its top level again."""
-    execute_with({name: partial(_run, name, top_level, warn_once) for name, top_level in helpers.items()})
+
+    def run(name: str, module: ModuleType) -> None:
+        if not run_statements(helpers[name], vars(module), warn_once, trainers_pid):
+            _cut_short.append(name)
+
+    execute_with({name: partial(run, name) for name in helpers})
 
 
 def end() -> None:
@@ -30,11 +35,6 @@ def end() -> None:
         if any(f"{name}.".startswith(f"{each}.") for each in _cut_short):
             _forget(name)
     _cut_short.clear()
-
-
-def _run(name: str, top_level: TopLevel, warn_once: WarnOnce, module: ModuleType) -> None:
-    if not run_statements(top_level, vars(module), warn_once):
-        _cut_short.append(name)
 
 
 def _forget(name: str) -> None:

@@ -15,6 +15,7 @@ import datetime
 import marshal
 import mmap
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -121,17 +122,20 @@ def run_top_level(script: TopLevel, trainers_pid: int, warn_once: WarnOnce) -> N
     run_statements(script, vars(main), warn_once, trainers_pid)
 
 
-def run_statements(top_level: TopLevel, names: dict[str, Any], warn_once: WarnOnce, trainers_pid: int = 0) -> bool:
-    """Run a top level with these globals. Return whether it is whole, and warn of it if not."""
+def run_statements(top_level: TopLevel, names: dict[str, Any], warn_once: WarnOnce, trainers_pid: int) -> bool:
+    """Run a top level with these globals, and warn if a setting may be lost. Return whether it is whole."""
     names["print"] = _print_nothing
     environ = dict(os.environ)
     problems = []
+    is_whole = True
     with _holding_back(warn_once):
         for statement in top_level.statements:
             keeping = per_process.keeping_its_settings if statement.is_per_process else keeping_surroundings
             with keeping(environ), _refusals_of_one_statement():
                 problem = _run_statement(statement, names, top_level.trainers_values, trainers_pid)
-            if problem:
+            if problem and statement.only_assigns:
+                is_whole &= _take_trainers_values(statement.only_assigns, names, top_level.trainers_values)
+            elif problem:
                 problems.append(f"line {statement.line}: {problem}")
     if names.get("print") is _print_nothing:
         del names["print"]
@@ -142,7 +146,19 @@ def run_statements(top_level: TopLevel, names: dict[str, Any], warn_once: WarnOn
             "short there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need into the script's "
             "`if __name__ == '__main__':` block, and what they do need into the factory.",
         )
-    return not problems
+    return is_whole and not problems
+
+
+def _take_trainers_values(wanted: tuple[str, ...], names: dict[str, Any], trainers_values: dict[str, bytes]) -> bool:
+    """Give these variables the trainer's values, and return whether all have one.
+
+    The others are removed, so that nothing is invented. A setting that needs one then fails, and is warned of.
+    """
+    for name in wanted:
+        names.pop(name, None)
+        if name in trainers_values:
+            names[name] = pickle.loads(trainers_values[name])
+    return all(name in names for name in wanted)
 
 
 @contextmanager
@@ -195,8 +211,6 @@ def _run_statement(
     statement: Statement, names: dict[str, Any], trainers_values: dict[str, bytes], trainers_pid: int
 ) -> str | None:
     """Return why the statement was cut short, if a setting may have been lost by that."""
-    import pickle
-
     problem = None
     try:
         exec(marshal.loads(statement.code), names)

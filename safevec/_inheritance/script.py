@@ -6,17 +6,17 @@ import linecache
 import os
 import sys
 import threading
-from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
-from safevec._inheritance.helper_modules import UsersModules, is_being_imported, loaded, parse, registers_a_class
+from safevec._inheritance.helper_modules import Helpers, bound_once, defines_a_class_that_is_looked_for
 from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.per_process import find_per_process
+from safevec._inheritance.per_process import PerProcess, find_per_process
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, analyse, package_of
-from safevec._inheritance.statements import TopLevel, compile_top_level, names_bound_by, without_main_block
+from safevec._inheritance.statements import TopLevel, compile_top_level, without_main_block
+from safevec._inheritance.users_modules import UsersModules, imports_in_functions, is_being_imported, loaded, parse
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
 
@@ -31,6 +31,7 @@ class ScriptPlan:
     helpers: dict[str, TopLevel] = dataclasses.field(default_factory=dict)
     # The environments import these anyway. They make settings, so their place in the order of imports matters.
     needed_with_settings: list[str] = dataclasses.field(default_factory=list)
+    import_order: list[str] = dataclasses.field(default_factory=lambda: list(sys.modules))
     configures_logging: bool = False  # The top level has called ``logging.basicConfig``.
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
@@ -56,6 +57,9 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     findings = analyse(tree)
     for_effect = [name for name in loaded(findings.effect_imports, package) if not is_being_imported(name)]
     plan = ScriptPlan(None, for_effect, _imports_before(findings.imports, package))
+    modules = UsersModules()
+    own_package = [package] if package else []  # `python -m` has imported it before the script.
+    plan.import_order = modules.starting_order(loaded([*own_package, *findings.imports], package))
     plan.configures_logging = any(
         each.path == "logging.basicConfig" and not each.guarded for each in _made_so_far(findings.effects, line)
     )
@@ -63,40 +67,55 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
         return plan
     reached = [node for node in tree.body if line is None or node.lineno <= line]
     is_guarded = any(line is None or line in guard for guard in findings.guards)
-    modules = UsersModules()
-    imports = loaded(analyse(ast.Module(without_main_block(reached), [])).imports, package)
+    imports = loaded([*own_package, *analyse(ast.Module(without_main_block(reached), [])).imports], package)
     per_process = find_per_process(reached, modules.per_process_among(imports))
-    makes_settings = not makes_no_setting(reached) or per_process.does_more_than_import() or registers_a_class(main)
-    if is_file and is_guarded and makes_settings:
-        times_bound = Counter(names_bound_by(ast.walk(tree)))
-        bound_once = {name for name, times in times_bound.items() if times == 1}
-        plan.rerun = compile_top_level(reached, os.path.abspath(path), main, per_process.statements, bound_once)
+    if is_file and is_guarded and _needs_rerun(reached, per_process, main):
+        statements = per_process.statements
+        plan.rerun = compile_top_level(reached, os.path.abspath(path), main, statements, bound_once(tree.body))
         if "__main__" in needed:  # An entry point names a class of the script, which may use any of its imports.
             needed = [*needed, *imports]
-    _plan_helpers(plan, modules, imports, modules.imported_with(needed))
-    lost = _lost(findings, plan.rerun is not None, line if is_file else None)
-    plan.lost = [(where, each) for each in lost if not modules.only_sets_up_logging(each.path)]
+    # A factory or an environment in the script may import a module only when it is called.
+    imported_late = set(imports_in_functions(tree.body, package)) & set(modules.imported_with(imports))
+    needed = modules.imported_with([*needed, *imported_late], in_functions_too=True)
+    helpers = Helpers(modules)
+    _plan_helpers(plan, modules, helpers, imports, needed)
+    lost = [(where, each) for each in _lost(findings, plan.rerun is not None, line if is_file else None)]
+    for name in modules.imported_with(loaded(findings.imports, package)):
+        if name not in needed and name not in plan.helpers:  # The main block imports it, or it is still running.
+            lost += [(name, each) for each in _lost(modules.read(name).findings, will_rerun=False, line=None)]
+    plan.lost = [(file, each) for file, each in lost if not helpers.only_sets_up_logging(each.path)]
     return plan
 
 
-def _plan_helpers(plan: ScriptPlan, modules: UsersModules, imports: list[str], needed: Collection[str]) -> None:
+def _needs_rerun(reached: list[ast.stmt], per_process: PerProcess, main: dict[str, Any]) -> bool:
+    """Return whether these statements may do something for a worker that it cannot take from the trainer."""
+    return (
+        not makes_no_setting(reached)
+        or per_process.does_more_than_import()
+        or defines_a_class_that_is_looked_for(main, "__main__")
+    )
+
+
+def _plan_helpers(
+    plan: ScriptPlan, modules: UsersModules, helpers: Helpers, imports: list[str], needed: Collection[str]
+) -> None:
     """Add to the plan what the user's modules do when they are imported. ``imports`` are the script's."""
     if plan.rerun is None:
         for name in modules.imported_with(imports):
             if is_being_imported(name):
                 continue
             if name not in needed:
-                plan.imports += modules.libraries_for_effect(name)
-            if modules.may_make_a_setting(name):
+                plan.imports += helpers.libraries_for_effect(name)
+            if helpers.may_make_a_setting(name):
                 (plan.needed_with_settings if name in needed else plan.imports).append(name)
     in_workers = modules.imported_with(plan.imports if plan.rerun is None else [*plan.imports, *imports])
-    plan.helpers = {name: modules.top_level(name) for name in in_workers if name not in needed}
+    plan.helpers = {name: helpers.top_level(name) for name in in_workers if name not in needed}
 
 
-def in_import_order(names: Iterable[str]) -> list[str]:
-    """Return those of these modules that the trainer has imported, in the order in which it did."""
+def in_import_order(names: Iterable[str], order: Iterable[str] = sys.modules) -> list[str]:
+    """Return those of these modules that the trainer has imported, in this order, or else in that of their ends."""
     wanted = set(names) - {"__main__", "__mp_main__"}
-    return [name for name, module in list(sys.modules.items()) if name in wanted and module is not None]
+    return [name for name in list(order) if name in wanted and sys.modules.get(name) is not None]
 
 
 def _running_script() -> tuple[dict[str, Any], int | None]:

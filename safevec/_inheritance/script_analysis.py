@@ -25,8 +25,10 @@ _CARRIED = (
     "os.mkdir",
     "sys.path",
     "sys.argv",
-    "sys.stdout",
-    "sys.stderr",
+    "sys.stdout.flush",
+    "sys.stdout.write",
+    "sys.stderr.flush",
+    "sys.stderr.write",
     "time.sleep",
     "gymnasium.register",
     "gymnasium.register_envs",
@@ -42,6 +44,14 @@ _LOGGINGS_CODE = (
     *("logging.Logger", "logging.LoggerAdapter", "logging.LogRecord", "logging.Formatter"),
     *("logging.setLoggerClass", "logging.setLogRecordFactory"),
 )
+# Replacing these in a main block is for the trainer's own output, and is not worth a warning.
+_STREAMS = ("sys.stdout", "sys.stderr")
+# These lie in a learner's package, but wrap an environment.
+_WRAPPERS = (
+    "stable_baselines3.common.atari_wrappers",
+    "stable_baselines3.common.monitor",
+    "sb3_contrib.common.wrappers",
+)
 # These act on the world outside the process, or on the learner alone. The trainer's doing so is enough.
 NO_SETTINGS = (
     *("os", "shutil", "subprocess", "atexit", "signal", "urllib", "json", "pickle", "dotenv", "torch.save"),
@@ -49,12 +59,25 @@ NO_SETTINGS = (
     *(LEARNERS_AND_TOOLS - {"torch"}),
 )
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
+# A call by such a name may be a setting even if its result is kept.
+_POSSIBLE_SETTERS = (*_SETTERS, "seed", "manual_seed", "register", "init", "start", "import_module")
 # The result of a call into these is new data, unless the function's name says that it fetches something.
-_DATA_LIBRARIES = FAMILIAR | {"pandas", "polars", "scipy", "sklearn", "yaml", "tomli", "omegaconf", "tyro", "jax"}
+DATA_LIBRARIES = FAMILIAR | {
+    "pandas",
+    "polars",
+    "scipy",
+    "sklearn",
+    "yaml",
+    "tomli",
+    "omegaconf",
+    "pydantic",
+    "tyro",
+    "jax",
+}
 _FETCHERS = ("get", "import_module", "spec", "patch")
 _HANDING_ON = ("getattr", "vars", "type", "zip", "enumerate", "list", "tuple", "sorted", "reversed", "next")
 # In a path, this part stands for a step that is not known for certain, such as the result of a call.
-_UNKNOWN = "?"
+UNKNOWN = "?"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
@@ -68,13 +91,13 @@ class Effect:
     guarded: bool  # It lies in the main block.
     path: str  # This is the dotted name of what it changes.
     is_for_its_effect: bool = False  # It is an assignment, or a call whose result is not kept.
-    is_decorator: bool = False
+    statement_line: int = field(default=0, compare=False)  # The top-level statement that leads to it begins here.
 
     @property
     def is_setting(self) -> bool:
         """Whether it may change what an environment does, as seeding or ``warnings.filterwarnings`` may."""
         name = self.path.rpartition(".")[2]
-        is_setter = name.startswith((*_SETTERS, "seed", "manual_seed", "register", "init", "start"))
+        is_setter = name.startswith(_POSSIBLE_SETTERS)
         has_an_effect = self.is_for_its_effect and not lies_in(self.path, NO_SETTINGS)
         return self.certain or ((is_setter or has_an_effect) and not _is_carried_setting(self.path))
 
@@ -93,6 +116,7 @@ def analyse(tree: ast.Module) -> Findings:
     """Read a script."""
     reader = _Reader(tree)
     for statement in tree.body:
+        reader.statement_line = statement.lineno
         if isinstance(statement, ast.If) and is_guard(statement.test):
             reader.findings.guards.append(range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1))
             reader.read(statement.body, guarded=True)
@@ -107,6 +131,7 @@ class _Reader:
 
     def __init__(self, tree: ast.Module) -> None:
         self.findings = Findings()
+        self.statement_line = 0
         self._origins: dict[str, str] = {}  # This has the dotted path that each name stands for.
         self._functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
         self._classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
@@ -162,9 +187,7 @@ class _Reader:
             if isinstance(function, ast.Name) and function.id in self._functions:
                 self._read_call(ast.Call(function, [], []), bare=False, guarded=guarded)
             elif path and (package_of(path) not in FAMILIAR or path.endswith(".register")):
-                self.findings.effects.append(
-                    Effect(decorator.lineno, ast.unparse(function), False, guarded, path, is_decorator=True)
-                )
+                self._note(function, path, certain=False, guarded=guarded)
         if isinstance(node, ast.ClassDef):  # Its body runs now, but its names are its own.
             outside = dict(self._origins)
             self.read(node.body, guarded)
@@ -205,7 +228,7 @@ class _Reader:
         elif path := self.path(call.func):
             foreign = package_of(path) not in FAMILIAR
             is_named_setter = path.rpartition(".")[2].startswith(_SETTERS)
-            if bare or foreign or is_named_setter:
+            if bare or foreign or path.rpartition(".")[2].startswith(_POSSIBLE_SETTERS):
                 self._note(call, path, certain=bare and foreign and is_named_setter, guarded=guarded, bare=bare)
 
     def _read_methods(self, used: ast.ClassDef, guarded: bool) -> None:
@@ -221,12 +244,13 @@ class _Reader:
 
     def _note(self, node: ast.expr, path: str | None, certain: bool, guarded: bool, bare: bool = False) -> None:
         if path is not None and not lies_in(path, _CARRIED):
-            is_known = _UNKNOWN not in path and not self._is_in_a_method
-            concerns_workers = package_of(path) not in LEARNERS_AND_TOOLS and not _is_carried_setting(path)
+            is_known = UNKNOWN not in path and not self._is_in_a_method
+            is_learners = package_of(path) in LEARNERS_AND_TOOLS and not lies_in(path, _WRAPPERS)
+            concerns_workers = not (is_learners or _is_carried_setting(path) or lies_in(path, _STREAMS))
             certain = certain and is_known and concerns_workers
             # A call's arguments may be secrets.
             text = f"{ast.unparse(node.func)}(...)" if isinstance(node, ast.Call) else ast.unparse(node)
-            self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path, bare))
+            self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path, bare, self.statement_line))
 
     def path(self, node: ast.expr) -> str | None:
         """Return the dotted path of something that was imported, or that lies inside such a thing."""
@@ -251,7 +275,7 @@ class _Reader:
         if function is None:  # A built-in such as ``vars`` or ``zip`` hands on a part of its argument.
             return self._first_path(call.args) if ast.unparse(call.func) in _HANDING_ON else None
         is_fetched = any(part.startswith(_FETCHERS) for part in function.split("."))
-        return None if package_of(function) in _DATA_LIBRARIES and not is_fetched else function
+        return None if package_of(function) in DATA_LIBRARIES and not is_fetched else function
 
     def _first_path(self, nodes: Iterable[ast.AST]) -> str | None:
         paths = (self.path(node) for node in nodes if isinstance(node, ast.expr))
@@ -260,7 +284,7 @@ class _Reader:
 
 def _inside(path: str | None) -> str | None:
     """Return the path of some unknown part of this."""
-    return path and f"{path}.{_UNKNOWN}"
+    return path and f"{path}.{UNKNOWN}"
 
 
 def executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -277,7 +301,7 @@ def _is_carried_setting(path: str) -> bool:
     name = path.rpartition(".")[2]
     # A filter and a new constant, such as ``logging.TRACE``, are not carried.
     adds_to_logging = package_of(path) == "logging" and (name == "addFilter" or name.isupper())
-    uses_a_logger = _UNKNOWN in path and name in ("debug", "info", "warning", "error", "setLevel")
+    uses_a_logger = UNKNOWN in path and name in ("debug", "info", "warning", "error", "setLevel")
     is_carried = lies_in(path, _CARRIED_SETTINGS) or uses_a_logger
     return is_carried and not lies_in(path, _LOGGINGS_CODE) and not adds_to_logging
 

@@ -22,6 +22,7 @@ class Statement(NamedTuple):
     assigns_call_to: tuple[str, ...] | None = None
     binds: tuple[str, ...] = ()  # If one of these gets a string, a path or a date, the trainer's takes its place.
     is_per_process: bool = False  # It tells processes apart, so what it sets is the worker's own.
+    only_assigns: tuple[str, ...] = ()  # If it does nothing but give values to variables, this has their names.
 
 
 class TopLevel(NamedTuple):
@@ -43,7 +44,7 @@ class TopLevel(NamedTuple):
         if isinstance(statements, dict):
             needed = {*rest[0], *(key for keys in rest[1].values() for key in keys)}
             return cls(path, package, [Statement(key[0], statements[key]) for key in sorted(needed)], {})
-        # An older recording's statements lack the last field, which then has its default.
+        # An older recording's statements may lack the last fields, which then have their defaults.
         return cls(path, package, [Statement(*each) for each in statements], rest[0])
 
 
@@ -52,11 +53,13 @@ def compile_top_level(
     path: str,
     variables: dict[str, Any],
     per_process: Collection[ast.stmt],
-    shared_names: Collection[str] = (),
+    shared_names: Collection[str],
+    without_settings: Collection[ast.stmt] = (),
 ) -> TopLevel:
     """Compile these statements, apart from a main block. ``variables`` are their globals in the trainer.
 
     Those in ``shared_names`` get the trainer's value in a worker, so that a name with the time in it is one name.
+    ``without_settings`` are the statements that are known to change no other module.
     """
     futures = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     statements: list[Statement] = []
@@ -73,8 +76,11 @@ def compile_top_level(
             continue
         assigned = names_bound_by(executed([node])) if isinstance(node, ast.Assign | ast.AnnAssign) else []
         binds = tuple(name for name in assigned if name in shared_names)
-        statements.append(Statement(node.lineno, marshal.dumps(code), _assigns_call_to(node), binds))
-    wanted = {name for each in statements for name in (*each.binds, *(each.assigns_call_to or ()))}
+        only_assigns = _only_assigns(node) if node in without_settings else ()
+        statements.append(
+            Statement(node.lineno, marshal.dumps(code), _assigns_call_to(node), binds, only_assigns=only_assigns)
+        )
+    wanted = {name for each in statements for name in (*each.binds, *each.only_assigns, *(each.assigns_call_to or ()))}
     simple = {name: variables[name] for name in wanted if name in variables and _is_simple(variables[name])}
     values = {name: pickled for name, value in simple.items() if len(pickled := pickle.dumps(value)) <= _LONGEST_VALUE}
     return TopLevel(path, variables.get("__package__"), statements, values)
@@ -100,6 +106,16 @@ def _assigns_call_to(node: ast.stmt) -> tuple[str, ...] | None:
     if isinstance(node, ast.Assign) and all(isinstance(target, ast.Name) for target in node.targets):
         return tuple(names_bound_by(node.targets))
     return None
+
+
+def _only_assigns(statement: ast.stmt) -> tuple[str, ...]:
+    """See ``Statement.only_assigns``."""
+    nodes = list(executed([statement]))
+    for node in nodes:
+        changes_an_object = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if changes_an_object or isinstance(node, ast.Expr | ast.Import | ast.ImportFrom):
+            return ()
+    return tuple(names_bound_by(nodes))
 
 
 def _is_simple(value: Any) -> bool:

@@ -15,6 +15,7 @@ from safevec._inheritance.capture import capture
 from safevec._inheritance.factories import PickledFactories
 from safevec._inheritance.late_binding import warn_of_late_binding
 from safevec._inheritance.rerun import refuse_if_rerunning
+from safevec._inheritance.script import in_import_order
 from safevec._options import Options
 from safevec._supervisor.policy import derive_seed
 from safevec._supervisor.worker import SPARE
@@ -75,7 +76,7 @@ class Blueprint:
         self.spins = is_local and may_spin(len(groups))
         self._factories = PickledFactories(factories, groups, passes_descriptors=is_local and not portable())
         captured = capture(options.rerun_main, options.inherit, self._factories.imports(), same_machine=is_local)
-        self._factories.add_imports(captured.imports)
+        self._factories.add_imports(captured.imports, captured.import_order)
         self._inheritance = captured.inheritance
         self.lost_settings = captured.lost_settings
         warn_of_late_binding(factories)
@@ -87,7 +88,7 @@ class Blueprint:
         # Python hashes strings differently in each interpreter, and so a set of strings has another order. Workers
         # share one seed for that, or else they would differ from each other, and from the process that they replay.
         self.hash_seed = self.surroundings.environ.get(_HASH_SEED) or str(derive_seed(self._seeds[0] or 0, 0, 0))
-        self._early_imports = dict.fromkeys(self._factories.imports())
+        self._early_imports = dict.fromkeys(in_import_order(self._factories.imports(), captured.import_order))
         self._source_files: dict[tuple[int, str], int] = {}
         self._arrays = dict(self._factories.take_arrays())
         self._began = time.time()

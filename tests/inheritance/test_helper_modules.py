@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from safevec._inheritance.helper_modules import UsersModules
+from safevec._inheritance.helper_modules import Helpers
+from safevec._inheritance.users_modules import UsersModules
 from tests.inheritance.support import in_two_workers
 from tests.support import run_script, write_modules
 
@@ -25,8 +26,29 @@ def load(rows):
 def patch():
     string.mark = 1
     return 1
-def register(cls):
-    return cls
+TASKS = {}
+def register(name):
+    def add(cls):
+        TASKS[name] = cls
+        return cls
+    return add
+def timed(function):
+    def wrapper():
+        print("called")
+        return function()
+    return wrapper
+class Patching:
+    def __init__(self):
+        patch()
+class Inheriting(Patching): ...
+class Loader:
+    @classmethod
+    def load(cls):
+        string.mark = 1
+LOADER = Loader()
+class Config:
+    def __init__(self):
+        self.size = 1
 class Meta(type): ...
 """
 
@@ -41,7 +63,7 @@ def may_make_a_setting(tmp_path, monkeypatch):
         write_modules(tmp_path / "project", __init__="from .tools import patch", tools=TOOLS, helper=imports + source)
         monkeypatch.syspath_prepend(tmp_path)
         importlib.import_module("project.helper")
-        return UsersModules().may_make_a_setting("project.helper")
+        return Helpers(UsersModules()).may_make_a_setting("project.helper")
 
     yield judge
     for name in ("project", "project.tools", "project.helper"):
@@ -65,7 +87,14 @@ def may_make_a_setting(tmp_path, monkeypatch):
         "if False:\n    logging.TRACE = 5",
         "DONE = tools.patch()",
         "from project import patch\nDONE = patch()",
-        "@tools.register\nclass Task: ...",
+        "@tools.register('a')\nclass Task: ...",
+        "TASK = tools.register('a')",
+        "CONFIG = tools.Inheriting()",
+        "CONFIG = tools.Loader.load()",
+        "CONFIG = tools.LOADER.load()",
+        "import importlib\nPLUGINS = [importlib.import_module(name) for name in ['string']]",
+        "sys.stdout = sys.stdout",
+        "from stable_baselines3.common.monitor import Monitor\nMonitor.step = Monitor.step",
         "class Task(metaclass=tools.Meta): ...",
         "if os.getpid() == 1:\n    os.environ['FIRST'] = ''",
     ],
@@ -80,6 +109,8 @@ def test_a_setting_is_found_however_it_is_written(may_make_a_setting, source):
         "LOG = tools.get_logger('unused')\nLOG.info('loaded')",
         "LOG = logging.getLogger('unused')\nLOG.setLevel(0)\nLOG.propagate = True",
         "TABLE = tools.load([])",
+        "@tools.timed\ndef train(): ...",
+        "CONFIG = tools.Config()\nCONFIG.size = 2",
         "DATA = np.zeros(3)\nDATA[0] = 1\nDATA.sort()",
         "with open(__file__) as file:\n    LINES = file.readlines()\nLINES.append('')",
         "class Config:\n    def __init__(self):\n        self.size = np.ones(2)\nCONFIG = Config()\nCONFIG.size = 3",
@@ -99,6 +130,7 @@ def test_a_helpers_setting_holds_and_its_programs_and_databases_are_not_repeated
         subprocess.call([sys.executable, "-c", "open('programs', 'a').write('x')"])
         VERSION = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
         database = sqlite3.connect("results.db")
+        string.rows = database.execute("select 1").fetchall()
         "This is no docstring."
         for module in [string]:
             module.version = VERSION
@@ -111,7 +143,7 @@ def test_a_helpers_setting_holds_and_its_programs_and_databases_are_not_repeated
     assert (tmp_path / "programs").read_text() == "x"
     assert errors.count("cut short") == 1
     assert "utils.py again" in errors
-    assert "there:\n  line 6: it opens a database" in errors
+    assert "there:\n  line 7: it raised NameError" in errors
 
 
 def test_a_module_that_an_environment_imports_is_run_whole(tmp_path):
@@ -133,7 +165,65 @@ def test_a_module_that_an_environment_imports_is_run_whole(tmp_path):
     """
     done = run_script(tmp_path, source)
     assert done.stdout == "2\n"
-    assert "named.py" not in done.stderr
+    assert done.stderr == ""
+
+
+def test_a_module_that_is_imported_by_its_name_after_all_is_whole(tmp_path):
+    write_modules(tmp_path, levels="import sqlite3, string\nstring.mark = 1\nDATABASE = sqlite3.connect('levels.db')")
+    probe = "importlib.import_module('levels').DATABASE.execute('select 7').fetchone()"
+    lines, _ = in_two_workers(tmp_path, "import importlib, levels", probe)
+    assert lines == ["(7,)"] * 2
+
+
+def test_a_helpers_folder_and_its_answer_from_a_program_are_the_trainers(tmp_path):
+    utils = """
+        import os, string, subprocess, sys, uuid
+        RUN = f"run-{uuid.uuid4()}"
+        os.makedirs(RUN)
+        try:
+            COMMIT = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
+        except Exception:
+            COMMIT = "unknown"
+        string.commit = COMMIT
+    """
+    write_modules(tmp_path, utils=utils)
+    lines, errors = in_two_workers(tmp_path, "import string, utils", "string.commit", before="utils.RUN")
+    assert lines == ["7"] * 2
+    assert len(list(tmp_path.glob("run-*"))) == 1
+    assert "Warning" not in errors
+
+
+@pytest.mark.parametrize(
+    "first", ["from common import make", "from project import make", "import world\nimport common"]
+)
+def test_a_setting_that_a_module_makes_before_it_imports_the_environment_comes_before_it(tmp_path, first):
+    (tmp_path / "project").mkdir()
+    world = (
+        "import string\nfrom tests.envs import Echo\nMARK = getattr(string, 'mark', 1)\ndef make(): return Echo(MARK)"
+    )
+    common = "import string\nstring.mark = 7\nfrom world import make"
+    write_modules(tmp_path, world=world, common=common)
+    write_modules(tmp_path / "project", __init__=common)
+    source = f"""{first}
+from world import MARK, make
+if __name__ == "__main__":
+    import safevec
+    with safevec.SafeVectorEnv([make]) as envs:
+        print(MARK, *envs.get_attr("length"))
+"""
+    assert run_script(tmp_path, source).stdout == ("1 1\n" if first.startswith("import world") else "7 7\n")
+
+
+def test_a_patch_in_a_module_that_only_the_main_block_imports_gets_a_warning(tmp_path):
+    write_modules(tmp_path, utils="import string\nstring.mark = 7\nSEED = 1")
+    source = """
+        if __name__ == "__main__":
+            import safevec
+            from tests.envs import Echo
+            from utils import SEED
+            safevec.SafeVectorEnv([Echo], seed=SEED).close()
+    """
+    assert "utils, line 2: `string.mark` changes an imported module" in run_script(tmp_path, source).stderr
 
 
 def test_a_helpers_setting_holds_though_the_script_has_no_guard(tmp_path):
