@@ -20,6 +20,7 @@ from safevec._inheritance.script_analysis import (
     UNKNOWN,
     Effect,
     analyse,
+    executed,
     package_of,
 )
 from safevec._inheritance.statements import TopLevel, compile_top_level, names_bound_by
@@ -33,6 +34,7 @@ from safevec._inheritance.users_modules import (
 )
 
 Code = FunctionType | type
+_Definition = ast.FunctionDef | ast.ClassDef
 
 
 class Helpers:
@@ -103,7 +105,8 @@ class Helpers:
     def _source_may_set(self, code: Code) -> bool:
         home = code.__module__
         statements = self._modules.read(home).statements
-        definitions = [node for node in statements if getattr(node, "name", None) == package_of(code.__qualname__)]
+        name = package_of(code.__qualname__)
+        definitions = [node for node in executed(statements) if isinstance(node, _Definition) and node.name == name]
         inside = [node for definition in definitions for node in ast.walk(definition)]
         if any(isinstance(node, ast.Global) for node in inside):
             return True

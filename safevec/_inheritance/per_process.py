@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from safevec._inheritance.logs import all_loggers
-from safevec._inheritance.script_analysis import executed, is_guard
+from safevec._inheritance.script_analysis import called_name, executed, is_guard
 from safevec._inheritance.statements import names_bound_by
 from safevec._system.imports import prefer_the_search_path
 
@@ -50,9 +50,9 @@ def find_per_process(top_level: list[ast.stmt], imported: Mapping[str, PerProces
     def differs(node: ast.AST) -> bool:
         match node:
             case ast.Compare():
-                return "__name__" in map(ast.unparse, [node.left, *node.comparators])
-            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
-                return name in found.functions
+                return any(getattr(side, "id", None) == "__name__" for side in [node.left, *node.comparators])
+            case ast.Call():
+                return called_name(node) in found.functions
             case ast.Name(id=name) | ast.Attribute(attr=name):
                 return name in found.variables
             case ast.alias(name=name) | ast.ImportFrom(module=str(name)):

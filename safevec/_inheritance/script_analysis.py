@@ -55,11 +55,10 @@ _WRAPPERS = (
 # These act on the world outside the process, or on the learner alone. The trainer's doing so is enough.
 NO_SETTINGS = (
     *("os", "shutil", "subprocess", "atexit", "signal", "urllib", "json", "pickle", "dotenv", "torch.save"),
-    *("torch.backends", "torch.nn.init", "numpy.save", "numpy.savez", "random.shuffle", "numpy.random.shuffle"),
+    *("torch.backends", "torch.nn.init", "numpy.save", "numpy.savez"),
     *(LEARNERS_AND_TOOLS - {"torch"}),
 )
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
-# A call by such a name may be a setting even if its result is kept.
 _POSSIBLE_SETTERS = (*_SETTERS, "seed", "manual_seed", "register", "init", "start", "import_module")
 # The result of a call into these is new data, unless the function's name says that it fetches something.
 DATA_LIBRARIES = FAMILIAR | {
@@ -96,8 +95,7 @@ class Effect:
     @property
     def is_setting(self) -> bool:
         """Whether it may change what an environment does, as seeding or ``warnings.filterwarnings`` may."""
-        name = self.path.rpartition(".")[2]
-        is_setter = name.startswith(_POSSIBLE_SETTERS)
+        is_setter = _may_be_a_setter(self.path)
         has_an_effect = self.is_for_its_effect and not lies_in(self.path, NO_SETTINGS)
         return self.certain or ((is_setter or has_an_effect) and not _is_carried_setting(self.path))
 
@@ -137,14 +135,15 @@ class _Reader:
         self._classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
         self._is_in_a_method = False
         self._followed: set[tuple[str, str, bool]] = set()
-        self._own = {*dir(builtins), *filter(None, map(_name_bound_by, ast.walk(tree)))}
+        nodes = list(ast.walk(tree))
+        self._own = {*dir(builtins), *filter(None, map(_name_bound_by, nodes))}
         registered = {
             id(argument)
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register_envs")
+            for node in nodes
+            if isinstance(node, ast.Call) and called_name(node) == "register_envs"
             for argument in node.args
         }
-        self._used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and id(node) not in registered}
+        self._used = {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in registered}
 
     def read(self, statements: list[ast.stmt], guarded: bool) -> None:
         """Add what these statements do to the findings."""
@@ -226,9 +225,11 @@ class _Reader:
         elif (owner := package_of(ast.unparse(call.func))) in self._classes:
             self._read_methods(self._classes.pop(owner), guarded)
         elif path := self.path(call.func):
+            if path == "importlib.import_module" and call.args and isinstance(call.args[0], ast.Constant):
+                self.findings.imports.append(str(call.args[0].value))
             foreign = package_of(path) not in FAMILIAR
             is_named_setter = path.rpartition(".")[2].startswith(_SETTERS)
-            if bare or foreign or path.rpartition(".")[2].startswith(_POSSIBLE_SETTERS):
+            if bare or foreign or _may_be_a_setter(path):
                 self._note(call, path, certain=bare and foreign and is_named_setter, guarded=guarded, bare=bare)
 
     def _read_methods(self, used: ast.ClassDef, guarded: bool) -> None:
@@ -297,6 +298,13 @@ def executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from executed(ast.iter_child_nodes(node))
 
 
+def _may_be_a_setter(path: str) -> bool:
+    """Return whether a call may change its library even if its result is kept. A draw moves a global generator on."""
+    module, _, name = path.rpartition(".")
+    is_a_draw = module in ("random", "numpy.random") and name.islower() and name != "default_rng"
+    return is_a_draw or name.startswith(_POSSIBLE_SETTERS)
+
+
 def _is_carried_setting(path: str) -> bool:
     name = path.rpartition(".")[2]
     # A filter and a new constant, such as ``logging.TRACE``, are not carried.
@@ -310,6 +318,11 @@ def _name_bound_by(node: ast.AST) -> str | None:
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
         return node.id
     return node.arg if isinstance(node, ast.arg) else getattr(node, "name", None)
+
+
+def called_name(call: ast.Call) -> str | None:
+    """Return the last name of what is called, such as ``getpid`` for ``os.getpid()``."""
+    return call.func.id if isinstance(call.func, ast.Name) else getattr(call.func, "attr", None)
 
 
 def is_guard(test: ast.expr) -> bool:

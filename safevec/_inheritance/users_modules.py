@@ -94,7 +94,7 @@ def parse(source: str) -> ast.Module | None:
     """Return the tree of some source code, or None if it is no valid Python."""
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has given the source's warnings already.
-        compile(source, "", "exec", dont_inherit=True)
+        compile(source, "", "exec", dont_inherit=True)  # This refuses more than ``ast.parse`` does.
         return ast.parse(source)
     return None
 
@@ -108,7 +108,7 @@ def loaded(modules: list[str], package: str | None) -> list[str]:
     return [name for name in names if sys.modules.get(name) is not None]
 
 
-def imports_in_functions(statements: list[ast.stmt], package: str | None) -> list[str]:
+def imports_in_functions(statements: Iterable[ast.stmt], package: str | None) -> list[str]:
     """Return the trainer's modules that the functions and classes among these statements may import."""
     definitions = [node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     nodes = [node for definition in definitions for node in ast.walk(definition)]

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from safevec._system.imports import when_imported
@@ -76,7 +77,8 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Finger
 
     def walk(name: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         kind = type(value)
-        if issubclass(kind, types.ModuleType) or next(budget, None) is None:
+        is_carried = value is gymnasium.registry
+        if issubclass(kind, types.ModuleType) or is_carried or next(budget, None) is None:
             return
         parts: dict[str, Any] = {}
         if len(above) < _DEEPEST and id(value) not in above:

@@ -215,7 +215,8 @@ def test_comparing_modules_reads_no_lazy_data(tmp_path):
 
 
 def test_a_harmless_top_level_is_not_run_again_and_unchanged_values_get_no_warning(tmp_path):
-    write_modules(tmp_path, heavy="", config="import time\nfrom os import environ\nSTARTED = time.time()")
+    config = "import time\nfrom gymnasium import registry\nfrom os import environ\nSTARTED = time.time()"
+    write_modules(tmp_path, heavy="", config=config)
     top_level = (
         "import logging, sys\nimport config, heavy\nlog = logging.getLogger(__name__)\nLIMIT = 3\nused = heavy\n"
     )

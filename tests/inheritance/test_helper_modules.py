@@ -8,7 +8,7 @@ import pytest
 from safevec._inheritance.helper_modules import Helpers
 from safevec._inheritance.users_modules import UsersModules
 from tests.inheritance.support import in_two_workers
-from tests.support import run_script, write_modules
+from tests.support import run_python, run_script, write_modules
 
 TOOLS = """
 import logging, string
@@ -37,6 +37,9 @@ def timed(function):
         print("called")
         return function()
     return wrapper
+if string:
+    def patch_here():
+        patch()
 class Patching:
     def __init__(self):
         patch()
@@ -94,6 +97,8 @@ def may_make_a_setting(tmp_path, monkeypatch):
         "CONFIG = tools.LOADER.load()",
         "import importlib\nPLUGINS = [importlib.import_module(name) for name in ['string']]",
         "sys.stdout = sys.stdout",
+        "DONE = tools.patch_here()",
+        "PROJECTION = np.random.randn(2)",
         "from stable_baselines3.common.monitor import Monitor\nMonitor.step = Monitor.step",
         "class Task(metaclass=tools.Meta): ...",
         "if os.getpid() == 1:\n    os.environ['FIRST'] = ''",
@@ -109,6 +114,7 @@ def test_a_setting_is_found_however_it_is_written(may_make_a_setting, source):
         "LOG = tools.get_logger('unused')\nLOG.info('loaded')",
         "LOG = logging.getLogger('unused')\nLOG.setLevel(0)\nLOG.propagate = True",
         "TABLE = tools.load([])",
+        "PROJECTION = np.random.default_rng(0).normal(size=2)",
         "@tools.timed\ndef train(): ...",
         "CONFIG = tools.Config()\nCONFIG.size = 2",
         "DATA = np.zeros(3)\nDATA[0] = 1\nDATA.sort()",
@@ -226,16 +232,30 @@ def test_a_patch_in_a_module_that_only_the_main_block_imports_gets_a_warning(tmp
     assert "utils, line 2: `string.mark` changes an imported module" in run_script(tmp_path, source).stderr
 
 
-def test_a_helpers_setting_holds_though_the_script_has_no_guard(tmp_path):
+@pytest.mark.parametrize("importing", ["import utils", "utils = importlib.import_module('utils')"])
+def test_a_helpers_setting_holds_though_the_script_has_no_guard(tmp_path, importing):
     write_modules(tmp_path, utils="import string\nstring.mark = 7\nSEED = 1")
-    source = """
-        import string, safevec
+    source = f"""
+        import importlib, string, safevec
         from tests.envs import Echo
-        from utils import SEED
-        with safevec.SafeVectorEnv([Echo], seed=SEED) as envs:
+        {importing}
+        with safevec.SafeVectorEnv([Echo], seed=utils.SEED) as envs:
             print(*envs.call("run", lambda: string.mark))
     """
     assert run_script(tmp_path, source).stdout == "7\n"
+
+
+def test_a_setting_in_the_package_of_a_script_that_is_run_as_a_module_holds(tmp_path):
+    (tmp_path / "project").mkdir()
+    train = """
+        import string, safevec
+        from tests.envs import Echo
+        if __name__ == "__main__":
+            with safevec.SafeVectorEnv([Echo]) as envs:
+                print(*envs.call("run", lambda: string.mark))
+    """
+    write_modules(tmp_path / "project", __init__="import string\nstring.mark = 7", train=train)
+    assert run_python(tmp_path, "-m", "project.train").stdout == "7\n"
 
 
 def test_a_module_that_makes_the_environments_as_it_is_imported_is_not_run_again(tmp_path):
