@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from safevec._inheritance import global_generators, helper_rerun, per_process, rerun
 from safevec._inheritance.log_forwarding import Forwarder
 from safevec._inheritance.logs import Handlers, Known
+from safevec._inheritance.main_module import answer_for_the_script
 from safevec._inheritance.registry import install_registry
 from safevec._inheritance.rerun import WarnOnce
 from safevec._inheritance.statements import TopLevel
@@ -100,7 +101,8 @@ def load_factories(
     else:
         buffers = []
     with _sparing_files(setup, warn_once):
-        install_registry(inheritance.registry)
+        script_objects = install_registry(inheritance.registry)
+        answer_for_the_script(script_objects, inheritance.known_to_trainer.scripts_names, warn_once)
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
     return loaded

@@ -14,19 +14,20 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
+from safevec._inheritance.needed_modules import imports_anywhere
 from safevec._inheritance.script_analysis import (
     DATA_LIBRARIES,
     LEARNERS_AND_TOOLS,
     UNKNOWN,
     Effect,
     analyse,
+    called_name,
     executed,
     package_of,
 )
 from safevec._inheritance.statements import TopLevel, compile_top_level, names_bound_by
 from safevec._inheritance.users_modules import (
     UsersModules,
-    imports_in_functions,
     is_own_module,
     loaded,
     own_source,
@@ -35,6 +36,8 @@ from safevec._inheritance.users_modules import (
 
 Code = FunctionType | type
 _Definition = ast.FunctionDef | ast.ClassDef
+_CLOCKS = frozenset({"strftime", "now", "utcnow", "today", "time", "time_ns"})
+_UNIQUE_NAMES = frozenset({"mkdtemp", "mkstemp", "mktemp", "uuid1", "uuid4", "token_hex", "urandom", "randint"})
 
 
 class Helpers:
@@ -71,28 +74,50 @@ class Helpers:
             variables["__file__"],
             variables,
             per_process=self._modules.per_process(name).statements,
-            shared_names=bound_once(statements),
+            shared_names=bound_once(statements) & _named_by_the_time(statements),
             without_settings=[node for node in statements if node.lineno not in lines_with_settings],
         )
 
-    def only_sets_up_logging(self, path: str, module: str = "__main__") -> bool:
-        """Return whether this is a function of the user's, such as ``setup_logging``, whose work reaches workers."""
-        code = _code_behind(path, module)
-        return isinstance(code, FunctionType) and "logging" in code.__code__.co_names and not self._may_set(code)
+    def is_harmless_call(self, effect: Effect, module: str = "__main__") -> bool:
+        """Return whether this calls a function of the user's, such as ``setup_logging``, that makes no lost setting."""
+        code = _code_behind(effect.path, module)
+        if not isinstance(code, FunctionType) or self._may_set(code):
+            return False
+        # What a function does to its arguments is not followed. One that sets up logging only reads them.
+        return not effect.passes_an_import or "logging" in code.__code__.co_names
 
     def _settings(self, name: str) -> list[Effect]:
         return [each for each in self._modules.read(name).findings.effects if self._is_setting(each, name)]
 
     def _is_setting(self, effect: Effect, module: str) -> bool:
         code = _code_behind(effect.path, module)
-        if code is None:
+        if code is None or effect.path.rpartition(".")[2].startswith("register"):
             return effect.is_setting
         is_on_a_new_object = (
             isinstance(code, type) and UNKNOWN in effect.path
         )  # It is like `cfg = Config(); cfg.x = 1`.
         if effect.is_for_its_effect and not is_on_a_new_object:
-            return not self.only_sets_up_logging(effect.path, module)
+            return not self.is_harmless_call(effect, module)
+        if isinstance(code, type) and not is_on_a_new_object and self._changes_its_object(code, effect.path):
+            return True
         return self._may_set(code)
+
+    def _changes_its_object(self, cls: type, path: str) -> bool:
+        """Return whether the method at this path may change an object that was there before, such as a registry."""
+        name = path.rpartition(".")[2]
+        if name == cls.__name__:  # The class itself is called.
+            return False
+        inside = (node for base in cls.__mro__ if is_own_module(base.__module__) for node in self._nodes_of(base))
+        methods = [node for node in inside if isinstance(node, ast.FunctionDef) and node.name in (name, "__call__")]
+        return any(_changes_self(node) for method in methods for node in ast.walk(method))
+
+    def _definitions_of(self, code: Code) -> list[ast.stmt]:
+        name = package_of(code.__qualname__)
+        nodes = executed(self._modules.read(code.__module__).statements)
+        return [node for node in nodes if isinstance(node, _Definition) and node.name == name]
+
+    def _nodes_of(self, code: Code) -> list[ast.AST]:
+        return [node for definition in self._definitions_of(code) for node in ast.walk(definition)]
 
     def _may_set(self, code: Code) -> bool:
         """Return whether calling this function, or any method of this class, may change something that outlives it."""
@@ -105,12 +130,12 @@ class Helpers:
     def _source_may_set(self, code: Code) -> bool:
         home = code.__module__
         statements = self._modules.read(home).statements
-        name = package_of(code.__qualname__)
-        definitions = [node for node in executed(statements) if isinstance(node, _Definition) and node.name == name]
-        inside = [node for definition in definitions for node in ast.walk(definition)]
-        if any(isinstance(node, ast.Global) for node in inside):
+        definitions = self._definitions_of(code)
+        inside = self._nodes_of(code)
+        is_closure = "<locals>" in code.__qualname__ and bool(getattr(code, "__closure__", None))
+        if is_closure or any(isinstance(node, ast.Global) for node in inside):
             return True
-        imported = self._modules.imported_with(imports_in_functions(definitions, sys.modules[home].__package__))
+        imported = self._modules.imported_with(imports_anywhere(definitions, sys.modules[home].__package__))
         if any(map(self.may_make_a_setting, imported)):
             return True
         # The bodies are read as if they stood in a module that imports everything from theirs. So a change to one of
@@ -127,6 +152,26 @@ def bound_once(statements: list[ast.stmt]) -> set[str]:
     """Return the variables that are assigned in just one place."""
     times = Counter(names_bound_by(node for statement in statements for node in ast.walk(statement)))
     return {name for name in times if times[name] == 1}
+
+
+def _named_by_the_time(statements: list[ast.stmt]) -> set[str]:
+    """Return the variables that are made from a clock, as a run's folder is.
+
+    A temporary folder or a random name is left out. It is meant to be one process's own, and an environment may import
+    this module after all.
+    """
+    names = set()
+    for statement in statements:
+        calls = {called_name(node) for node in executed([statement]) if isinstance(node, ast.Call)}
+        if calls & _CLOCKS and not calls & _UNIQUE_NAMES:
+            names.update(names_bound_by(executed([statement])))
+    return names
+
+
+def _changes_self(node: ast.AST) -> bool:
+    """Return whether this assigns into ``self`` or ``cls``, or makes a call on one of them for its effect."""
+    is_stored = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+    return (is_stored or isinstance(node, ast.Expr)) and ast.unparse(node).startswith(("self.", "self[", "cls."))
 
 
 def _code_behind(path: str, user: str) -> Code | None:

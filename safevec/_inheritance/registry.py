@@ -111,19 +111,12 @@ class _LazyEntryPoint:
         return Parcel.open, (self._parcel,)
 
 
-def install_registry(encoded: bytes) -> None:
-    """Add what ``encode_registry`` returned to this process's registry."""
+def install_registry(encoded: bytes) -> dict[str, Parcel]:
+    """Add what ``encode_registry`` returned to this process's registry. Return the script's objects that it names."""
     specs, script_objects = decode(encoded)[0]
     for spec in specs.values():
         for name in _ENTRY_POINTS:
             if isinstance(getattr(spec, name), Parcel):
                 setattr(spec, name, _LazyEntryPoint(getattr(spec, name)))
     gymnasium.registry.update(specs)
-    main = vars(sys.modules["__main__"])
-
-    def load_script_object(name: str) -> Any:
-        if name not in script_objects:
-            raise AttributeError(f"module '__main__' has no attribute {name!r}")
-        return main.setdefault(name, script_objects[name].open())
-
-    main["__getattr__"] = load_script_object
+    return script_objects

@@ -122,35 +122,36 @@ def run_top_level(script: TopLevel, trainers_pid: int, warn_once: WarnOnce) -> N
     run_statements(script, vars(main), warn_once, trainers_pid)
 
 
-def run_statements(top_level: TopLevel, names: dict[str, Any], warn_once: WarnOnce, trainers_pid: int) -> bool:
-    """Run a top level with these globals, and warn if a setting may be lost. Return whether it is whole."""
+def run_statements(
+    top_level: TopLevel, names: dict[str, Any], warn_once: WarnOnce, trainers_pid: int
+) -> list[Statement]:
+    """Run a top level with these globals, and warn if a setting may be lost. Return the statements that are missing."""
     names["print"] = _print_nothing
     environ = dict(os.environ)
     problems = []
-    is_whole = True
+    missing = []
     with _holding_back(warn_once):
         for statement in top_level.statements:
             keeping = per_process.keeping_its_settings if statement.is_per_process else keeping_surroundings
             with keeping(environ), _refusals_of_one_statement():
                 problem = _run_statement(statement, names, top_level.trainers_values, trainers_pid)
-            if problem and statement.only_assigns:
-                is_whole &= _take_trainers_values(statement.only_assigns, names, top_level.trainers_values)
-            elif problem:
+            if problem and not _take_trainers_values(statement.only_assigns, names, top_level.trainers_values):
+                missing.append(statement)
                 problems.append(f"line {statement.line}: {problem}")
     if names.get("print") is _print_nothing:
         del names["print"]
-    if problems:
+    if not all(statement.only_assigns for statement in missing):
         warn_once(
             f"rerun {top_level.path}",
             f"workers run the top level of {top_level.path} again, for its settings, and these statements were cut "
             "short there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need into the script's "
             "`if __name__ == '__main__':` block, and what they do need into the factory.",
         )
-    return is_whole and not problems
+    return missing
 
 
 def _take_trainers_values(wanted: tuple[str, ...], names: dict[str, Any], trainers_values: dict[str, bytes]) -> bool:
-    """Give these variables the trainer's values, and return whether all have one.
+    """Give these variables the trainer's values, and return whether there are some, and all have one.
 
     The others are removed, so that nothing is invented. A setting that needs one then fails, and is warned of.
     """
@@ -158,7 +159,7 @@ def _take_trainers_values(wanted: tuple[str, ...], names: dict[str, Any], traine
         names.pop(name, None)
         if name in trainers_values:
             names[name] = pickle.loads(trainers_values[name])
-    return all(name in names for name in wanted)
+    return bool(wanted) and all(name in names for name in wanted)
 
 
 @contextmanager

@@ -12,11 +12,12 @@ from typing import Any
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
 from safevec._inheritance.helper_modules import Helpers, bound_once, defines_a_class_that_is_looked_for
+from safevec._inheritance.needed_modules import imports_anywhere, needed_modules
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.per_process import PerProcess, find_per_process
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, analyse, package_of
 from safevec._inheritance.statements import TopLevel, compile_top_level, without_main_block
-from safevec._inheritance.users_modules import UsersModules, imports_in_functions, is_being_imported, loaded, parse
+from safevec._inheritance.users_modules import UsersModules, is_being_imported, loaded, parse
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
 
@@ -74,17 +75,24 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
         plan.rerun = compile_top_level(reached, os.path.abspath(path), main, statements, bound_once(tree.body))
         if "__main__" in needed:  # An entry point names a class of the script, which may use any of its imports.
             needed = [*needed, *imports]
-    # A factory or an environment in the script may import a module only when it is called.
-    imported_late = set(imports_in_functions(tree.body, package)) & set(modules.imported_with(imports))
-    needed = modules.imported_with([*needed, *imported_late], in_functions_too=True)
+    needed = needed_modules([*needed, *_imported_by_factories(tree, package, modules.imported_with(imports))], modules)
     helpers = Helpers(modules)
     _plan_helpers(plan, modules, helpers, imports, needed)
     lost = [(where, each) for each in _lost(findings, plan.rerun is not None, line if is_file else None)]
     for name in modules.imported_with(loaded(findings.imports, package)):
         if name not in needed and name not in plan.helpers:  # The main block imports it, or it is still running.
             lost += [(name, each) for each in _lost(modules.read(name).findings, will_rerun=False, line=None)]
-    plan.lost = [(file, each) for file, each in lost if not helpers.only_sets_up_logging(each.path)]
+    plan.lost = [(file, each) for file, each in lost if not helpers.is_harmless_call(each)]
     return plan
+
+
+def _imported_by_factories(tree: ast.Module, package: str | None, at_top_level: list[str]) -> list[str]:
+    """Return the modules that a factory or an environment in the script may import when it is called.
+
+    If only a function has brought a module into the trainer, that function is the trainer's, as ``main`` is.
+    """
+    definitions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    return [name for name in imports_anywhere(definitions, package) if name in at_top_level or name not in sys.modules]
 
 
 def _needs_rerun(reached: list[ast.stmt], per_process: PerProcess, main: dict[str, Any]) -> bool:

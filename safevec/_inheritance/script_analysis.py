@@ -90,6 +90,7 @@ class Effect:
     guarded: bool  # It lies in the main block.
     path: str  # This is the dotted name of what it changes.
     is_for_its_effect: bool = False  # It is an assignment, or a call whose result is not kept.
+    passes_an_import: bool = False  # It is a call, and is given something imported.
     statement_line: int = field(default=0, compare=False)  # The top-level statement that leads to it begins here.
 
     @property
@@ -203,7 +204,9 @@ class _Reader:
                 name = alias.asname or alias.name
                 module = "." * node.level + (node.module or "")
                 self._origins[name] = f"{module}{'.' if node.module else ''}{alias.name}"
-                modules = [] if name in self._used else [module, self._origins[name]]
+                modules = [] if name in self._used else [self._origins[name]]  # This may be a module itself.
+                if not any((each.asname or each.name) in self._used for each in node.names):
+                    modules.insert(0, module)
             self.findings.imports += [alias.name] if isinstance(node, ast.Import) else [module, self._origins[name]]
             light = _LEARNERS | sys.stdlib_module_names
             self.findings.effect_imports += [module for module in modules if package_of(module) not in light]
@@ -251,7 +254,10 @@ class _Reader:
             certain = certain and is_known and concerns_workers
             # A call's arguments may be secrets.
             text = f"{ast.unparse(node.func)}(...)" if isinstance(node, ast.Call) else ast.unparse(node)
-            self.findings.effects.append(Effect(node.lineno, text, certain, guarded, path, bare, self.statement_line))
+            arguments = [*node.args, *(each.value for each in node.keywords)] if isinstance(node, ast.Call) else []
+            passes_an_import = self._first_path(arguments) is not None
+            effect = Effect(node.lineno, text, certain, guarded, path, bare, passes_an_import, self.statement_line)
+            self.findings.effects.append(effect)
 
     def path(self, node: ast.expr) -> str | None:
         """Return the dotted path of something that was imported, or that lies inside such a thing."""

@@ -40,7 +40,7 @@ class UsersModules:
             self._modules[name] = Module(statements, findings, imports)
         return self._modules[name]
 
-    def imported_with(self, names: Iterable[str], in_functions_too: bool = False) -> list[str]:
+    def imported_with(self, names: Iterable[str]) -> list[str]:
         """Return the user's modules among these, and all of the user's that they import, directly or not."""
         found: dict[str, None] = {}
         waiting = _with_packages(names)
@@ -49,10 +49,7 @@ class UsersModules:
             if name in found or not is_own_module(name):
                 continue
             found[name] = None
-            module = self.read(name)
-            waiting += module.imports
-            if in_functions_too:
-                waiting += imports_in_functions(module.statements, sys.modules[name].__package__)
+            waiting += self.read(name).imports
         return list(found)
 
     def starting_order(self, scripts_imports: list[str]) -> list[str]:
@@ -99,21 +96,18 @@ def parse(source: str) -> ast.Module | None:
     return None
 
 
-def loaded(modules: list[str], package: str | None) -> list[str]:
-    """Return those that the trainer did import. The others lie on a branch that was not taken."""
+def absolute(modules: list[str], package: str | None) -> list[str]:
+    """Return the full names of modules that are imported by these names in this package."""
     names = []
     for module in modules:
         with suppress(ImportError):
             names.append(importlib.util.resolve_name(module, package))
-    return [name for name in names if sys.modules.get(name) is not None]
+    return names
 
 
-def imports_in_functions(statements: Iterable[ast.stmt], package: str | None) -> list[str]:
-    """Return the trainer's modules that the functions and classes among these statements may import."""
-    definitions = [node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    nodes = [node for definition in definitions for node in ast.walk(definition)]
-    imports: list[ast.stmt] = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    return loaded(analyse(ast.Module(imports, [])).imports, package)
+def loaded(modules: list[str], package: str | None) -> list[str]:
+    """Return those that the trainer did import. The others lie on a branch that was not taken."""
+    return [name for name in absolute(modules, package) if sys.modules.get(name) is not None]
 
 
 def is_own_module(module: str) -> bool:

@@ -25,6 +25,7 @@ Fingerprints = dict[str, bool | int | float | str]
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections")  # Their mappings are no dicts, but hold only settings.
 _DEEPEST = 5
 _MOST_ITEMS = 1000
+_MOST_ROWS = 100
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 20_000
 _CODE = (types.FunctionType, types.BuiltinFunctionType, type)
@@ -140,7 +141,25 @@ def _text(value: Any, depth: int) -> str:
         return f"{len(value)} {[_text(part, depth - 1) for part in value[:_MOST_ITEMS]]}"
     if issubclass(kind, set | frozenset) and depth:
         return f"{len(value)} {sorted(_text(part, depth - 1) for part in value) if len(value) <= _MOST_ITEMS else ''}"
-    return value.__qualname__ if issubclass(kind, _CODE) else kind.__name__
+    return value.__qualname__ if issubclass(kind, _CODE) else f"{kind.__name__} {_library_objects_state(value)}"
+
+
+def _library_objects_state(value: Any) -> str:
+    """Describe a table, a network or a generator by what changes when a script sets it. Anything else gets ""."""
+    classes = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
+    with suppress(Exception):  # Such as a tensor that counts no changes, or a numpy that keeps no seed.
+        if "pandas.NDFrame" in classes:
+            rows = value.iloc[:: max(1, len(value) // _MOST_ROWS)]
+            return f"{value.shape} {_text(rows.to_numpy().tolist(), 2)}"
+        # A network's first weights are random, so its changes are counted instead.
+        if "torch.Module" in classes:
+            return str([(each.shape, each._version) for each in value.parameters()])
+        if "torch.Tensor" in classes:
+            return f"{value.shape} {value._version}"
+        if "numpy.Generator" in classes:
+            seed = value.bit_generator.seed_seq.entropy
+            return str(seed) if seed < 2**64 else "unseeded"
+    return ""
 
 
 def _is_mapped(array: Any) -> bool:

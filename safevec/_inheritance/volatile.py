@@ -12,27 +12,43 @@ import warnings
 from contextlib import suppress
 
 from safevec._inheritance.script_analysis import executed
+from safevec._inheritance.users_modules import is_own_module, loaded
 
 _SOURCES = re.compile(
     r"(^|\.)(time|time_ns|monotonic|perf_counter|process_time|strftime|localtime|gmtime|ctime|now|utcnow|today|getpid|"
     r"getppid|urandom|uuid[14]|token_\w+|mkdtemp|mkstemp|mktemp|\w*Temporary\w+|current_process|get_ident|gethostname|"
-    r"getsockname|id|env_context|cpu_count)$|(^|\.)random\."
+    r"getsockname|id|env_context|cpu_count)$|(^|\.)random\.(?!default_rng$)"
 )
 _CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 
 
-def volatile_names(module: str) -> set[str]:
+def volatile_names(module: str, follows_imports: bool = True) -> set[str]:
     """Return such names at a module's top level. A class's attribute is given as ``Class.name``."""
     source = "".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", None) or ""))
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tree = ast.parse(source)
-        return _from_sources(tree) | _caches(tree)
+        imported = _imported(tree, module) if follows_imports else set()
+        return _from_sources(tree, imported) | _caches(tree)
     return set()
 
 
-def _from_sources(tree: ast.Module) -> set[str]:
-    names: set[str] = set()
+def _imported(tree: ast.Module, module: str) -> set[str]:
+    """Return the volatile names that this module takes from another of the user's."""
+    names = set()
+    package = getattr(sys.modules.get(module), "__package__", None)
+    for node in tree.body:
+        if isinstance(node, ast.ImportFrom):
+            homes = filter(is_own_module, loaded(["." * node.level + (node.module or "")], package))
+            theirs = {name for home in homes for name in volatile_names(home, follows_imports=False)}
+            names |= {alias.asname or alias.name for alias in node.names if alias.name in theirs}
+            if node.names[0].name == "*":
+                names |= theirs
+    return names
+
+
+def _from_sources(tree: ast.Module, imported: set[str]) -> set[str]:
+    names = set(imported)
     for statement in tree.body:
         if isinstance(statement, ast.FunctionDef) and _uses_source(statement, names):
             names.add(statement.name)

@@ -60,6 +60,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         if isinstance(value, _CACHED_FUNCTION) and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if type(value).__name__ == "FlagValues" and value is getattr(sys.modules.get("absl.flags"), "FLAGS", None):
             return _from_module, ("absl.flags", "FLAGS")  # It refuses to be pickled, and the worker has its values.
         if not self._replying and (home := _home_of_global_generator(value)):
@@ -134,10 +136,14 @@ def _known_class(token: str) -> type:
     return _classes[token]
 
 
+def find_received_class(qualified_name: str) -> type | None:
+    """Return the class of this name that came here by value, if there is one."""
+    return next((cls for cls in _received if cls.__qualname__ == qualified_name), None)
+
+
 def received_class(qualified_name: str) -> type:
     """Return the class of this name that came here by value, or else the script's own."""
-    received = (cls for cls in _received if cls.__qualname__ == qualified_name)
-    return next(received, None) or getattr(sys.modules["__main__"], qualified_name)
+    return find_received_class(qualified_name) or getattr(sys.modules["__main__"], qualified_name)
 
 
 def is_importable(thing: Any) -> bool:

@@ -289,3 +289,58 @@ def test_a_subclass_in_the_script_is_found_by_a_module_that_looks_for_it(tmp_pat
     )
     lines, _ = in_two_workers(tmp_path, "import tasks\nclass Bonus(tasks.Term): ...", "tasks.terms()")
     assert lines == ["['Bonus']"] * 2
+
+
+def test_an_environment_can_pickle_the_scripts_class_and_is_warned_of_a_name_that_it_lacks(tmp_path):
+    top_level = """
+import functools, pickle, sys
+DIFFICULTY = 3
+class State:
+    @functools.cached_property
+    def size(self):
+        return 7
+def look():
+    return pickle.loads(pickle.dumps(State())).size, getattr(sys.modules["__main__"], "DIFFICULTY", 1)
+"""
+    lines, errors = in_two_workers(tmp_path, top_level, "look()", before="envs.call('run', lambda: look)")
+    assert lines == ["(7, 1)"] * 2
+    assert errors.count("an environment looks for") == 1
+    assert "`DIFFICULTY` in the script" in errors
+
+
+def test_a_change_to_a_table_or_a_generator_is_warned_of_and_what_nobody_changed_is_not(tmp_path):
+    market = """
+        import numpy as np, pandas as pd
+        from paths import SESSION
+        PRICES, SAME = pd.DataFrame({"year": [2020, 2021]}), pd.DataFrame({"name": ["a"]})
+        RNG, UNSEEDED = np.random.default_rng(0), np.random.default_rng()
+        def load():
+            global RNG
+            RNG = np.random.default_rng(7)
+            PRICES.query("year < 2021", inplace=True)
+    """
+    paths = "import os, uuid\nSESSION = uuid.uuid4().hex\ndef setup_dirs(name): os.makedirs(name)"
+    write_modules(tmp_path, market=market, paths=paths)
+    source = """
+        import market, paths, safevec
+        from tests.envs import Echo
+        market.load()
+        paths.setup_dirs("out")
+        safevec.SafeVectorEnv([lambda: market and Echo()]).close()
+    """
+    warned = [line.strip() for line in run_script(tmp_path, source).stderr.splitlines() if line.startswith("  ")]
+    assert warned[:-1] == ["`market.PRICES` differs", "`market.RNG` differs"]
+
+
+@pytest.mark.long
+def test_loading_a_networks_weights_is_warned_of_and_its_random_start_is_not(tmp_path):
+    write_modules(tmp_path, game="import torch\nOPPONENT, FRESH = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)")
+    source = """
+        import game, safevec
+        from tests.envs import Echo
+        game.OPPONENT.load_state_dict(game.FRESH.state_dict())
+        safevec.SafeVectorEnv([lambda: game and Echo()]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert "`game.OPPONENT` differs" in errors
+    assert "FRESH" not in errors

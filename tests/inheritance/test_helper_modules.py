@@ -52,6 +52,19 @@ LOADER = Loader()
 class Config:
     def __init__(self):
         self.size = 1
+    def doubled(self):
+        return 2 * self.size
+CONFIG = Config()
+class Table:
+    def add(self, cls):
+        self.last = cls
+REWARDS = Table()
+def make_table():
+    rows = []
+    def add(cls):
+        rows.append(cls)
+    return add
+add_row = make_table()
 class Meta(type): ...
 """
 
@@ -92,6 +105,8 @@ def may_make_a_setting(tmp_path, monkeypatch):
         "from project import patch\nDONE = patch()",
         "@tools.register('a')\nclass Task: ...",
         "TASK = tools.register('a')",
+        "@tools.REWARDS.add\nclass Task: ...",
+        "@tools.add_row\nclass Task: ...",
         "CONFIG = tools.Inheriting()",
         "CONFIG = tools.Loader.load()",
         "CONFIG = tools.LOADER.load()",
@@ -114,6 +129,8 @@ def test_a_setting_is_found_however_it_is_written(may_make_a_setting, source):
         "LOG = tools.get_logger('unused')\nLOG.info('loaded')",
         "LOG = logging.getLogger('unused')\nLOG.setLevel(0)\nLOG.propagate = True",
         "TABLE = tools.load([])",
+        "tools.load([])",
+        "SIZE = tools.CONFIG.doubled()",
         "PROJECTION = np.random.default_rng(0).normal(size=2)",
         "@tools.timed\ndef train(): ...",
         "CONFIG = tools.Config()\nCONFIG.size = 2",
@@ -149,7 +166,8 @@ def test_a_helpers_setting_holds_and_its_programs_and_databases_are_not_repeated
     assert (tmp_path / "programs").read_text() == "x"
     assert errors.count("cut short") == 1
     assert "utils.py again" in errors
-    assert "there:\n  line 7: it raised NameError" in errors
+    assert "there:\n  line 6: it opens a database" in errors
+    assert "line 7: it raised NameError" in errors
 
 
 def test_a_module_that_an_environment_imports_is_run_whole(tmp_path):
@@ -174,17 +192,58 @@ def test_a_module_that_an_environment_imports_is_run_whole(tmp_path):
     assert done.stderr == ""
 
 
-def test_a_module_that_is_imported_by_its_name_after_all_is_whole(tmp_path):
-    write_modules(tmp_path, levels="import sqlite3, string\nstring.mark = 1\nDATABASE = sqlite3.connect('levels.db')")
-    probe = "importlib.import_module('levels').DATABASE.execute('select 7').fetchone()"
-    lines, _ = in_two_workers(tmp_path, "import importlib, levels", probe)
-    assert lines == ["(7,)"] * 2
+def test_a_helper_that_is_imported_by_its_name_after_all_is_whole_and_has_run_once(tmp_path):
+    levels = """
+        import sqlite3, string, uuid
+        string.runs = getattr(string, "runs", 0) + 1
+        DATABASE = sqlite3.connect("levels.db")
+        SESSION = uuid.uuid4().hex
+        DIFFICULTY = 1
+    """
+    write_modules(tmp_path, levels=levels)
+    top_level = """
+import importlib, levels, string
+levels.DIFFICULTY = 3
+def look():
+    late = importlib.import_module("levels")
+    row = late.DATABASE.execute("select 7").fetchone()
+    return row, string.runs, late.DIFFICULTY, late.SESSION == TRAINERS_SESSION
+"""
+    lines, _ = in_two_workers(tmp_path, top_level, "look()", before="TRAINERS_SESSION = levels.SESSION")
+    assert lines == ["((7,), 1, 3, False)"] * 2
+
+
+@pytest.mark.parametrize("entry_point", ["'project.world:make'", "late"])
+def test_a_module_is_no_helper_if_an_environment_that_the_trainer_never_imports_needs_it(tmp_path, entry_point):
+    (tmp_path / "project").mkdir()
+    utils = "import os, string, sqlite3\nstring.mark = 1\nDATABASE = sqlite3.connect('levels.db')\nDATABASE.commit()"
+    world = "from tests.envs import Echo\nfrom . import utils\ndef make(): return Echo()"
+    write_modules(tmp_path / "project", __init__="", utils=utils, world=world)
+    source = f"""
+        import gymnasium, safevec
+        from project import utils
+
+        def late():
+            from project.world import make
+            return make()
+
+        if __name__ == "__main__":
+            gymnasium.register("World-v0", {entry_point})
+            safevec.SafeVectorEnv([lambda: gymnasium.make("World-v0")]).close()
+    """
+    assert run_script(tmp_path, source).stderr == ""
+
+
+def test_an_unused_name_beside_a_used_one_does_not_bring_its_module_into_workers(tmp_path):
+    write_modules(tmp_path, agent="class Net: ...\nclass Buffer: ...")
+    lines, _ = in_two_workers(tmp_path, "import sys\nfrom agent import Buffer, Net", "'agent' in sys.modules", "Net")
+    assert lines == ["False"] * 2
 
 
 def test_a_helpers_folder_and_its_answer_from_a_program_are_the_trainers(tmp_path):
     utils = """
-        import os, string, subprocess, sys, uuid
-        RUN = f"run-{uuid.uuid4()}"
+        import os, string, subprocess, sys, time
+        RUN = f"run-{time.time_ns()}"
         os.makedirs(RUN)
         try:
             COMMIT = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
