@@ -3,12 +3,15 @@
 import io
 import mmap
 import pickle
+import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from safevec._errors import BadTypeError
+from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.script import in_import_order
 from safevec._system.process.spawn import as_if_spawning, spawning_reducers
 from safevec._transport.code_pickler import CodePickler
@@ -26,13 +29,19 @@ class _CannotCrossError(Exception):
 
 
 class _Pickler(CodePickler):
-    """Refuses a lock that only a fork could use."""
+    """Refuses a lock that only a fork could use, and warns of code that would miss the script's other names."""
 
     def reducer_override(self, value: Any) -> Any:
         """See the class."""
         lock = vars(value).get("_semlock") if type(value).__module__.endswith(".synchronize") else None
         if lock is not None and lock.name is None:  # It was made for a fork, so no other process can open it.
             raise _CannotCrossError
+        if isinstance(value, types.CodeType) and "globals" in value.co_names and is_own(value.co_filename):
+            warnings.warn(
+                f"{value.co_filename}, line {value.co_firstlineno}: `{value.co_name}` uses globals(), which in a "
+                "worker has only the names that the factories' code mentions. Look the value up in a dict of your own.",
+                stacklevel=1,
+            )
         return super().reducer_override(value)
 
 

@@ -313,6 +313,11 @@ def test_a_seed_reaches_the_global_generators_before_the_factory_and_the_users_o
     assert first[1][2] == random.Random(4).random() and first[0][1] != first[1][1]
 
 
+def test_a_factory_that_searches_its_globals_gets_a_warning():
+    with pytest.warns(UserWarning, match="`<lambda>` uses globals"):
+        SafeVectorEnv([lambda: globals().get("Counter", Echo)()]).close()
+
+
 def in_a_loop():
     factories = []
     for index in range(2):
