@@ -37,6 +37,7 @@ from safevec._inheritance.users_modules import (
 Code = FunctionType | type
 _Definition = ast.FunctionDef | ast.ClassDef
 _CLOCKS = frozenset({"strftime", "now", "utcnow", "today", "time", "time_ns"})
+_LISTINGS = frozenset({"listdir", "scandir", "glob", "iterdir", "exists"})
 _UNIQUE_NAMES = frozenset({"mkdtemp", "mkstemp", "mktemp", "uuid1", "uuid4", "token_hex", "urandom", "randint"})
 
 
@@ -74,7 +75,7 @@ class Helpers:
             variables["__file__"],
             variables,
             per_process=self._modules.per_process(name).statements,
-            shared_names=bound_once(statements) & _named_by_the_time(statements),
+            shared_names=bound_once(statements) & _names_of_the_run(statements),
             without_settings=[node for node in statements if node.lineno not in lines_with_settings],
         )
 
@@ -154,16 +155,20 @@ def bound_once(statements: list[ast.stmt]) -> set[str]:
     return {name for name in times if times[name] == 1}
 
 
-def _named_by_the_time(statements: list[ast.stmt]) -> set[str]:
-    """Return the variables that are made from a clock, as a run's folder is.
+def _names_of_the_run(statements: list[ast.stmt]) -> set[str]:
+    """Return the variables that are made from a clock or from what is on the disk, as a run's folder is.
 
     A temporary folder or a random name is left out. It is meant to be one process's own, and an environment may import
     this module after all.
     """
     names = set()
+    calls_of: dict[str | None, set[str | None]] = {}  # This has what each of the module's functions calls.
     for statement in statements:
-        calls = {called_name(node) for node in executed([statement]) if isinstance(node, ast.Call)}
-        if calls & _CLOCKS and not calls & _UNIQUE_NAMES:
+        calls = {called_name(node) for node in ast.walk(statement) if isinstance(node, ast.Call)}
+        calls = calls.union(*(calls_of.get(name, ()) for name in calls))
+        if isinstance(statement, ast.FunctionDef):
+            calls_of[statement.name] = calls
+        elif calls & (_CLOCKS | _LISTINGS) and not calls & _UNIQUE_NAMES:
             names.update(names_bound_by(executed([statement])))
     return names
 

@@ -92,7 +92,13 @@ def _imported_by_factories(tree: ast.Module, package: str | None, at_top_level: 
     If only a function has brought a module into the trainer, that function is the trainer's, as ``main`` is.
     """
     definitions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    return [name for name in imports_anywhere(definitions, package) if name in at_top_level or name not in sys.modules]
+    return [name for name in imports_anywhere(definitions, package) if name in at_top_level or not _is_in_trainer(name)]
+
+
+def _is_in_trainer(path: str) -> bool:
+    """Return whether the trainer has this module, or this name from a module."""
+    module, _, name = path.rpartition(".")
+    return path in sys.modules or name in getattr(sys.modules.get(module), "__dict__", ())
 
 
 def _needs_rerun(reached: list[ast.stmt], per_process: PerProcess, main: dict[str, Any]) -> bool:

@@ -240,10 +240,13 @@ def test_an_unused_name_beside_a_used_one_does_not_bring_its_module_into_workers
     assert lines == ["False"] * 2
 
 
-def test_a_helpers_folder_and_its_answer_from_a_program_are_the_trainers(tmp_path):
-    utils = """
+@pytest.mark.parametrize("number", ["time.time_ns()", "len(os.listdir())"])
+def test_a_helpers_folder_and_its_answer_from_a_program_are_the_trainers(tmp_path, number):
+    utils = f"""
         import os, string, subprocess, sys, time
-        RUN = f"run-{time.time_ns()}"
+        def name_the_run():
+            return "run-" + str({number})
+        RUN = name_the_run()
         os.makedirs(RUN)
         try:
             COMMIT = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
@@ -282,11 +285,14 @@ if __name__ == "__main__":
 def test_a_patch_in_a_module_that_only_the_main_block_imports_gets_a_warning(tmp_path):
     write_modules(tmp_path, utils="import string\nstring.mark = 7\nSEED = 1")
     source = """
-        if __name__ == "__main__":
+        def main():
             import safevec
             from tests.envs import Echo
             from utils import SEED
             safevec.SafeVectorEnv([Echo], seed=SEED).close()
+
+        if __name__ == "__main__":
+            main()
     """
     assert "utils, line 2: `string.mark` changes an imported module" in run_script(tmp_path, source).stderr
 
