@@ -33,6 +33,8 @@ from safevec._inheritance.users_modules import (
     own_source,
     packages_around,
 )
+from safevec._inheritance.values import attributes
+from safevec._system.imports import module_of
 
 Code = FunctionType | type
 _Definition = ast.FunctionDef | ast.ClassDef
@@ -52,6 +54,7 @@ class Helpers:
         """Return whether importing this module may change anything but the module itself."""
         return (
             bool(self._settings(name))
+            or any(map(self._may_set, self._classes_made_in(name)))
             or defines_a_class_that_is_looked_for(vars(sys.modules[name]), name)
             or self._modules.per_process(name).does_more_than_import()
         )
@@ -84,8 +87,18 @@ class Helpers:
         code = _code_behind(effect.path, module)
         if not isinstance(code, FunctionType) or self._may_set(code):
             return False
+        if UNKNOWN in effect.path and (changes_a_singleton(effect) or code.__name__.startswith("get")):
+            return not effect.is_setting  # The line changes what the function has fetched, which is no new object.
         # What a function does to its arguments is not followed. One that sets up logging only reads them.
         return not effect.passes_an_import or "logging" in code.__code__.co_names
+
+    def _classes_made_in(self, name: str) -> set[type]:
+        """Return the user's classes whose objects this module's variables hold, however it came to make them."""
+        variables = vars(sys.modules[name])
+        objects = [variables.get(each) for each in names_bound_by(executed(self._modules.read(name).statements))]
+        users = [each for each in objects if is_own_module(module_of(type(each)))]
+        parts = [part for each in users for part in attributes(each).values()]
+        return {type(each) for each in (*users, *parts) if is_own_module(module_of(type(each)))}
 
     def _settings(self, name: str) -> list[Effect]:
         return [each for each in self._modules.read(name).findings.effects if self._is_setting(each, name)]
@@ -190,6 +203,19 @@ def _code_behind(path: str, user: str) -> Code | None:
     value = inspect.getattr_static(value, "__wrapped__", value)
     code: Any = value if issubclass(type(value), Code) else type(value)  # An object stands for its class.
     return code if is_own_module(code.__module__) else None
+
+
+def changes_a_singleton(effect: Effect) -> bool:
+    """Return whether this assigns into the one object that a function of the user's hands to every caller.
+
+    The object lies in a cache or a closure, where the comparison of modules cannot see it.
+    """
+    module, _, name = effect.path.partition(f".{UNKNOWN}")[0].rpartition(".")
+    if effect.is_call or UNKNOWN not in effect.path or not is_own_module(module):
+        return False
+    function = vars(sys.modules[module]).get(name)
+    is_closure = isinstance(function, FunctionType) and function.__closure__ is not None
+    return is_closure or hasattr(type(function), "cache_info")
 
 
 def defines_a_class_that_is_looked_for(variables: dict[str, Any], module: str) -> bool:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Collection
 
+from safevec._inheritance.modules import can_inherit
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, lies_in
 from safevec._inheritance.values import Difference, fingerprints
 from safevec._inheritance.volatile import volatile_names
@@ -19,9 +20,22 @@ class LostSettings:
     def __init__(self, own: Collection[str], effects: list[tuple[str, Effect]], inherited: Collection[str]) -> None:
         compared = {name for name in own if not lies_in(name, LEARNERS_AND_TOOLS)}
         self.values = {name: fingerprints(sys.modules[name], compared.__contains__) for name in sorted(compared)}
-        self._effects = [(where, each) for where, each in effects if _module_of(each.path) not in inherited]
+        self._own = own
+        self._inherited = inherited
+        self._effects = [(where, each) for where, each in effects if not self._is_inherited(each)]
         self._named = {each.path for _, each in self._effects}
         self._differences: list[Difference] = []
+
+    def _is_inherited(self, effect: Effect) -> bool:
+        module = _module_of(effect.path)
+        return module in self._inherited and can_inherit(module, effect.path, effect.is_call, self._own)
+
+    def _modules_to_inherit(self, effects: list[Effect], differences: list[Difference]) -> list[str]:
+        """Return the modules for which ``inherit=`` would help, and has not been given yet."""
+        changes = [(_module_of(each.path), each.path, each.is_call) for each in effects]
+        changes += [(each.module, each.name.partition("[")[0], False) for each in differences]
+        helped = {module for module, path, is_call in changes if can_inherit(module, path, is_call, self._own)}
+        return sorted(helped - {*self._inherited, "__main__"})
 
     def add(self, differences: list[Difference]) -> None:
         """Add what a worker has found, unless it has been named already or is no setting."""
@@ -43,20 +57,18 @@ class LostSettings:
         lines += map(_describe, differences)
         if not lines:
             return ""
-        modules = {*(_module_of(each.path) for _, each in effects), *(each.module for each in differences)}
+        to_inherit = self._modules_to_inherit([each for _, each in effects], differences)
+        advice = _advice(to_inherit, is_in_script=any(each.module == "__main__" for each in differences))
         more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
         listed = "\n  ".join([*lines[:_MOST_SHOWN], *more])
-        return f"workers do not see these settings of the trainer's:\n  {listed}\n{_advice(modules)}"
+        return f"workers do not see these settings of the trainer's:\n  {listed}\n{advice}"
 
 
-def _advice(modules: set[str]) -> str:
-    sentences = []
-    if others := sorted(modules - {"__main__"}):
-        sentences.append(
-            f"Pass inherit={others} to copy those modules' plain data to them, or make the settings inside the "
-            "environment's factory."
-        )
-    if "__main__" in modules:
+def _advice(to_inherit: list[str], is_in_script: bool) -> str:
+    sentences = ["Make the settings inside the environment's factory."]
+    if to_inherit:
+        sentences.append(f"Or pass inherit={to_inherit} to copy those modules' plain data to the workers.")
+    if is_in_script:
         sentences.append(
             "An entry point such as '__main__:Env' does not see what the main block sets. Register the class itself, "
             "as in entry_point=Env."

@@ -50,8 +50,34 @@ def checked_modules(given: Collection[str | types.ModuleType]) -> list[str]:
 
 def module_setting(name: str, own: Collection[str]) -> Setting:
     """Return a setting that gives a worker's module the plain data that it has here. ``own`` are the user's modules."""
+    return partial(_fill_module, name, encode(_PlainData(name, own).parts_of(sys.modules[name], ())))
 
-    def is_plain(value: Any, depth: int) -> bool:
+
+def can_inherit(module: str, path: str, is_call: bool, own: Collection[str]) -> bool:
+    """Return whether ``inherit=[module]`` would carry what is assigned at this dotted path, or set by calling it."""
+    if module not in sys.modules or path == module:  # The line does not show what it sets, as with ``setattr``.
+        return True
+    data = _PlainData(module, own)
+    value: Any = sys.modules[module]
+    for name in path.removeprefix(f"{module}.").split("."):
+        value = attributes(value).get(name)
+        if not data.has_parts(value):
+            break
+    # A function keeps its setting in its own module. That of a native one, or of another module's, is out of reach.
+    if is_call and callable(value):
+        return isinstance(value, types.FunctionType) and value.__module__ == module
+    return data.is_plain(value) or data.has_parts(value)
+
+
+class _PlainData:
+    """Picks out the plain data of one module."""
+
+    def __init__(self, module: str, own: Collection[str]) -> None:
+        self._module = module
+        self._own = own
+
+    def is_plain(self, value: Any, depth: int = _DEEPEST) -> bool:
+        """Return whether this can be copied whole."""
         kind = type(value)
         if issubclass(kind, _ATOMS) or kind.__module__.startswith(_CONFIG_LIBRARIES):
             return True
@@ -61,27 +87,30 @@ def module_setting(name: str, own: Collection[str]) -> Setting:
             parts = [*value, *value.values()]
         elif issubclass(kind, list | tuple | set | frozenset):
             parts = list(value)
-        elif is_settings_object(value, lambda module: module in own or module in (name, "__main__")):
+        elif is_settings_object(value, lambda module: self._is_users(module) or module == "__main__"):
             parts = list(attributes(value).values())
         else:
             return False
-        return depth > 0 and all(is_plain(part, depth - 1) for part in parts)
+        return depth > 0 and all(self.is_plain(part, depth - 1) for part in parts)
 
-    def plain_parts(holder: Any, above: tuple[int, ...]) -> _Parts:
+    def has_parts(self, value: Any) -> bool:
+        """Return whether this is a class, a dict or a settings object, whose parts can be copied one by one."""
+        if isinstance(value, type):
+            return value.__module__ == self._module and not isinstance(value, enum.EnumMeta)
+        return type(value) is dict or is_settings_object(value, self._is_users)
+
+    def parts_of(self, holder: Any, above: tuple[int, ...]) -> _Parts:
+        """Return the plain parts of this. ``above`` has the ids of what holds it."""
         found = {}
         for key, value in (holder if type(holder) is dict else attributes(holder)).items():
-            if is_plain(value, _DEEPEST) and _pickles(value):
+            if self.is_plain(value) and _pickles(value):
                 found[key] = value
-            elif has_parts(value) and len(above) < _DEEPEST and id(value) not in above and is_plain(key, 1):
-                found[key] = plain_parts(value, (*above, id(value)))
+            elif self.has_parts(value) and len(above) < _DEEPEST and id(value) not in above and self.is_plain(key, 1):
+                found[key] = self.parts_of(value, (*above, id(value)))
         return _Parts(found)
 
-    def has_parts(value: Any) -> bool:
-        if isinstance(value, type):
-            return value.__module__ == name and not isinstance(value, enum.EnumMeta)
-        return type(value) is dict or is_settings_object(value, lambda module: module in own or module == name)
-
-    return partial(_fill_module, name, encode(plain_parts(sys.modules[name], ())))
+    def _is_users(self, module: str) -> bool:
+        return module in self._own or module == self._module
 
 
 def _pickles(value: Any) -> bool:

@@ -11,8 +11,13 @@ from typing import Any
 
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
-from safevec._inheritance.helper_modules import Helpers, bound_once, defines_a_class_that_is_looked_for
-from safevec._inheritance.needed_modules import imports_anywhere, needed_modules
+from safevec._inheritance.helper_modules import (
+    Helpers,
+    bound_once,
+    changes_a_singleton,
+    defines_a_class_that_is_looked_for,
+)
+from safevec._inheritance.needed_modules import imports_anywhere, needed_modules, warn_of_destructive_imports
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.per_process import PerProcess, find_per_process
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, analyse, package_of
@@ -76,12 +81,15 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
         if "__main__" in needed:  # An entry point names a class of the script, which may use any of its imports.
             needed = [*needed, *imports]
     needed = needed_modules([*needed, *_imported_by_factories(tree, package, modules.imported_with(imports))], modules)
+    warn_of_destructive_imports(needed, modules)
     helpers = Helpers(modules)
     _plan_helpers(plan, modules, helpers, imports, needed)
-    lost = [(where, each) for each in _lost(findings, plan.rerun is not None, line if is_file else None)]
+    lost = [(where, each) for each in _lost(findings, plan.rerun is not None, line if is_file else None, needed)]
     for name in modules.imported_with(loaded(findings.imports, package)):
         if name not in needed and name not in plan.helpers:  # The main block imports it, or it is still running.
-            lost += [(name, each) for each in _lost(modules.read(name).findings, will_rerun=False, line=None)]
+            lost += [
+                (name, each) for each in _lost(modules.read(name).findings, will_rerun=False, line=None, needed=needed)
+            ]
     plan.lost = [(file, each) for file, each in lost if not helpers.is_harmless_call(each)]
     return plan
 
@@ -165,8 +173,12 @@ def _made_so_far(effects: list[Effect], line: int | None) -> list[Effect]:
     return [each for each in effects if line is None or each.line <= line]
 
 
-def _lost(findings: Findings, will_rerun: bool, line: int | None) -> list[Effect]:
-    reached = [each for each in _made_so_far(findings.effects, line) if each.certain]
+def _lost(findings: Findings, will_rerun: bool, line: int | None, needed: Collection[str]) -> list[Effect]:
+    def matters(effect: Effect) -> bool:
+        is_likely = effect.is_likely or changes_a_singleton(effect)
+        return effect.certain or (is_likely and package_of(effect.path) in needed)
+
+    reached = filter(matters, _made_so_far(findings.effects, line))
     return list(dict.fromkeys(each for each in reached if each.guarded or not will_rerun))
 
 

@@ -94,6 +94,17 @@ class Effect:
     statement_line: int = field(default=0, compare=False)  # The top-level statement that leads to it begins here.
 
     @property
+    def is_call(self) -> bool:
+        """Whether it is a call, and not an assignment."""
+        return self.text.endswith("(...)")
+
+    @property
+    def is_likely(self) -> bool:
+        """Whether it is one of the usual ways to configure a library, which matter only to those who import that."""
+        is_configuring = self.path.endswith((".config.update", ".rcParams.update", ".style.use"))
+        return is_configuring or self.path.startswith("torch.set_default_")
+
+    @property
     def is_setting(self) -> bool:
         """Whether it may change what an environment does, as seeding or ``warnings.filterwarnings`` may."""
         is_setter = _may_be_a_setter(self.path)

@@ -55,6 +55,8 @@ class Config:
     def doubled(self):
         return 2 * self.size
 CONFIG = Config()
+def get_config():
+    return CONFIG
 class Table:
     def add(self, cls):
         self.last = cls
@@ -108,6 +110,9 @@ def may_make_a_setting(tmp_path, monkeypatch):
         "@tools.REWARDS.add\nclass Task: ...",
         "@tools.add_row\nclass Task: ...",
         "CONFIG = tools.Inheriting()",
+        "tools.get_config().size = 2",
+        "class Config(tools.Patching): ...\nCONFIG = Config()",
+        "class Config(tools.Patching): ...\nCONFIG = {'a': Config}['a']()",
         "CONFIG = tools.Loader.load()",
         "CONFIG = tools.LOADER.load()",
         "import importlib\nPLUGINS = [importlib.import_module(name) for name in ['string']]",
@@ -232,6 +237,25 @@ def test_a_module_is_no_helper_if_an_environment_that_the_trainer_never_imports_
             safevec.SafeVectorEnv([lambda: gymnasium.make("World-v0")]).close()
     """
     assert run_script(tmp_path, source).stderr == ""
+
+
+def test_an_environments_module_that_would_delete_data_at_a_restart_gets_a_warning(tmp_path):
+    results = """
+        import sqlite3
+        DATABASE = sqlite3.connect(":memory:")
+        DATABASE.execute("DROP TABLE IF EXISTS results")
+        def clear():
+            DATABASE.execute("DELETE FROM results")
+    """
+    write_modules(tmp_path, results=results)
+    source = """
+        import results, safevec
+        from tests.envs import Echo
+        safevec.SafeVectorEnv([lambda: results and Echo()]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert errors.count("this deletes data") == 1
+    assert "results, line 4" in errors
 
 
 def test_an_unused_name_beside_a_used_one_does_not_bring_its_module_into_workers(tmp_path):

@@ -85,6 +85,52 @@ def test_values_that_differ_get_one_warning_and_inherit_is_the_fix(tmp_path):
     assert done.stdout == "(1.6, 'hunter2', 8, 3, [1, 2], 0.5, 5)\n" and "UserWarning" not in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("change", "is_carried"),
+    [
+        ("config.G = 1.6", True),
+        ("config.set_gravity(1.6)", True),
+        ("config.REWARD = functools.partial(max, 5)", False),
+        ("config.set_native_state(1)", False),
+        ("config.get_settings().gravity = 1.6", False),
+    ],
+)
+def test_inherit_ends_the_warning_only_for_what_it_carries(tmp_path, change, is_carried):
+    config = """
+        import functools, types
+        from random import seed as set_native_state
+        G, REWARD = 9.8, functools.partial(max, 1)
+        def set_gravity(value):
+            global G
+            G = value
+        @functools.cache
+        def get_settings():
+            return types.SimpleNamespace(gravity=9.8)
+    """
+    write_modules(tmp_path, config=config)
+    source = f"""
+        import functools, config, safevec
+        from tests.envs import Echo
+        {change}
+        safevec.SafeVectorEnv([Echo], inherit=[config]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert ("workers do not see" not in errors) is is_carried
+    assert "inherit=" not in errors
+
+
+@pytest.mark.parametrize(("factory", "is_warned"), [("Echo", False), ("lambda: simlib and Echo()", True)])
+def test_configuring_a_library_is_warned_of_if_the_environments_import_it(tmp_path, factory, is_warned):
+    write_modules(tmp_path, simlib="import types\nconfig = types.SimpleNamespace(update=print)")
+    source = f"""
+        import simlib, safevec
+        from tests.envs import Echo
+        simlib.config.update("x64", True)
+        safevec.SafeVectorEnv([{factory}]).close()
+    """
+    assert ("`simlib.config.update(...)`" in run_script(tmp_path, source).stderr) is is_warned
+
+
 @pytest.mark.parametrize("inherit", ["config", ["no_such_module"], ["__main__"], [3]])
 def test_inherit_takes_modules(inherit):
     with pytest.raises(SafeVecError, match="inherit"):
