@@ -4,8 +4,9 @@ A spawned worker starts with none of it. ``capture.py`` gathers it in the traine
 each new process. The other files each have both halves of one kind of setting:
 
     the script      script.py decides whether its top level runs again; rerun.py runs it, and file_guard.py spares files
-    its helpers     needed_modules.py and helper_modules.py choose those that run again; helper_rerun.py imports them
-    their source    script_analysis.py, harmless.py and users_modules.py read it; statements.py compiles it
+    its helpers     helper_modules.py chooses those that run again too, and helper_rerun.py imports them
+    their source    script_analysis.py and harmless.py read one file; users_modules.py, needed_modules.py and
+                    setting_finder.py follow imports and calls between files; statements.py compiles them
     modules         modules.py (``inherit=``), values.py and lost_settings.py (the warning of what workers lack)
     libraries       settings.py, registry.py, main_module.py, absl_flags.py, gin_bindings.py, logs.py
     the factories   factories.py, late_binding.py

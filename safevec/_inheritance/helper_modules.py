@@ -6,60 +6,56 @@ the script's: a worker runs it again if it may make a setting, and holds back wh
 """
 
 import ast
-import importlib.util
-import inspect
+import dataclasses
 import sys
-from collections import Counter
-from contextlib import suppress
-from types import FunctionType
-from typing import Any
+from collections.abc import Collection
 
-from safevec._inheritance.needed_modules import imports_anywhere
-from safevec._inheritance.script_analysis import (
-    DATA_LIBRARIES,
-    LEARNERS_AND_TOOLS,
-    UNKNOWN,
-    Effect,
-    analyse,
-    called_name,
-    executed,
-    package_of,
-)
-from safevec._inheritance.statements import TopLevel, compile_top_level, names_bound_by
-from safevec._inheritance.users_modules import (
-    UsersModules,
-    is_own_module,
-    loaded,
-    own_source,
-    packages_around,
-)
-from safevec._inheritance.values import attributes
-from safevec._system.imports import module_of
+from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, called_name, executed, package_of
+from safevec._inheritance.setting_finder import SettingFinder
+from safevec._inheritance.statements import TopLevel, bound_once, compile_top_level, names_bound_by
+from safevec._inheritance.users_modules import UsersModules, is_being_imported, is_own_module, loaded
 
-Code = FunctionType | type
-_Definition = ast.FunctionDef | ast.ClassDef
 _CLOCKS = frozenset({"strftime", "now", "utcnow", "today", "time", "time_ns"})
 _LISTINGS = frozenset({"listdir", "scandir", "glob", "iterdir", "exists"})
 _UNIQUE_NAMES = frozenset({"mkdtemp", "mkstemp", "mktemp", "uuid1", "uuid4", "token_hex", "urandom", "randint"})
 
 
+@dataclasses.dataclass
+class ModulesWithSettings:
+    """What a worker must import if it does not run the script again."""
+
+    for_effect: list[str] = dataclasses.field(default_factory=list)  # These are helpers, and libraries that they load.
+    # The environments import these anyway. They make settings, so their place in the order of imports matters.
+    needed: list[str] = dataclasses.field(default_factory=list)
+
+
 class Helpers:
-    """Judges the user's modules, and follows their calls into each other."""
+    """Chooses the helpers that run again, and compiles them. ``needed`` are the modules that environments import."""
 
-    def __init__(self, modules: UsersModules) -> None:
+    def __init__(self, modules: UsersModules, finder: SettingFinder, needed: Collection[str]) -> None:
         self._modules = modules
-        self._judged: dict[int, bool] = {}  # For the id of a function or a class, this says if it may make a setting.
+        self._finder = finder
+        self._needed = needed
 
-    def may_make_a_setting(self, name: str) -> bool:
-        """Return whether importing this module may change anything but the module itself."""
-        return (
-            bool(self._settings(name))
-            or any(map(self._may_set, self._classes_made_in(name)))
-            or defines_a_class_that_is_looked_for(vars(sys.modules[name]), name)
-            or self._modules.per_process(name).does_more_than_import()
-        )
+    def with_settings(self, scripts_imports: list[str]) -> ModulesWithSettings:
+        """Find the modules that may make a setting, among these and all that they import."""
+        found = ModulesWithSettings()
+        for name in self._modules.imported_with(scripts_imports):
+            if is_being_imported(name):
+                continue
+            is_helper = name not in self._needed
+            if is_helper:
+                found.for_effect += self._libraries_for_effect(name)
+            if self._finder.may_make_a_setting(name):
+                (found.for_effect if is_helper else found.needed).append(name)
+        return found
 
-    def libraries_for_effect(self, name: str) -> list[str]:
+    def top_levels(self, workers_imports: list[str]) -> dict[str, TopLevel]:
+        """Return the statements of each helper that a worker reaches through these imports."""
+        reached = self._modules.imported_with(workers_imports)
+        return {name: self._top_level(name) for name in reached if name not in self._needed}
+
+    def _libraries_for_effect(self, name: str) -> list[str]:
         """Return the installed modules that this one imports only for what the import does."""
         module = self._modules.read(name)
         # With `as`, an unused import is only left over. With `from`, the module passes the name on.
@@ -68,11 +64,10 @@ class Helpers:
         libraries = [each for each in unused if package_of(each) not in LEARNERS_AND_TOOLS and not is_own_module(each)]
         return loaded(libraries, None)
 
-    def top_level(self, name: str) -> TopLevel:
-        """Return this module's statements, ready to run in a worker."""
+    def _top_level(self, name: str) -> TopLevel:
         variables = vars(sys.modules[name])
         statements = self._modules.read(name).statements
-        lines_with_settings = {effect.statement_line for effect in self._settings(name)}
+        lines_with_settings = {effect.statement_line for effect in self._finder.settings(name)}
         return compile_top_level(
             statements,
             variables["__file__"],
@@ -81,91 +76,6 @@ class Helpers:
             shared_names=bound_once(statements) & _names_of_the_run(statements),
             without_settings=[node for node in statements if node.lineno not in lines_with_settings],
         )
-
-    def is_harmless_call(self, effect: Effect, module: str = "__main__") -> bool:
-        """Return whether this calls a function of the user's, such as ``setup_logging``, that makes no lost setting."""
-        code = _code_behind(effect.path, module)
-        if not isinstance(code, FunctionType) or self._may_set(code):
-            return False
-        if UNKNOWN in effect.path and (changes_a_singleton(effect) or code.__name__.startswith("get")):
-            return not effect.is_setting  # The line changes what the function has fetched, which is no new object.
-        # What a function does to its arguments is not followed. One that sets up logging only reads them.
-        return not effect.passes_an_import or "logging" in code.__code__.co_names
-
-    def _classes_made_in(self, name: str) -> set[type]:
-        """Return the user's classes whose objects this module's variables hold, however it came to make them."""
-        variables = vars(sys.modules[name])
-        objects = [variables.get(each) for each in names_bound_by(executed(self._modules.read(name).statements))]
-        users = [each for each in objects if is_own_module(module_of(type(each)))]
-        parts = [part for each in users for part in attributes(each).values()]
-        return {type(each) for each in (*users, *parts) if is_own_module(module_of(type(each)))}
-
-    def _settings(self, name: str) -> list[Effect]:
-        return [each for each in self._modules.read(name).findings.effects if self._is_setting(each, name)]
-
-    def _is_setting(self, effect: Effect, module: str) -> bool:
-        code = _code_behind(effect.path, module)
-        if code is None or effect.path.rpartition(".")[2].startswith("register"):
-            return effect.is_setting
-        is_on_a_new_object = (
-            isinstance(code, type) and UNKNOWN in effect.path
-        )  # It is like `cfg = Config(); cfg.x = 1`.
-        if effect.is_for_its_effect and not is_on_a_new_object:
-            return not self.is_harmless_call(effect, module)
-        if isinstance(code, type) and not is_on_a_new_object and self._changes_its_object(code, effect.path):
-            return True
-        return self._may_set(code)
-
-    def _changes_its_object(self, cls: type, path: str) -> bool:
-        """Return whether the method at this path may change an object that was there before, such as a registry."""
-        name = path.rpartition(".")[2]
-        if name == cls.__name__:  # The class itself is called.
-            return False
-        inside = (node for base in cls.__mro__ if is_own_module(base.__module__) for node in self._nodes_of(base))
-        methods = [node for node in inside if isinstance(node, ast.FunctionDef) and node.name in (name, "__call__")]
-        return any(_changes_self(node) for method in methods for node in ast.walk(method))
-
-    def _definitions_of(self, code: Code) -> list[ast.stmt]:
-        name = package_of(code.__qualname__)
-        nodes = executed(self._modules.read(code.__module__).statements)
-        return [node for node in nodes if isinstance(node, _Definition) and node.name == name]
-
-    def _nodes_of(self, code: Code) -> list[ast.AST]:
-        return [node for definition in self._definitions_of(code) for node in ast.walk(definition)]
-
-    def _may_set(self, code: Code) -> bool:
-        """Return whether calling this function, or any method of this class, may change something that outlives it."""
-        if id(code) not in self._judged:
-            self._judged[id(code)] = False  # This is the answer if it calls itself.
-            parts = code.__mro__ if isinstance(code, type) else [code]
-            self._judged[id(code)] = any(self._source_may_set(each) for each in parts if is_own_module(each.__module__))
-        return self._judged[id(code)]
-
-    def _source_may_set(self, code: Code) -> bool:
-        home = code.__module__
-        statements = self._modules.read(home).statements
-        definitions = self._definitions_of(code)
-        inside = self._nodes_of(code)
-        is_closure = "<locals>" in code.__qualname__ and bool(getattr(code, "__closure__", None))
-        if is_closure or any(isinstance(node, ast.Global) for node in inside):
-            return True
-        imported = self._modules.imported_with(imports_anywhere(definitions, sys.modules[home].__package__))
-        if any(map(self.may_make_a_setting, imported)):
-            return True
-        # The bodies are read as if they stood in a module that imports everything from theirs. So a change to one of
-        # their module's variables is a setting.
-        from_home = ast.ImportFrom(home, [ast.alias(name) for name in vars(sys.modules[home])], 0)
-        preamble = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom | ast.Assign)]
-        bodies = [part for node in inside if isinstance(node, ast.FunctionDef) for part in node.body]
-        effects = analyse(ast.Module([ast.fix_missing_locations(from_home), *preamble, *bodies], [])).effects
-        lines = {part.lineno for part in bodies}
-        return any(self._is_setting(each, home) for each in effects if each.statement_line in lines)
-
-
-def bound_once(statements: list[ast.stmt]) -> set[str]:
-    """Return the variables that are assigned in just one place."""
-    times = Counter(names_bound_by(node for statement in statements for node in ast.walk(statement)))
-    return {name for name in times if times[name] == 1}
 
 
 def _names_of_the_run(statements: list[ast.stmt]) -> set[str]:
@@ -184,45 +94,3 @@ def _names_of_the_run(statements: list[ast.stmt]) -> set[str]:
         elif calls & (_CLOCKS | _LISTINGS) and not calls & _UNIQUE_NAMES:
             names.update(names_bound_by(executed([statement])))
     return names
-
-
-def _changes_self(node: ast.AST) -> bool:
-    """Return whether this assigns into ``self`` or ``cls``, or makes a call on one of them for its effect."""
-    is_stored = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
-    return (is_stored or isinstance(node, ast.Expr)) and ast.unparse(node).startswith(("self.", "self[", "cls."))
-
-
-def _code_behind(path: str, user: str) -> Code | None:
-    """Return the user's function or class that this path leads into, where the module ``user`` has written it."""
-    with suppress(ImportError):
-        path = importlib.util.resolve_name(path, getattr(sys.modules[user], "__package__", None))
-    homes = [name for name in packages_around(path) if is_own_module(name)]
-    if not homes:
-        return None
-    value = vars(sys.modules[homes[-1]]).get(package_of(path.removeprefix(f"{homes[-1]}.")))
-    value = inspect.getattr_static(value, "__wrapped__", value)
-    code: Any = value if issubclass(type(value), Code) else type(value)  # An object stands for its class.
-    return code if is_own_module(code.__module__) else None
-
-
-def changes_a_singleton(effect: Effect) -> bool:
-    """Return whether this assigns into the one object that a function of the user's hands to every caller.
-
-    The object lies in a cache or a closure, where the comparison of modules cannot see it.
-    """
-    module, _, name = effect.path.partition(f".{UNKNOWN}")[0].rpartition(".")
-    if effect.is_call or UNKNOWN not in effect.path or not is_own_module(module):
-        return False
-    function = vars(sys.modules[module]).get(name)
-    is_closure = isinstance(function, FunctionType) and function.__closure__ is not None
-    return is_closure or hasattr(type(function), "cache_info")
-
-
-def defines_a_class_that_is_looked_for(variables: dict[str, Any], module: str) -> bool:
-    """Return whether one of this module's classes may be registered by its base or its metaclass."""
-    classes = [each for each in variables.values() if issubclass(type(each), type) and each.__module__ == module]
-    metaclasses = {package_of(type(each).__module__) for each in classes if type(each).__module__ != module}
-    homes = {base.__module__ for each in classes for base in each.__mro__} - {module}
-    looks = any(word in own_source(home) for home in homes for word in ("__subclasses__", "__init_subclass__"))
-    # YAML's metaclass registers a tag, though the rest of that library only makes data.
-    return looks or "yaml" in metaclasses or not metaclasses <= DATA_LIBRARIES

@@ -11,10 +11,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.script_analysis import analyse, executed
+from safevec._inheritance.script_analysis import analyse, called_name, executed
 from safevec._inheritance.statements import without_main_block
 from safevec._inheritance.users_modules import UsersModules, absolute, is_own_module, packages_around, parse
 
+_EXECUTORS = ("execute", "executescript", "system", "run", "call", "check_call", "Popen")
 _DESTRUCTIVE = re.compile(r"\s*(drop table|delete from|rm( |$))", re.IGNORECASE)
 
 
@@ -48,6 +49,8 @@ def warn_of_destructive_imports(needed: Iterable[str], modules: UsersModules) ->
     for name in sorted(filter(is_own_module, needed)):
         calls = [node for node in executed(modules.read(name).statements) if isinstance(node, ast.Call) and node.args]
         for call in calls:
+            if called_name(call) not in _EXECUTORS:
+                continue
             first_text = next((node for node in ast.walk(call.args[0]) if isinstance(node, ast.Constant)), None)
             if first_text is not None and _DESTRUCTIVE.match(str(first_text.value)):
                 warnings.warn(

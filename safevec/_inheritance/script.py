@@ -11,17 +11,13 @@ from typing import Any
 
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
-from safevec._inheritance.helper_modules import (
-    Helpers,
-    bound_once,
-    changes_a_singleton,
-    defines_a_class_that_is_looked_for,
-)
+from safevec._inheritance.helper_modules import Helpers
 from safevec._inheritance.needed_modules import imports_anywhere, needed_modules, warn_of_destructive_imports
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.per_process import PerProcess, find_per_process
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, analyse, package_of
-from safevec._inheritance.statements import TopLevel, compile_top_level, without_main_block
+from safevec._inheritance.setting_finder import SettingFinder, changes_a_singleton, defines_a_class_that_is_looked_for
+from safevec._inheritance.statements import TopLevel, bound_once, compile_top_level, without_main_block
 from safevec._inheritance.users_modules import UsersModules, is_being_imported, loaded, parse
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
@@ -35,8 +31,7 @@ class ScriptPlan:
     imports: list[str] = dataclasses.field(default_factory=list)
     imports_before: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     helpers: dict[str, TopLevel] = dataclasses.field(default_factory=dict)
-    # The environments import these anyway. They make settings, so their place in the order of imports matters.
-    needed_with_settings: list[str] = dataclasses.field(default_factory=list)
+    needed_with_settings: list[str] = dataclasses.field(default_factory=list)  # See ``ModulesWithSettings``.
     import_order: list[str] = dataclasses.field(default_factory=lambda: list(sys.modules))
     configures_logging: bool = False  # The top level has called ``logging.basicConfig``.
     # Workers will not see these changes. Each comes with the name of its file.
@@ -50,12 +45,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     package = main.get("__package__")
     is_file = os.path.isfile(path)
     if rerun_main is True:
-        if not is_file:
-            raise BadValueError("rerun_main=True needs a script file, and this is a notebook, a prompt or stdin.")
-        name = getattr(main.get("__spec__"), "name", None)
-        if name is None or (name == "__main__" and not package):  # A profiler gives a script that name.
-            return ScriptPlan({"init_main_from_path": os.path.abspath(path)})
-        return ScriptPlan({"init_main_from_name": name})
+        return ScriptPlan(_whole_script(main))
     where, source = _read(main, path if is_file else None)
     tree = parse(source)
     if tree is None or (is_file and not is_own(path)):  # A launcher such as pytest's is not the user's code.
@@ -82,16 +72,25 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
             needed = [*needed, *imports]
     needed = needed_modules([*needed, *_imported_by_factories(tree, package, modules.imported_with(imports))], modules)
     warn_of_destructive_imports(needed, modules)
-    helpers = Helpers(modules)
-    _plan_helpers(plan, modules, helpers, imports, needed)
-    lost = [(where, each) for each in _lost(findings, plan.rerun is not None, line if is_file else None, needed)]
+    finder = SettingFinder(modules)
+    _plan_helpers(plan, Helpers(modules, finder, needed), imports)
+    lost = [(where, each) for each in _lost(findings, needed, plan.rerun is not None, line if is_file else None)]
     for name in modules.imported_with(loaded(findings.imports, package)):
         if name not in needed and name not in plan.helpers:  # The main block imports it, or it is still running.
-            lost += [
-                (name, each) for each in _lost(modules.read(name).findings, will_rerun=False, line=None, needed=needed)
-            ]
-    plan.lost = [(file, each) for file, each in lost if not helpers.is_harmless_call(each)]
+            lost += [(name, each) for each in _lost(modules.read(name).findings, needed, will_rerun=False, line=None)]
+    plan.lost = [(file, each) for file, each in lost if not finder.is_harmless_call(each)]
     return plan
+
+
+def _whole_script(main: dict[str, Any]) -> dict[str, str]:
+    """Return what tells ``multiprocess`` to run the script as the stock classes do."""
+    path = main.get("__file__") or ""
+    if not os.path.isfile(path):
+        raise BadValueError("rerun_main=True needs a script file, and this is a notebook, a prompt or stdin.")
+    name = getattr(main.get("__spec__"), "name", None)
+    if name is None or (name == "__main__" and not main.get("__package__")):  # A profiler gives a script that name.
+        return {"init_main_from_path": os.path.abspath(path)}
+    return {"init_main_from_name": name}
 
 
 def _imported_by_factories(tree: ast.Module, package: str | None, at_top_level: list[str]) -> list[str]:
@@ -118,20 +117,15 @@ def _needs_rerun(reached: list[ast.stmt], per_process: PerProcess, main: dict[st
     )
 
 
-def _plan_helpers(
-    plan: ScriptPlan, modules: UsersModules, helpers: Helpers, imports: list[str], needed: Collection[str]
-) -> None:
-    """Add to the plan what the user's modules do when they are imported. ``imports`` are the script's."""
-    if plan.rerun is None:
-        for name in modules.imported_with(imports):
-            if is_being_imported(name):
-                continue
-            if name not in needed:
-                plan.imports += helpers.libraries_for_effect(name)
-            if helpers.may_make_a_setting(name):
-                (plan.needed_with_settings if name in needed else plan.imports).append(name)
-    in_workers = modules.imported_with(plan.imports if plan.rerun is None else [*plan.imports, *imports])
-    plan.helpers = {name: helpers.top_level(name) for name in in_workers if name not in needed}
+def _plan_helpers(plan: ScriptPlan, helpers: Helpers, scripts_imports: list[str]) -> None:
+    """Add to the plan what the user's modules do when they are imported."""
+    if plan.rerun is not None:
+        plan.helpers = helpers.top_levels([*plan.imports, *scripts_imports])
+        return
+    with_settings = helpers.with_settings(scripts_imports)
+    plan.imports += with_settings.for_effect
+    plan.needed_with_settings = with_settings.needed
+    plan.helpers = helpers.top_levels(plan.imports)
 
 
 def in_import_order(names: Iterable[str], order: Iterable[str] = sys.modules) -> list[str]:
@@ -173,7 +167,7 @@ def _made_so_far(effects: list[Effect], line: int | None) -> list[Effect]:
     return [each for each in effects if line is None or each.line <= line]
 
 
-def _lost(findings: Findings, will_rerun: bool, line: int | None, needed: Collection[str]) -> list[Effect]:
+def _lost(findings: Findings, needed: Collection[str], will_rerun: bool, line: int | None) -> list[Effect]:
     def matters(effect: Effect) -> bool:
         is_likely = effect.is_likely or changes_a_singleton(effect)
         return effect.certain or (is_likely and package_of(effect.path) in needed)

@@ -4,6 +4,7 @@ import ast
 import marshal
 import pickle
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -97,6 +98,12 @@ def without_main_block(nodes: list[ast.stmt]) -> list[ast.stmt]:
 def names_bound_by(nodes: Iterable[ast.AST]) -> list[str]:
     """Return the variables that these nodes assign, each as often as it is assigned."""
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def bound_once(statements: list[ast.stmt]) -> set[str]:
+    """Return the variables that are assigned in just one place."""
+    times = Counter(names_bound_by(node for statement in statements for node in ast.walk(statement)))
+    return {name for name in times if times[name] == 1}
 
 
 def _assigns_call_to(node: ast.stmt) -> tuple[str, ...] | None:

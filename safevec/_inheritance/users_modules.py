@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from types import ModuleType
 from typing import NamedTuple
 
 from safevec._inheritance.own_modules import is_own
@@ -112,7 +113,8 @@ def loaded(modules: list[str], package: str | None) -> list[str]:
 
 def is_own_module(module: str) -> bool:
     """Return whether the trainer has imported this module from a source file of the user's."""
-    path = getattr(sys.modules.get(module), "__file__", None)
+    found = sys.modules.get(module)
+    path = vars(found).get("__file__") if type(found) is ModuleType else None  # A lazy module would load itself.
     is_source = isinstance(path, str) and path.endswith(".py") and is_own(path)
     return is_source and package_of(module) not in (*LEARNERS_AND_TOOLS, "__main__")
 

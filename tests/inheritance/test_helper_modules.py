@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from safevec._inheritance.helper_modules import Helpers
+from safevec._inheritance.setting_finder import SettingFinder
 from safevec._inheritance.users_modules import UsersModules
 from tests.inheritance.support import in_two_workers
 from tests.support import run_python, run_script, write_modules
@@ -81,7 +81,7 @@ def may_make_a_setting(tmp_path, monkeypatch):
         write_modules(tmp_path / "project", __init__="from .tools import patch", tools=TOOLS, helper=imports + source)
         monkeypatch.syspath_prepend(tmp_path)
         importlib.import_module("project.helper")
-        return Helpers(UsersModules()).may_make_a_setting("project.helper")
+        return SettingFinder(UsersModules()).may_make_a_setting("project.helper")
 
     yield judge
     for name in ("project", "project.tools", "project.helper"):
@@ -244,6 +244,7 @@ def test_an_environments_module_that_would_delete_data_at_a_restart_gets_a_warni
         import sqlite3
         DATABASE = sqlite3.connect(":memory:")
         DATABASE.execute("DROP TABLE IF EXISTS results")
+        print("rm is a reward machine")
         def clear():
             DATABASE.execute("DELETE FROM results")
     """
