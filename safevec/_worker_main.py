@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from safevec._inheritance.apply import load_factories, set_up
+from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
 from safevec._inheritance.values import Comparison
 from safevec._system.process.as_child import name_child
 from safevec._system.process.status import PHASE, StatusPage
@@ -75,8 +75,9 @@ def _build(endpoints: Endpoints, parent: Parent, environments: Environments, bui
     copy_keeper = None
     if parent.setup.run_began is not None:
         from safevec._inheritance.copies import CopyKeeper
+        from safevec._inheritance.file_guard import is_protecting
 
-        copy_keeper = CopyKeeper(parent.setup.run_began, parent.warn_once)
+        copy_keeper = CopyKeeper(parent.setup.run_began, is_protecting, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
     comparison = Comparison(build.trainers_values or {}, parent.send)
@@ -85,7 +86,8 @@ def _build(endpoints: Endpoints, parent: Parent, environments: Environments, bui
         from safevec._replay.episode_replay import recipe_for
 
         recipes = [recipe_for(identity, build) for identity in build.identities]
-    environments.build(factories, recipes, build)
+    with sparing_files_in_imports(parent.setup, parent.warn_once):
+        environments.build(factories, recipes, build)
     comparison.report_after_build()
     if copy_keeper is not None:
         copy_keeper.drop_needless_copies()

@@ -14,10 +14,11 @@ from safevec._inheritance import global_generators, helper_rerun, per_process, r
 from safevec._inheritance.log_forwarding import Forwarder
 from safevec._inheritance.logs import Handlers, Known
 from safevec._inheritance.main_module import answer_for_the_script
+from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.registry import install_registry
 from safevec._inheritance.rerun import WarnOnce
 from safevec._inheritance.statements import TopLevel
-from safevec._system.imports import before_import, find_in_files, when_imported
+from safevec._system.imports import before_import, find_in_files, surrounding_imports, when_imported
 from safevec._system.memory.shared_file import SharedFile
 from safevec._transport.codec import decode
 from safevec._transport.messages import Factories, Setup
@@ -108,6 +109,13 @@ def load_factories(
     return loaded
 
 
+def sparing_files_in_imports(setup: Setup, warn_once: WarnOnce) -> AbstractContextManager[None]:
+    """At a restart, protect files from the user's modules that a factory imports, as through an entry point."""
+    if setup.run_began is None:
+        return nullcontext()
+    return surrounding_imports(lambda path: _sparing_files(setup, warn_once) if is_own(path) else nullcontext())
+
+
 def _import_for_the_factories(name: str, setup: Setup, warn_once: WarnOnce) -> None:
     inheritance: Inheritance = setup.inheritance
     # A module that is imported for its effect may have run the script's preparations, which are done. A helper's own
@@ -139,7 +147,7 @@ def _sparing_files(setup: Setup, warn_once: WarnOnce, always: bool = False) -> A
         return nullcontext()
     from safevec._inheritance.file_guard import protecting_files
 
-    return protecting_files(warn_once)
+    return protecting_files(warn_once, rerun.is_rerunning)
 
 
 def for_another_time(inheritance: Inheritance, python: str) -> Inheritance:

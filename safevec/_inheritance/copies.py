@@ -37,9 +37,9 @@ class CopyKeeper:
     A file's time says who wrote it, so the many files that this process may create need not be remembered.
     """
 
-    def __init__(self, run_began: float, warn_once: Callable[[str, str], None]) -> None:
-        from safevec._inheritance.file_guard import is_protecting
-
+    def __init__(
+        self, run_began: float, is_protecting: Callable[[], bool], warn_once: Callable[[str, str], None]
+    ) -> None:
         self._is_protecting = is_protecting
         self._run_began = run_began
         self._began = time.time()

@@ -1,7 +1,8 @@
 """While it is on, Python code cannot delete, truncate or replace a file that was there before.
 
 The usual functions pretend to succeed, so that the code after them still runs. Any other way is refused by an audit
-hook. Native code and other programs are out of reach.
+hook, except that an environment's module may overwrite a file once a copy is kept: refusing that would end the run.
+Native code and other programs are out of reach.
 """
 
 import builtins
@@ -18,6 +19,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
+from safevec._inheritance.copies import keep_copy
+
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -33,8 +38,9 @@ class _Guard:
     Each method stands for the function of its name, and is given the real one first.
     """
 
-    def __init__(self, warn_once: Callable[[str, str], None]) -> None:
+    def __init__(self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool]) -> None:
         self.active = True
+        self._is_rerunning = is_rerunning
         self._warn_once = warn_once
         self._binary: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Each file has its mode.
         self._created: set[tuple[int, int]] = set()
@@ -141,6 +147,11 @@ class _Guard:
             real(path, mode, dir_fd=dir_fd)
             self._note_created(path, dir_fd)
 
+    def savetxt(self, real: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
+        """Write only what is new. numpy has kept the real ``open`` for this function."""
+        if not (isinstance(fname, str | os.PathLike) and self.is_old(fname, follow=True)):
+            real(fname, *args, **kwargs)
+
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Refuse a change that has come by some way other than the replaced functions."""
         if self._trusted:
@@ -152,8 +163,22 @@ class _Guard:
             harmed = self.is_old(arguments[0], _fd(arguments[2])) or self.is_old(arguments[1], _fd(arguments[3]))
         else:
             harmed = self.is_old(arguments[0], None if event == "os.truncate" else _fd(arguments[1]))
-        if harmed:
+        if harmed and event == "open" and not self._is_rerunning():
+            self._copy(os.fsdecode(arguments[0]))
+        elif harmed:
             raise RefusedError(f"safevec does not let this change {arguments[0]!r} again in a worker")
+
+    def _copy(self, path: str) -> None:
+        try:
+            keep_copy(path)
+            outcome = "What was there is kept beside it, as *.before-restart-N."
+        except OSError as error:
+            outcome = f"No copy is kept: {error}."
+        self._warn_once(
+            f"copy {path}",
+            f"a module overwrites {path} when a worker imports it again. {outcome} Write that file in a function that "
+            "only the trainer calls.",
+        )
 
     def end(self) -> None:
         """Stop protecting. A file that is still open, such as a log, appends to the real file from now on."""
@@ -243,16 +268,16 @@ def _guarded(real: Callable[..., Any], method: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def protecting_files(warn_once: Callable[[str, str], None]) -> Iterator[None]:
-    """Protect files for the length of a ``with`` block."""
+def protecting_files(warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool]) -> Iterator[None]:
+    """Protect files for the length of a ``with`` block. ``is_rerunning`` says if a statement can safely be refused."""
     if is_protecting():
         yield
         return
     if not _guards:
         sys.addaudithook(_audit)
-    guard = _Guard(warn_once)
+    guard = _Guard(warn_once, is_rerunning)
     _guards[:] = [guard]
-    places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open")]
+    places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
     places += [(os, name, method) for name, method in _METHODS.items()]
     if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
         places += [

@@ -33,6 +33,7 @@ _FUNCTIONS = (
     ),
     *("logging.getLogger", "logging.basicConfig", "gymnasium.spaces", "gymnasium.register", "gymnasium.register_envs"),
     *("gymnasium.envs.register", "gymnasium.envs.registration.register", "torch.device", "torch.cuda.is_available"),
+    *("torch.cuda.device_count", "torch.backends.mps.is_available", "torch.backends.mps.is_built"),
     *(f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full", "eye", "arange", "linspace", "dtype")),
     *(f"numpy.{name}" for name in ("float32", "float64", "int64", "sqrt", "log", "exp", "deg2rad", "finfo", "iinfo")),
 )
@@ -52,6 +53,7 @@ class _Reader:
     def __init__(self) -> None:
         self._imported: dict[str, str] = {}  # This has the dotted path that each imported name stands for.
         self._plain = {"__file__", "__name__", "__doc__", *_BUILTINS}
+        self._callable = set(_BUILTINS)  # Calling these is harmless, as long as they are plain.
 
     def all_harmless(self, statements: Iterable[ast.AST]) -> bool:
         """Return whether every one of these is harmless."""
@@ -65,7 +67,7 @@ class _Reader:
             case ast.If() if is_guard(node.test):
                 return self.all_harmless(node.orelse)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                self._bind(node.name, is_plain=False)
+                self._define(node)
                 inside = node.body if isinstance(node, ast.ClassDef) else [node.args]
                 return all(map(self._is_familiar, node.decorator_list)) and self._is_harmless_scope(inside)
             case ast.Lambda():
@@ -96,6 +98,14 @@ class _Reader:
         is_harmless = self.all_harmless(nodes)
         self._imported, self._plain = outside
         return is_harmless
+
+    def _define(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
+        """A class that has only fields, as a dataclass of settings does, runs no code of the user's when called."""
+        values = [part.value for part in node.body if isinstance(part, ast.AnnAssign) and part.value is not None]
+        has_only_fields = all(isinstance(part, ast.AnnAssign | ast.Expr) for part in node.body)
+        is_plain = isinstance(node, ast.ClassDef) and not (node.bases or node.keywords) and has_only_fields
+        self._bind(node.name, is_plain and all(map(self._is_plain, values)))
+        self._callable.add(node.name)
 
     def _note_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -166,7 +176,7 @@ class _Reader:
         if path := self._path(function):
             return lies_in(path, _FUNCTIONS)
         if isinstance(function, ast.Name):
-            return function.id in _BUILTINS and function.id in self._plain
+            return function.id in self._callable and function.id in self._plain
         if not isinstance(function, ast.Attribute) or function.attr in _SETTING_METHODS:
             return False
         keeps_arguments = function.attr not in ("setLevel", "add_argument", "format")

@@ -169,7 +169,7 @@ def _holding_back(warn_once: WarnOnce) -> Iterator[None]:
     if _is_rerunning:  # This is a helper module, which the script or another helper imports.
         yield
         return
-    with _rerunning(), protecting_files(warn_once), _staying_inside(), _dropping_handlers():
+    with _rerunning(), protecting_files(warn_once, is_rerunning), _staying_inside(), _dropping_handlers():
         yield
 
 

@@ -195,6 +195,9 @@ class _Reader:
         for decorator in node.decorator_list:
             function = decorator.func if isinstance(decorator, ast.Call) else decorator
             path = self.path(function)
+            if isinstance(decorator, ast.Call) and package_of(path or "") not in FAMILIAR:
+                # It may be like `@add_method(CartPoleEnv)`.
+                self._note(decorator, _inside(self._first_path(decorator.args)), False, guarded, bare=True)
             if isinstance(function, ast.Name) and function.id in self._functions:
                 self._read_call(ast.Call(function, [], []), bare=False, guarded=guarded)
             elif path and (package_of(path) not in FAMILIAR or path.endswith(".register")):

@@ -144,7 +144,8 @@ def changes_a_singleton(effect: Effect) -> bool:
     The object lies in a cache or a closure, where the comparison of modules cannot see it.
     """
     module, _, name = effect.path.partition(f".{UNKNOWN}")[0].rpartition(".")
-    if effect.is_call or UNKNOWN not in effect.path or not is_own_module(module):
+    changes = not effect.is_call or effect.path.endswith(".update")
+    if not changes or UNKNOWN not in effect.path or not is_own_module(module):
         return False
     function = vars(sys.modules[module]).get(name)
     is_closure = isinstance(function, FunctionType) and function.__closure__ is not None

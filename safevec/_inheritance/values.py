@@ -22,7 +22,11 @@ from safevec._system.imports import when_imported
 
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
 Fingerprints = dict[str, bool | int | float | str]
-_CONFIG_LIBRARIES = ("omegaconf", "ml_collections")  # Their mappings are no dicts, but hold only settings.
+_CONFIG_LIBRARIES = (
+    "omegaconf",
+    "ml_collections",
+    "configparser",
+)  # Their mappings are no dicts, but hold only settings.
 _DEEPEST = 5
 _MOST_ITEMS = 1000
 _MOST_ROWS = 100
@@ -47,6 +51,11 @@ class Differences(NamedTuple):
     """A worker's message with what it has found."""
 
     found: list[Difference]
+
+
+def stands_for_nothing(fingerprint: Any) -> bool:
+    """Return whether this side of a ``Difference`` has no value, or has None."""
+    return fingerprint is None or fingerprint == _fingerprint(None)
 
 
 def is_settings_object(value: Any, own: Callable[[str], bool]) -> bool:

@@ -10,8 +10,9 @@ import re
 import sys
 import warnings
 from contextlib import suppress
+from typing import Any, NamedTuple
 
-from safevec._inheritance.script_analysis import executed
+from safevec._inheritance.script_analysis import called_name, executed, lies_in, package_of
 from safevec._inheritance.users_modules import is_own_module, loaded
 
 _SOURCES = re.compile(
@@ -19,29 +20,44 @@ _SOURCES = re.compile(
     r"getppid|urandom|uuid[14]|token_\w+|mkdtemp|mkstemp|mktemp|\w*Temporary\w+|current_process|get_ident|gethostname|"
     r"getsockname|id|env_context|cpu_count)$|(^|\.)random\.(?!default_rng$)"
 )
+_HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
 _CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 
 
-def volatile_names(module: str, follows_imports: bool = True) -> set[str]:
-    """Return such names at a module's top level. A class's attribute is given as ``Class.name``."""
+class Volatile(NamedTuple):
+    """Such names at a module's top level. A class's attribute or a dict's item is given as ``holder.name``."""
+
+    from_sources: set[str]
+    caches: set[str]
+
+
+def as_dotted(expression: str) -> str:
+    """Write ``CONFIG['log']`` as ``CONFIG.log``."""
+    return re.sub(r"\['?(.*?)'?\]", r".\1", expression)
+
+
+def volatile_names(module: str, follows_imports: bool = True) -> Volatile:
+    """Read this module's source."""
     source = "".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", None) or ""))
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tree = ast.parse(source)
         imported = _imported(tree, module) if follows_imports else set()
-        return _from_sources(tree, imported) | _caches(tree)
-    return set()
+        return Volatile(_from_sources(tree, imported), _caches(tree))
+    return Volatile(set(), set())
 
 
 def _imported(tree: ast.Module, module: str) -> set[str]:
     """Return the volatile names that this module takes from another of the user's."""
-    names = set()
+    names: set[str] = set()
     package = getattr(sys.modules.get(module), "__package__", None)
     for node in tree.body:
         if isinstance(node, ast.ImportFrom):
             homes = filter(is_own_module, loaded(["." * node.level + (node.module or "")], package))
-            theirs = {name for home in homes for name in volatile_names(home, follows_imports=False)}
-            names |= {alias.asname or alias.name for alias in node.names if alias.name in theirs}
+            theirs = {name for home in homes for name in volatile_names(home, follows_imports=False).from_sources}
+            for alias in node.names:
+                parts = [path.removeprefix(alias.name) for path in theirs if lies_in(path, [alias.name])]
+                names.update((alias.asname or alias.name) + part for part in parts)
             if node.names[0].name == "*":
                 names |= theirs
     return names
@@ -64,14 +80,35 @@ def _from_sources(tree: ast.Module, imported: set[str]) -> set[str]:
 
 def _assigned_from_sources(statements: list[ast.stmt], volatile: set[str]) -> list[str]:
     assignments = [node for node in executed(statements) if isinstance(node, ast.Assign | ast.AnnAssign) and node.value]
-    return [name for node in assignments if _uses_source(node, volatile) for name in _stored_in(node)]
+    paths = []
+    for node in assignments:
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            is_single = isinstance(target, ast.Name | ast.Subscript | ast.Attribute)
+            for path in [as_dotted(ast.unparse(target))] if is_single else _stored_in(target):
+                paths += _volatile_parts(path, node.value, volatile)
+    return paths
+
+
+def _volatile_parts(path: str, value: Any, volatile: set[str]) -> list[str]:
+    """Return the paths of this value's volatile parts. One item with the time in it must not hide a whole dict."""
+    if not _uses_source(value, volatile):
+        return []
+    parts = {}
+    if isinstance(value, ast.Dict) and all(isinstance(key, ast.Constant) for key in value.keys):
+        parts = {getattr(key, "value", None): part for key, part in zip(value.keys, value.values, strict=True)}
+    elif isinstance(value, ast.Call) and not value.args and called_name(value) in _HOLDERS:
+        parts = {keyword.arg: keyword.value for keyword in value.keywords}
+    if not parts or None in parts:
+        return [path]
+    return [each for key, part in parts.items() for each in _volatile_parts(f"{path}.{key}", part, volatile)]
 
 
 def _uses_source(tree: ast.AST, volatile: set[str]) -> bool:
+    holders = set(map(package_of, volatile))
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and _SOURCES.search(ast.unparse(node.func)):
             return True
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in volatile:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in holders:
             return True
     return False
 
@@ -81,7 +118,7 @@ def _caches(tree: ast.Module) -> set[str]:
     names = {name for node in executed(tree.body) for name in _stored_in(node) if _CACHE_NAME.search(name)}
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
         for node in ast.walk(function):
-            if isinstance(node, ast.If):
+            if isinstance(node, ast.If) and not _stores_an_argument(node, function):
                 asked = {each.id for each in ast.walk(node.test) if isinstance(each, ast.Name)}
                 names.update(asked.intersection(_stored_in(node)))
             elif isinstance(node, ast.ExceptHandler) and node.type is not None and ast.unparse(node.type) == "KeyError":
@@ -89,6 +126,13 @@ def _caches(tree: ast.Module) -> set[str]:
             elif isinstance(node, ast.Attribute) and node.attr == "setdefault" and isinstance(node.value, ast.Name):
                 names.add(node.value.id)
     return names
+
+
+def _stores_an_argument(node: ast.If, function: ast.FunctionDef) -> bool:
+    """A cache stores what it has computed, whereas a registry stores what it was given."""
+    values = [each.value for each in ast.walk(node) if isinstance(each, ast.Assign)]
+    arguments = {each.arg for each in function.args.args}
+    return any(isinstance(value, ast.Name) and value.id in arguments for value in values)
 
 
 def _stored_in(tree: ast.AST) -> list[str]:

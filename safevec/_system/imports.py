@@ -5,7 +5,8 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ _callbacks: dict[str, list[Callable[[Any], object]]] = {}
 _preparations: dict[str, Callable[[], None]] = {}
 _files: dict[str, str | None] = {}
 _executors: dict[str, Callable[[ModuleType], None]] = {}
+_surroundings: list[Callable[[str], AbstractContextManager[None]]] = []
 _search_path_wins = False
 
 
@@ -60,6 +62,17 @@ def execute_with(executors: dict[str, Callable[[ModuleType], None]]) -> None:
     _install()
 
 
+@contextmanager
+def surrounding_imports(context_for: Callable[[str], AbstractContextManager[None]]) -> Iterator[None]:
+    """For the length of a ``with`` block, run each Python source file that is imported inside ``context_for(path)``."""
+    _surroundings.append(context_for)
+    _install()
+    try:
+        yield
+    finally:
+        _surroundings.remove(context_for)
+
+
 def _install() -> None:
     if _Finder not in sys.meta_path:  # type: ignore[comparison-overlap]
         sys.meta_path.insert(0, _Finder)
@@ -74,18 +87,19 @@ class _Finder:
         if name in _preparations:
             _preparations.pop(name)()
         is_watched = name in _callbacks or name in _executors
-        if not is_watched and name not in _files:
+        if not is_watched and not _surroundings and name not in _files:
             return None
         others: list[Any] = [finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")]  # type: ignore[comparison-overlap]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         file = _files.get(name)
-        if _search_path_wins and spec is not None and spec.origin != file:
+        if _search_path_wins and file and spec is not None and spec.origin != file:
             _executors.pop(name, None)  # It is another module, with code of its own.
         elif file and (spec is None or spec.origin != file) and os.path.isfile(file):
             spec = importlib.util.spec_from_file_location(name, file) or spec
         elif spec is None and name in _files and file is None:
             spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
-        if spec is not None and hasattr(spec.loader, "exec_module") and is_watched:
+        is_surrounded = spec is not None and _surroundings and type(spec.loader) is importlib.machinery.SourceFileLoader
+        if spec is not None and hasattr(spec.loader, "exec_module") and (is_watched or is_surrounded):
             spec.loader = _Announcing(spec.loader)
         return spec
 
@@ -104,7 +118,10 @@ class _Announcing:
         spec: Any = module.__spec__
         module.__loader__ = spec.loader = self._loader
         execute = _executors.pop(spec.name, self._loader.exec_module)
-        execute(module)
+        with ExitStack() as contexts:
+            for context_for in _surroundings:
+                contexts.enter_context(context_for(str(spec.origin)))
+            execute(module)
         for callback in _callbacks.pop(spec.name, ()):
             callback(sys.modules.get(spec.name, module))
 

@@ -107,6 +107,7 @@ def may_make_a_setting(tmp_path, monkeypatch):
         "from project import patch\nDONE = patch()",
         "@tools.register('a')\nclass Task: ...",
         "TASK = tools.register('a')",
+        "def add_to(owner):\n    return lambda function: setattr(owner, 'mark', 1)\n@add_to(string)\ndef mark(): ...",
         "@tools.REWARDS.add\nclass Task: ...",
         "@tools.add_row\nclass Task: ...",
         "CONFIG = tools.Inheriting()",

@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from tests.support import run_script, write_modules
 
 HARMS = """
@@ -95,3 +97,32 @@ def test_rerun_main_true_is_literal_at_a_restart_too(tmp_path):
     """)
     run_script(tmp_path, source)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("factory", ["lambda: gymnasium.make('World-v0')", "lambda: __import__('world').Echo()"])
+def test_a_restart_spares_the_files_of_a_module_that_is_first_imported_by_the_factory(tmp_path, factory):
+    world = """
+        import io, os, shutil
+        import numpy as np
+        from tests.envs import Echo
+        shutil.rmtree("episodes", ignore_errors=True)
+        os.makedirs("episodes")
+        open("returns.csv", "w").close()
+        np.savetxt("map.txt", [1])
+        io.FileIO("raw", "w").close()
+    """
+    write_modules(tmp_path, world=world)
+    source = f"""
+        import pathlib, gymnasium, safevec
+        from tests.support import kill_and_wait
+        gymnasium.register("World-v0", "world:Echo", disable_env_checker=True)
+        with safevec.SafeVectorEnv([{factory}]) as envs:
+            for name in ("episodes/first", "returns.csv", "map.txt", "raw"):
+                pathlib.Path(name).write_text("precious")
+            kill_and_wait(envs.pids[0])
+            envs.reset()
+    """
+    errors = run_script(tmp_path, source).stderr
+    for name in ("episodes/first", "returns.csv", "map.txt", "raw.before-restart-1"):
+        assert (tmp_path / name).read_text() == "precious"
+    assert "a module overwrites raw" in errors

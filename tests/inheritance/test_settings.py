@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import subprocess
 import sys
 import warnings
@@ -498,3 +499,38 @@ def test_the_users_shared_memory_outlives_a_worker_and_a_workers_own_does_not():
         envs.reset(), envs.step([Echo.CRASH])
     assert os.path.exists(f"/dev/shm/{block.name}") and not os.path.exists(f"/dev/shm/{own}")
     block.close(), block.unlink()
+
+
+def test_a_value_beside_a_time_or_in_what_looks_like_a_cache_is_compared(tmp_path):
+    config = """
+        import configparser, time
+        CONFIG = {"gravity": 9.8, "log": {"started": time.time()}}
+        STARTED = CONFIG["log"]["started"]
+        PARSER = configparser.ConfigParser({"wind": "0"})
+        TASKS, SQUARES, _loaded = {}, {}, None
+        def get_level(name="easy"):
+            global _loaded
+            if _loaded is None:
+                _loaded = {"name": name}
+            return _loaded
+        def square(number):
+            if number not in SQUARES:
+                SQUARES[number] = number**2
+            return SQUARES[number]
+        def add_task(name, reward):
+            if name not in TASKS:
+                TASKS[name] = reward
+        def load():
+            CONFIG["gravity"] = 1.6
+            PARSER["DEFAULT"]["wind"] = "3"
+            get_level("hard"), square(2), add_task("walk", 1)
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config.get_level() and Echo()]).close()
+    """
+    warned = re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert warned == ["CONFIG['gravity']", "PARSER['DEFAULT']['wind']", "TASKS['walk']", "_loaded['name']"]
