@@ -16,6 +16,7 @@ from safevec._cli.probing import Begin, run_probe
 from safevec._errors import BadValueError
 from safevec._inheritance.apply import Inheritance, for_another_time, load_factories, set_up
 from safevec._inheritance.copies import CopyKeeper
+from safevec._inheritance.file_guard import is_protecting
 from safevec._replay import outputs, recording_file
 from safevec._replay.episode_replay import Difference, EpisodeReplay, recipe_for
 from safevec._replay.recording import CALL, NEVER_RESET, RESET, Handover, Recording, Start
@@ -149,7 +150,8 @@ def _build(content: Content, recording: Recording, outbox: _NoTrainer) -> Enviro
         outbox.warn_once("", "the script's own settings are left out, since it is gone or was for another Python.")
     setup = Setup([], inheritance, [], spin=False, seed=None, run_began=0.0)
     set_up(setup, outbox.send, outbox.warn_once)
-    CopyKeeper(0.0, outbox.warn_once)  # Any file that exists is copied before it is overwritten.
+    # Any file that exists is copied before it is overwritten.
+    CopyKeeper(0.0, is_protecting, outbox.warn_once)
     base_port, ports_per_env = content.ports
     identity = Identity(
         content.env,
