@@ -5,6 +5,7 @@ up among the trainer's objects, and the source of the function or class behind i
 """
 
 import ast
+import dis
 import importlib.util
 import inspect
 import sys
@@ -141,15 +142,17 @@ def _code_behind(path: str, user: str) -> Code | None:
 def changes_a_singleton(effect: Effect) -> bool:
     """Return whether this assigns into the one object that a function of the user's hands to every caller.
 
-    The object lies in a cache or a closure, where the comparison of modules cannot see it.
+    The object lies in a cache or a closure, or is made at the first call, so the comparison of modules misses it.
     """
     module, _, name = effect.path.partition(f".{UNKNOWN}")[0].rpartition(".")
     changes = not effect.is_call or effect.path.endswith(".update")
     if not changes or UNKNOWN not in effect.path or not is_own_module(module):
         return False
     function = vars(sys.modules[module]).get(name)
-    is_closure = isinstance(function, FunctionType) and function.__closure__ is not None
-    return is_closure or hasattr(type(function), "cache_info")
+    if not isinstance(function, FunctionType):
+        return hasattr(type(function), "cache_info")
+    fills_a_global = any(each.opname == "STORE_GLOBAL" for each in dis.get_instructions(function))
+    return fills_a_global or function.__closure__ is not None
 
 
 def defines_a_class_that_is_looked_for(variables: dict[str, Any], module: str) -> bool:

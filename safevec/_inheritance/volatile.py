@@ -129,10 +129,12 @@ def _caches(tree: ast.Module) -> set[str]:
 
 
 def _stores_an_argument(node: ast.If, function: ast.FunctionDef) -> bool:
-    """A cache stores what it has computed, whereas a registry stores what it was given."""
-    values = [each.value for each in ast.walk(node) if isinstance(each, ast.Assign)]
+    """A cache computes an item from its key, or a single value from nothing. A setting stores what it was given."""
     arguments = {each.arg for each in function.args.args}
-    return any(isinstance(value, ast.Name) and value.id in arguments for value in values)
+    assignments = [each for each in ast.walk(node) if isinstance(each, ast.Assign)]
+    has_keys = any(isinstance(target, ast.Subscript) for each in assignments for target in each.targets)
+    used = [each.value for each in assignments] if has_keys else list(ast.walk(node))
+    return any(isinstance(each, ast.Name) and each.id in arguments for each in used)
 
 
 def _stored_in(tree: ast.AST) -> list[str]:

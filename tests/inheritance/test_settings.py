@@ -534,3 +534,31 @@ def test_a_value_beside_a_time_or_in_what_looks_like_a_cache_is_compared(tmp_pat
     """
     warned = re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
     assert warned == ["CONFIG['gravity']", "PARSER['DEFAULT']['wind']", "TASKS['walk']", "_loaded['name']"]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_warned"),
+    [("config.get_level('hard')", True), ("config.get_limits()['steps'] = 5", True), ("config.get_limits()", False)],
+)
+def test_a_value_that_is_made_at_its_first_use_is_warned_of_if_the_trainer_has_chosen_it(tmp_path, change, is_warned):
+    config = """
+        _level = _limits = None
+        def get_level(name="easy"):
+            global _level
+            if _level is None:
+                _level = {"name": name}
+            return _level
+        def get_limits():
+            global _limits
+            if _limits is None:
+                _limits = {"steps": 1}
+            return _limits
+    """
+    write_modules(tmp_path, config=config)
+    source = f"""
+        import config, safevec
+        from tests.envs import Echo
+        {change}
+        safevec.SafeVectorEnv([lambda: config and Echo()]).close()
+    """
+    assert ("workers do not see" in run_script(tmp_path, source).stderr) is is_warned
