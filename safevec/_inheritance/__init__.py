@@ -9,6 +9,7 @@ each new process. The other files each have both halves of one kind of setting:
                     setting_finder.py follow imports and calls between files; statements.py compiles them
     modules         modules.py (``inherit=``), values.py and lost_settings.py (the warning of what workers lack)
     libraries       settings.py, registry.py, main_module.py, absl_flags.py, gin_bindings.py, logs.py
+    imports         repeated_imports.py warns where an environment's module undoes the trainer's work
     the factories   factories.py, late_binding.py
     restarts        copies.py keeps a copy of a file that a restarted environment overwrites
 """

@@ -4,19 +4,14 @@ import ast
 import importlib.machinery
 import importlib.util
 import linecache
-import re
 import sys
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 
 from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.script_analysis import analyse, called_name, executed
+from safevec._inheritance.script_analysis import analyse
 from safevec._inheritance.statements import without_main_block
 from safevec._inheritance.users_modules import UsersModules, absolute, is_own_module, packages_around, parse
-
-_EXECUTORS = ("execute", "executescript", "system", "run", "call", "check_call", "Popen")
-_DESTRUCTIVE = re.compile(r"\s*(drop table|delete from|rm( |$))", re.IGNORECASE)
 
 
 def needed_modules(names: Iterable[str], modules: UsersModules) -> set[str]:
@@ -42,23 +37,6 @@ def imports_anywhere(statements: Iterable[ast.stmt], package: str | None) -> lis
     nodes = [node for statement in statements for node in ast.walk(statement)]
     imports: list[ast.stmt] = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     return absolute(analyse(ast.Module(imports, [])).imports, package)
-
-
-def warn_of_destructive_imports(needed: Iterable[str], modules: UsersModules) -> None:
-    """Warn of a module that deletes through a database or a program, which no guard can hold back at a restart."""
-    for name in sorted(filter(is_own_module, needed)):
-        calls = [node for node in executed(modules.read(name).statements) if isinstance(node, ast.Call) and node.args]
-        for call in calls:
-            if called_name(call) not in _EXECUTORS:
-                continue
-            first_text = next((node for node in ast.walk(call.args[0]) if isinstance(node, ast.Constant)), None)
-            if first_text is not None and _DESTRUCTIVE.match(str(first_text.value)):
-                warnings.warn(
-                    f"{name}, line {call.lineno}: this deletes data whenever the module is imported. The environments "
-                    "import it, so a restarted worker will delete what the run has written by then. Move that line "
-                    "into the script's `if __name__ == '__main__':` block.",
-                    stacklevel=1,
-                )
 
 
 def _users_spec(name: str) -> importlib.machinery.ModuleSpec | None:

@@ -12,12 +12,19 @@ from typing import Any
 from safevec._errors import BadValueError
 from safevec._inheritance.harmless import makes_no_setting
 from safevec._inheritance.helper_modules import Helpers
-from safevec._inheritance.needed_modules import imports_anywhere, needed_modules, warn_of_destructive_imports
+from safevec._inheritance.needed_modules import imports_anywhere, needed_modules
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.per_process import PerProcess, find_per_process
+from safevec._inheritance.repeated_imports import warn_of_repeated_imports
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, analyse, package_of
 from safevec._inheritance.setting_finder import SettingFinder, changes_a_singleton, defines_a_class_that_is_looked_for
-from safevec._inheritance.statements import TopLevel, bound_once, compile_top_level, without_main_block
+from safevec._inheritance.statements import (
+    TopLevel,
+    bound_once,
+    compile_top_level,
+    has_plain_values,
+    without_main_block,
+)
 from safevec._inheritance.users_modules import UsersModules, is_being_imported, loaded, parse
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
@@ -65,20 +72,26 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     is_guarded = any(line is None or line in guard for guard in findings.guards)
     imports = loaded([*own_package, *analyse(ast.Module(without_main_block(reached), [])).imports], package)
     per_process = find_per_process(reached, modules.per_process_among(imports))
+    finder = SettingFinder(modules)
     if is_file and is_guarded and _needs_rerun(reached, per_process, main):
-        statements = per_process.statements
-        plan.rerun = compile_top_level(reached, os.path.abspath(path), main, statements, bound_once(tree.body))
+        shared = bound_once(tree.body)
+        queries = [
+            node for node in reached if _only_asks(node, findings, finder) and has_plain_values(node, shared, main)
+        ]
+        plan.rerun = compile_top_level(reached, os.path.abspath(path), main, per_process.statements, shared, queries)
         if "__main__" in needed:  # An entry point names a class of the script, which may use any of its imports.
             needed = [*needed, *imports]
     needed = needed_modules([*needed, *_imported_by_factories(tree, package, modules.imported_with(imports))], modules)
-    warn_of_destructive_imports(needed, modules)
-    finder = SettingFinder(modules)
+    warn_of_repeated_imports(needed, modules)
     _plan_helpers(plan, Helpers(modules, finder, needed), imports)
-    lost = [(where, each) for each in _lost(findings, needed, plan.rerun is not None, line if is_file else None)]
+    made = _made_so_far(findings.effects, line if is_file else None)
+    not_rerun = [each for each in made if each.guarded or plan.rerun is None]
+    lost = [(where, each) for each in _lost(not_rerun, needed)]
+    lost += [patch for call in not_rerun if not call.certain for patch in finder.patches_behind(call)]
     for name in modules.imported_with(loaded(findings.imports, package)):
         if name not in needed and name not in plan.helpers:  # The main block imports it, or it is still running.
-            lost += [(name, each) for each in _lost(modules.read(name).findings, needed, will_rerun=False, line=None)]
-    plan.lost = [(file, each) for file, each in lost if not finder.is_harmless_call(each)]
+            lost += [(name, each) for each in _lost(modules.read(name).findings.effects, needed)]
+    plan.lost = [(file, each) for file, each in dict.fromkeys(lost) if not finder.is_harmless_call(each)]
     return plan
 
 
@@ -115,6 +128,12 @@ def _needs_rerun(reached: list[ast.stmt], per_process: PerProcess, main: dict[st
         or per_process.does_more_than_import()
         or defines_a_class_that_is_looked_for(main, "__main__")
     )
+
+
+def _only_asks(statement: ast.stmt, findings: Findings, finder: SettingFinder) -> bool:
+    """Return whether this is like ``COMMIT = git_hash()``, which reaches only Python's library and harmless code."""
+    effects = [each for each in findings.effects if each.statement_line == statement.lineno]
+    return isinstance(statement, ast.Assign) and all(map(finder.is_harmless_call, effects))
 
 
 def _plan_helpers(plan: ScriptPlan, helpers: Helpers, scripts_imports: list[str]) -> None:
@@ -167,13 +186,14 @@ def _made_so_far(effects: list[Effect], line: int | None) -> list[Effect]:
     return [each for each in effects if line is None or each.line <= line]
 
 
-def _lost(findings: Findings, needed: Collection[str], will_rerun: bool, line: int | None) -> list[Effect]:
+def _lost(effects: list[Effect], needed: Collection[str]) -> list[Effect]:
+    """Return those of these effects, which no worker repeats, that are worth a warning."""
+
     def matters(effect: Effect) -> bool:
         is_likely = effect.is_likely or changes_a_singleton(effect)
         return effect.certain or (is_likely and package_of(effect.path) in needed)
 
-    reached = filter(matters, _made_so_far(findings.effects, line))
-    return list(dict.fromkeys(each for each in reached if each.guarded or not will_rerun))
+    return list(filter(matters, effects))
 
 
 def _imports_before(modules: list[str], package: str | None) -> dict[str, list[str]]:

@@ -54,6 +54,17 @@ class SettingFinder:
         # What a function does to its arguments is not followed. One that sets up logging only reads them.
         return not effect.passes_an_import or "logging" in code.__code__.co_names
 
+    def patches_behind(self, call: Effect) -> list[tuple[str, Effect]]:
+        """If the script calls a function of the user's here, return where that changes an installed module.
+
+        Each place comes with the name of its module.
+        """
+        code = _code_behind(call.path, "__main__")
+        if not (call.is_call and isinstance(code, FunctionType)):
+            return []
+        changes = [each for each in self._effects_in(code) if each.certain and not each.path.startswith(".")]
+        return [(code.__module__, each) for each in changes if not any(map(is_own_module, packages_around(each.path)))]
+
     def _classes_made_in(self, name: str) -> set[type]:
         """Return the user's classes whose objects this module's variables hold, however it came to make them."""
         variables = vars(sys.modules[name])
@@ -101,7 +112,6 @@ class SettingFinder:
 
     def _source_may_set(self, code: Code) -> bool:
         home = code.__module__
-        statements = self._modules.read(home).statements
         definitions = self._definitions_of(code)
         inside = self._nodes_of(code)
         is_closure = "<locals>" in code.__qualname__ and bool(getattr(code, "__closure__", None))
@@ -110,14 +120,19 @@ class SettingFinder:
         imported = self._modules.imported_with(imports_anywhere(definitions, sys.modules[home].__package__))
         if any(map(self.may_make_a_setting, imported)):
             return True
+        return any(self._is_setting(each, home) for each in self._effects_in(code))
+
+    def _effects_in(self, code: Code) -> list[Effect]:
+        home = code.__module__
+        statements = self._modules.read(home).statements
         # The bodies are read as if they stood in a module that imports everything from theirs. So a change to one of
         # their module's variables is a setting.
         from_home = ast.ImportFrom(home, [ast.alias(name) for name in vars(sys.modules[home])], 0)
         preamble = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom | ast.Assign)]
-        bodies = [part for node in inside if isinstance(node, ast.FunctionDef) for part in node.body]
+        bodies = [part for node in self._nodes_of(code) if isinstance(node, ast.FunctionDef) for part in node.body]
         effects = analyse(ast.Module([ast.fix_missing_locations(from_home), *preamble, *bodies], [])).effects
         lines = {part.lineno for part in bodies}
-        return any(self._is_setting(each, home) for each in effects if each.statement_line in lines)
+        return [each for each in effects if each.statement_line in lines]
 
 
 def _changes_self(node: ast.AST) -> bool:

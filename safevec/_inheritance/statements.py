@@ -106,6 +106,12 @@ def bound_once(statements: list[ast.stmt]) -> set[str]:
     return {name for name in times if times[name] == 1}
 
 
+def has_plain_values(statement: ast.stmt, shared_names: Collection[str], variables: dict[str, Any]) -> bool:
+    """Return whether the trainer can give a worker every value that this statement assigns."""
+    names = names_bound_by(executed([statement]))
+    return all(name in shared_names and name in variables and _is_simple(variables[name]) for name in names)
+
+
 def _assigns_call_to(node: ast.stmt) -> tuple[str, ...] | None:
     """See ``Statement.assigns_call_to``."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):

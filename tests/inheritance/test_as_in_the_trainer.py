@@ -345,3 +345,21 @@ def test_loading_a_networks_weights_is_warned_of_and_its_random_start_is_not(tmp
     errors = run_script(tmp_path, source).stderr
     assert "`game.OPPONENT` differs" in errors
     assert "FRESH" not in errors
+
+
+@pytest.mark.parametrize(("setting", "is_warned"), [("pass", False), ("string.commit = found", True)])
+def test_a_function_that_only_asks_a_program_gives_the_trainers_answer_with_no_warning(tmp_path, setting, is_warned):
+    top_level = f"""
+import string, subprocess, sys
+def git_hash():
+    try:
+        found = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
+    except Exception:
+        return "unknown"
+    {setting}
+    return found
+COMMIT = git_hash()
+"""
+    lines, errors = in_two_workers(tmp_path, top_level, "sys.modules['__main__'].COMMIT")
+    assert lines == ["7"] * 2
+    assert ("cut short" in errors) is is_warned

@@ -260,6 +260,35 @@ def test_an_environments_module_that_would_delete_data_at_a_restart_gets_a_warni
     assert "results, line 4" in errors
 
 
+def test_an_environments_module_that_puts_back_a_variable_gets_a_warning(tmp_path):
+    write_modules(tmp_path, world="import os\nos.environ['GPU'] = '0'\nos.environ['SAME'] = '1'")
+    source = """
+        import os, safevec, world
+        from tests.envs import Echo
+        os.environ["GPU"] = "3"
+        safevec.SafeVectorEnv([lambda: world and Echo()]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert "world, line 2: this sets GPU" in errors
+    assert "SAME" not in errors
+
+
+def test_a_patch_in_a_function_that_the_main_block_calls_gets_a_warning(tmp_path):
+    write_modules(
+        tmp_path, utils="import string\ndef patch():\n    string.mark = 7\ndef never():\n    string.other = 1"
+    )
+    source = """
+        import safevec, utils
+        from tests.envs import Echo
+        if __name__ == "__main__":
+            utils.patch()
+            safevec.SafeVectorEnv([Echo]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert "utils, line 3: `string.mark` changes an imported module" in errors
+    assert "string.other" not in errors
+
+
 def test_an_unused_name_beside_a_used_one_does_not_bring_its_module_into_workers(tmp_path):
     write_modules(tmp_path, agent="class Net: ...\nclass Buffer: ...")
     lines, _ = in_two_workers(tmp_path, "import sys\nfrom agent import Buffer, Net", "'agent' in sys.modules", "Net")

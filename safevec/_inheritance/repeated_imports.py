@@ -1,0 +1,52 @@
+"""Warns of what an environment's module does again in each worker, where that undoes the trainer's work.
+
+Such a module is run whole, since the environment needs it. So these things cannot be held back.
+"""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+
+from safevec._inheritance.script_analysis import called_name, executed
+from safevec._inheritance.users_modules import UsersModules, is_own_module
+
+_EXECUTORS = ("execute", "executescript", "system", "run", "call", "check_call", "Popen")
+_DESTRUCTIVE = re.compile(r"\s*(drop table|delete from|rm( |$))", re.IGNORECASE)
+
+
+def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> None:
+    """Read the top levels of the user's modules among these."""
+    for name in sorted(filter(is_own_module, needed)):
+        statements = modules.read(name).statements
+        for line, problem in (*_deletions(statements), *_variables_that_are_put_back(statements)):
+            warnings.warn(f"{name}, line {line}: {problem}", stacklevel=1)
+
+
+def _deletions(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
+    """Find deletions through a database or a program, which no guard sees at a restart."""
+    for node in executed(statements):
+        if not (isinstance(node, ast.Call) and node.args and called_name(node) in _EXECUTORS):
+            continue
+        texts = [str(each.value) for each in ast.walk(node.args[0]) if isinstance(each, ast.Constant)]
+        if texts and _DESTRUCTIVE.match(texts[0]):
+            problem = (
+                "this deletes data whenever the module is imported. The environments import it, so a restarted worker "
+                "will delete what the run has written by then. Move that line into the script's "
+                "`if __name__ == '__main__':` block."
+            )
+            yield node.lineno, problem
+
+
+def _variables_that_are_put_back(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
+    """Find the environment variables that the module sets, and that the trainer has changed since."""
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Subscript(holder, ast.Constant(str(variable)))], ast.Constant(value)):
+                if ast.unparse(holder).endswith("environ") and os.environ.get(variable) != value:
+                    problem = (
+                        f"this sets {variable}, which has been changed since. Each worker imports the module again, "
+                        "and so has the module's value. Use os.environ.setdefault there."
+                    )
+                    yield statement.lineno, problem
