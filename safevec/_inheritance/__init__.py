@@ -3,7 +3,8 @@
 A spawned worker starts with none of it. ``capture.py`` gathers it in the trainer, once, and ``apply.py`` applies it in
 each new process. The other files each have both halves of one kind of setting:
 
-    the script      script.py decides whether its top level runs again; rerun.py runs it, and file_guard.py spares files
+    the script      script.py decides whether its top level runs again; rerun.py runs it, while file_guard.py and
+                    databases.py keep it from harming data
     its helpers     helper_modules.py chooses those that run again too, and helper_rerun.py imports them
     their source    script_analysis.py and harmless.py read one file; users_modules.py, needed_modules.py and
                     setting_finder.py follow imports and calls between files; statements.py compiles them

@@ -147,6 +147,11 @@ class _Guard:
             real(path, mode, dir_fd=dir_fd)
             self._note_created(path, dir_fd)
 
+    def symlink(self, real: Any, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+        """Make a link, unless an old one is there, which the code may believe that it has removed."""
+        if not self.is_old(dst, dir_fd):
+            real(src, dst, *args, dir_fd=dir_fd, **kwargs)
+
     def savetxt(self, real: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
         """Write only what is new. numpy has kept the real ``open`` for this function."""
         if not (isinstance(fname, str | os.PathLike) and self.is_old(fname, follow=True)):
@@ -278,6 +283,7 @@ def protecting_files(warn_once: Callable[[str, str], None], is_rerunning: Callab
     guard = _Guard(warn_once, is_rerunning)
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
+    places += [(os, "symlink", "symlink")]
     places += [(os, name, method) for name, method in _METHODS.items()]
     if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
         places += [

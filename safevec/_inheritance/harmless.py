@@ -34,6 +34,8 @@ _FUNCTIONS = (
     *("logging.getLogger", "logging.basicConfig", "gymnasium.spaces", "gymnasium.register", "gymnasium.register_envs"),
     *("gymnasium.envs.register", "gymnasium.envs.registration.register", "torch.device", "torch.cuda.is_available"),
     *("torch.cuda.device_count", "torch.backends.mps.is_available", "torch.backends.mps.is_built"),
+    *(f"torch.nn.{name}" for name in ("ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Tanh", "Sigmoid", "Identity")),
+    *(f"torch.nn.{name}Loss" for name in ("MSE", "L1", "SmoothL1", "Huber", "CrossEntropy")),
     *(f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full", "eye", "arange", "linspace", "dtype")),
     *(f"numpy.{name}" for name in ("float32", "float64", "int64", "sqrt", "log", "exp", "deg2rad", "finfo", "iinfo")),
 )

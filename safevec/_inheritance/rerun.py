@@ -3,7 +3,8 @@
 Every statement runs. What would reach outside the process is stopped, since the trainer has done that already:
 
     files                                      ``file_guard.py`` pretends that the change was made
-    programs, connections, databases           an audit hook refuses them, and writable memory maps too
+    programs, connections                      an audit hook refuses them, and writable memory maps too
+    SQLite databases                           they can only be read
     threads, native writers such as OpenCV's   they are replaced by functions that refuse
     handlers for the exit and for signals      they are dropped, and so is an alarm
 
@@ -28,7 +29,7 @@ from functools import cache, partial, reduce
 from typing import Any
 
 from safevec._errors import MisuseError
-from safevec._inheritance import per_process
+from safevec._inheritance import databases, per_process
 from safevec._inheritance.statements import Statement, TopLevel
 from safevec._system.imports import when_imported
 from safevec._system.process.job_signals import ignore_outside_interrupts
@@ -259,7 +260,7 @@ def _is_the_scripts_doing() -> bool:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _is_rerunning or event not in _REFUSED_EVENTS:
+    if not _is_rerunning or event not in _REFUSED_EVENTS or databases.is_connecting():
         return
     if not _changes_no_file(event, arguments) and _is_the_scripts_doing():
         raise _RefusedError(_REFUSED_EVENTS[event])
@@ -282,7 +283,7 @@ def _add_audit_hook() -> None:
 @contextmanager
 def _staying_inside() -> Iterator[None]:
     _add_audit_hook()
-    with ExitStack() as replacements:
+    with ExitStack() as replacements, databases.only_reading(_is_the_scripts_doing):
         # Before Python 3.12, no audit hook sees a thread start.
         _replace(replacements, threading.Thread, "start", _STARTS_A_THREAD)
         for module, writers in _NATIVE_WRITERS.items():

@@ -47,7 +47,8 @@ class SettingFinder:
     def is_harmless_call(self, effect: Effect, module: str = "__main__") -> bool:
         """Return whether this calls a function of the user's, such as ``setup_logging``, that makes no lost setting."""
         code = _code_behind(effect.path, module)
-        if not isinstance(code, FunctionType) or self._may_set(code):
+        replaces_it = not effect.is_call and UNKNOWN not in effect.path  # It is like `config.reward = dense`.
+        if not isinstance(code, FunctionType) or replaces_it or self._may_set(code):
             return False
         if UNKNOWN in effect.path and (changes_a_singleton(effect) or code.__name__.startswith("get")):
             return not effect.is_setting  # The line changes what the function has fetched, which is no new object.

@@ -11,6 +11,7 @@ import os
 import sys
 import types
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -146,8 +147,8 @@ def _text(value: Any, depth: int) -> str:
     if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
         sample = np.asarray(value).flat[:: max(1, value.nbytes // _MOST_BYTES)]
         return f"{value.shape} {value.dtype} {zlib.crc32(sample.tobytes())}"
-    if issubclass(kind, list | tuple) and depth:
-        return f"{len(value)} {[_text(part, depth - 1) for part in value[:_MOST_ITEMS]]}"
+    if issubclass(kind, list | tuple | deque) and depth:
+        return f"{len(value)} {[_text(part, depth - 1) for part in itertools.islice(value, _MOST_ITEMS)]}"
     if issubclass(kind, set | frozenset) and depth:
         return f"{len(value)} {sorted(_text(part, depth - 1) for part in value) if len(value) <= _MOST_ITEMS else ''}"
     return value.__qualname__ if issubclass(kind, _CODE) else f"{kind.__name__} {_library_objects_state(value)}"

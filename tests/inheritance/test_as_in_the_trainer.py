@@ -43,13 +43,15 @@ subprocess.call([sys.executable, "-c", "open('programs', 'a').write('x')"])
 database = sqlite3.connect("results.db")
 database.execute("drop table if exists results")
 database.execute("create table results (value)")
+database.execute("insert into results values (0)")
+database.execute("select * from results").fetchall()
 """
     before = "database.execute('insert into results values (7)'); database.commit()"
     lines, _ = in_two_workers(tmp_path, top_level, "simlib.G", before)
     assert lines == ["1", "1"]
     assert [(tmp_path / name).read_text() for name in ("exits", "programs")] == ["x", "x"]
     database = sqlite3.connect(tmp_path / "results.db")
-    assert database.execute("select * from results").fetchall() == [(7,)]
+    assert database.execute("select * from results").fetchall() == [(0,), (7,)]
     database.close()
 
 

@@ -118,6 +118,7 @@ def may_make_a_setting(tmp_path, monkeypatch):
         "CONFIG = tools.LOADER.load()",
         "import importlib\nPLUGINS = [importlib.import_module(name) for name in ['string']]",
         "sys.stdout = sys.stdout",
+        "tools.load = tools.timed",
         "DONE = tools.patch_here()",
         "PROJECTION = np.random.randn(2)",
         "from stable_baselines3.common.monitor import Monitor\nMonitor.step = Monitor.step",
@@ -158,7 +159,7 @@ def test_a_helpers_setting_holds_and_its_programs_and_databases_are_not_repeated
         import os, sqlite3, string, subprocess, sys
         subprocess.call([sys.executable, "-c", "open('programs', 'a').write('x')"])
         VERSION = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
-        database = sqlite3.connect("results.db")
+        database = sqlite3.dbapi2.connect("results.db")
         string.rows = database.execute("select 1").fetchall()
         "This is no docstring."
         for module in [string]:
@@ -177,7 +178,7 @@ def test_a_helpers_setting_holds_and_its_programs_and_databases_are_not_repeated
 
 
 def test_a_module_that_an_environment_imports_is_run_whole(tmp_path):
-    whole = "import sqlite3, string\nstring.mark = 1\nDATABASE = sqlite3.connect('levels.db')"
+    whole = "import sqlite3, string\nstring.mark = 1\nDATABASE = sqlite3.dbapi2.connect('levels.db')"
     write_modules(tmp_path, named=whole, late=whole)
     source = """
         import late, named, string
@@ -202,7 +203,7 @@ def test_a_helper_that_is_imported_by_its_name_after_all_is_whole_and_has_run_on
     levels = """
         import sqlite3, string, uuid
         string.runs = getattr(string, "runs", 0) + 1
-        DATABASE = sqlite3.connect("levels.db")
+        DATABASE = sqlite3.dbapi2.connect("levels.db")
         SESSION = uuid.uuid4().hex
         DIFFICULTY = 1
     """
@@ -222,7 +223,7 @@ def look():
 @pytest.mark.parametrize("entry_point", ["'project.world:make'", "late"])
 def test_a_module_is_no_helper_if_an_environment_that_the_trainer_never_imports_needs_it(tmp_path, entry_point):
     (tmp_path / "project").mkdir()
-    utils = "import os, string, sqlite3\nstring.mark = 1\nDATABASE = sqlite3.connect('levels.db')\nDATABASE.commit()"
+    utils = "import os, string, sqlite3\nstring.mark = 1\nDATABASE = sqlite3.dbapi2.connect('a')\nDATABASE.commit()"
     world = "from tests.envs import Echo\nfrom . import utils\ndef make(): return Echo()"
     write_modules(tmp_path / "project", __init__="", utils=utils, world=world)
     source = f"""

@@ -1,9 +1,12 @@
 """When safevec itself runs a script again, every setting holds, and no file is harmed."""
 
+import contextlib
+import sqlite3
 import textwrap
 
 import pytest
 
+from tests.inheritance.support import in_two_workers
 from tests.support import run_script, write_modules
 
 HARMS = """
@@ -126,3 +129,21 @@ def test_a_restart_spares_the_files_of_a_module_that_is_first_imported_by_the_fa
     for name in ("episodes/first", "returns.csv", "map.txt", "raw.before-restart-1"):
         assert (tmp_path / name).read_text() == "precious"
     assert "a module overwrites raw" in errors
+
+
+@pytest.mark.posix
+def test_a_top_level_reads_its_database_and_renews_its_link_with_no_warning(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as database:
+        database.executescript("create table settings (gravity); insert into settings values (1.6)")
+    top_level = """
+import os, sqlite3, string
+database = sqlite3.connect("runs.db")
+database.execute("create table if not exists settings (gravity)")
+string.gravity = database.execute("select gravity from settings").fetchall()[0][0]
+if os.path.islink("latest"):
+    os.unlink("latest")
+os.symlink("runs.db", "latest")
+"""
+    lines, errors = in_two_workers(tmp_path, top_level, "string.gravity")
+    assert lines == ["1.6"] * 2
+    assert "Warning" not in errors

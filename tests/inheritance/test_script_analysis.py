@@ -54,6 +54,7 @@ def test_only_modules_that_are_imported_for_their_effect_come_along():
         ("alias = pathlib.Path\nalias.name = 'a'", False),
         ("for each in (pathlib.Path,):\n    each.name = 'a'", False),
         ("del collections.OrderedDict", False),
+        ("def make(activation=torch.nn.ReLU()): ...", True),
         ("DEVICE = 'mps' if torch.backends.mps.is_available() else 'cpu'", True),
         ("class Config:\n    size: int = 1\nCONFIG = Config()", True),
         ("class Config:\n    def __init__(self):\n        simlib.g = 1\nCONFIG = Config()", False),

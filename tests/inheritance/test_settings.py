@@ -92,15 +92,20 @@ def test_values_that_differ_get_one_warning_and_inherit_is_the_fix(tmp_path):
         ("config.G = 1.6", True),
         ("config.set_gravity(1.6)", True),
         ("config.REWARD = functools.partial(max, 5)", False),
+        ("config.SHAPING = config.SHAPINGS[1]", False),
+        ("config.OPPONENTS.append(1)", False),
         ("config.set_native_state(1)", False),
         ("config.get_settings().gravity = 1.6", False),
     ],
 )
 def test_inherit_ends_the_warning_only_for_what_it_carries(tmp_path, change, is_carried):
     config = """
-        import functools, types
+        import collections, functools, types
         from random import seed as set_native_state
         G, REWARD = 9.8, functools.partial(max, 1)
+        SHAPINGS = [lambda: 0, lambda: 1]
+        SHAPING = SHAPINGS[0]
+        OPPONENTS = collections.deque()
         def set_gravity(value):
             global G
             G = value
