@@ -90,7 +90,8 @@ def test_batched_infos_are_gymnasiums_whatever_keys_come_and_go(table, writer, k
             for box, info in [(row, kinds[own % len(kinds)]), (table.final_infos_at + row, kinds[final % len(kinds)])]:
                 info and writer.write(box, info, "")
             if final >= 0:
-                last = {"final_obs": table.final_observation(row), "final_info": kinds[final % len(kinds)]}
+                # The keys are in the order of AsyncVectorEnv, which SyncVectorEnv does not share.
+                last = {"final_info": kinds[final % len(kinds)], "final_obs": table.final_observation(row)}
                 reference._add_info(expected, last, row)
             reference._add_info(expected, kinds[own % len(kinds)], row)
     except (TypeError, ValueError):  # Gymnasium cannot batch these
