@@ -36,9 +36,11 @@ def live(endpoints: Endpoints) -> None:
         parent = Parent(endpoints)
         environments = Environments(endpoints.status, parent)
         programs = Programs(parent)
-        with suppress(Leaving):
+        try:
             _start(endpoints, parent, environments).run()
             programs.may_finish = True
+        except Leaving as leaving:
+            programs.may_finish = leaving.is_orderly
         _close(parent, environments)
 
 

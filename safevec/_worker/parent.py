@@ -27,6 +27,14 @@ _DRAIN_PAUSE = 0.05
 class Leaving(BaseException):
     """Unwinds a worker to its close. It is no ``Exception``, so that an environment's code does not catch it."""
 
+    is_orderly = False
+
+
+class _ToldToClose(Leaving):
+    """The trainer has closed a healthy worker that was waiting for another order, as just after its build."""
+
+    is_orderly = True
+
 
 class Outbox(Protocol):
     """What building and stepping need of the trainer. ``safevec reproduce`` has no trainer, and brings its own."""
@@ -140,7 +148,7 @@ class Parent:
                 if isinstance(order, kind):
                     return self._orders.pop(number)
             self.listen()
-        raise Leaving
+        raise _ToldToClose
 
     def warn_once(self, topic: str, text: str) -> None:
         """Have the trainer give a warning, unless this worker has sent one on this topic."""
@@ -177,7 +185,10 @@ class Parent:
         if isinstance(error, Leaving):
             raise error
         self.send(self.describe(error))
-        self.receive(Order)
+        try:
+            self.receive(Order)
+        except _ToldToClose:  # That is the verdict on a crash.
+            raise Leaving from None
 
     def describe(self, error: BaseException) -> Failure:
         """Turn an exception into a message. A ``SystemExit``, or any exception in a fork, ends the process."""

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from safevec import CrashLoopError, EpisodePool, SafeVectorEnv
+from safevec._transport.messages import Order
 from tests.envs import Counter, Echo, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
 from tests.support import alive, interrupt_after, kill_and_wait, long, run_script, started_script, wait_until
 
@@ -174,14 +175,26 @@ def test_a_program_that_an_environment_feeds_may_finish_its_file_after_close(tmp
     assert (tmp_path / "video").read_text() == "frames"
 
 
-def test_a_program_that_outlasts_close_is_ended_with_a_warning():
+@pytest.mark.parametrize("is_overtaken", [False, True])
+def test_a_program_that_outlasts_close_is_ended_with_a_warning(is_overtaken):
+    def wait_for_the_close(frame, event, _):
+        """As a profiler in a worker, this makes the order to close overtake the end of the start."""
+        if event == "call" and frame.f_code.co_name == "receive":
+            sys.setprofile(None)
+            parent = frame.f_locals["self"]
+            while Order.CLOSE not in parent._orders:
+                parent.listen()
+
     class LeavesAServer(Counter):
         def __init__(self):
             super().__init__()
-            self.server = subprocess.Popen([sys.executable, "-c", "import threading; threading.Event().wait()"]).pid
+            server = subprocess.Popen([sys.executable, "-c", "import threading; threading.Event().wait()"])
+            self.metadata = {**self.metadata, "server": server.pid}
+            if is_overtaken:
+                sys.setprofile(wait_for_the_close)
 
     envs = SafeVectorEnv([LeavesAServer])
-    (server,) = envs.get_attr("server")
+    server = envs.metadata["server"]
     with pytest.warns(UserWarning, match="went on running, and was ended"):
         envs.close()
     assert not alive(server)
