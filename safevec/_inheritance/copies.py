@@ -31,6 +31,13 @@ def keep_copy(path: str) -> str:
     raise OSError(f"it has {MOST_COPIES} already")
 
 
+def keep_copy_unless_large(path: str) -> str:
+    """Do as ``keep_copy`` does, for a file that is overwritten at each restart, whose copies could fill the disk."""
+    if os.path.getsize(path) > LARGEST_COPY:
+        raise OSError(f"it is larger than {LARGEST_COPY >> 20} MB")
+    return keep_copy(path)
+
+
 class CopyKeeper:
     """Watches, through an audit hook, for Python code that truncates, replaces or deletes such a file.
 
@@ -114,9 +121,7 @@ class CopyKeeper:
     def _copy(self, path: str) -> None:
         self._is_copying = True
         try:
-            if os.path.getsize(path) > LARGEST_COPY:
-                raise OSError(f"it is larger than {LARGEST_COPY >> 20} MB")
-            self._copies[path] = keep_copy(path)
+            self._copies[path] = keep_copy_unless_large(path)
         except OSError as error:
             self._warn_once(
                 f"copy {path}",

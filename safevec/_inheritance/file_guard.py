@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from safevec._inheritance.copies import keep_copy
+from safevec._inheritance.copies import keep_copy_unless_large
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 
@@ -175,7 +175,7 @@ class _Guard:
 
     def _copy(self, path: str) -> None:
         try:
-            keep_copy(path)
+            keep_copy_unless_large(path)
             outcome = "What was there is kept beside it, as *.before-restart-N."
         except OSError as error:
             outcome = f"No copy is kept: {error}."
@@ -246,9 +246,14 @@ def _open_files(fds: dict[int, str]) -> Iterator[Any]:
 
 _guards: list[_Guard] = []  # This has the latest guard, once there has been one.
 _AUDITED = frozenset({"open", "os.remove", "os.rmdir", "os.rename", "os.truncate"})
+# For each function of ``os`` that is replaced, this has the guard's method.
 _METHODS = {
-    **{"open": "os_open", "mkdir": "mkdir", "truncate": "truncate", "ftruncate": "truncate"},
-    **{"remove": "remove", "unlink": "remove", "rmdir": "remove", "rename": "rename", "replace": "rename"},
+    "open": "os_open",
+    "mkdir": "mkdir",
+    "symlink": "symlink",
+    **dict.fromkeys(("truncate", "ftruncate"), "truncate"),
+    **dict.fromkeys(("remove", "unlink", "rmdir"), "remove"),
+    **dict.fromkeys(("rename", "replace"), "rename"),
 }
 
 
@@ -283,7 +288,6 @@ def protecting_files(warn_once: Callable[[str, str], None], is_rerunning: Callab
     guard = _Guard(warn_once, is_rerunning)
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
-    places += [(os, "symlink", "symlink")]
     places += [(os, name, method) for name, method in _METHODS.items()]
     if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
         places += [
