@@ -3,12 +3,12 @@
 A spawned worker starts with none of it. ``capture.py`` gathers it in the trainer, once, and ``apply.py`` applies it in
 each new process. The other files each have both halves of one kind of setting:
 
-    the script      script.py decides whether its top level runs again; rerun.py runs it, while file_guard.py and
-                    databases.py keep it from harming data
+    the script      running_script.py finds it, and script.py decides whether its top level runs again; rerun.py runs
+                    it, while file_guard.py and databases.py keep it from harming data
     its helpers     helper_modules.py chooses those that run again too, and helper_rerun.py imports them
     their source    script_analysis.py and harmless.py read one file; users_modules.py, needed_modules.py and
                     setting_finder.py follow imports and calls between files; statements.py compiles them
-    modules         modules.py (``inherit=``), values.py and lost_settings.py (the warning of what workers lack)
+    modules         modules.py (``inherit=``), values.py, lost_effects.py and lost_settings.py (what workers lack)
     libraries       settings.py, registry.py, main_module.py, absl_flags.py, gin_bindings.py, logs.py
     imports         repeated_imports.py warns where an environment's module undoes the trainer's work
     the factories   factories.py, late_binding.py

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from safevec._inheritance import global_generators, helper_rerun, per_process, rerun
 from safevec._inheritance.log_forwarding import Forwarder
 from safevec._inheritance.logs import Handlers, Known
-from safevec._inheritance.main_module import answer_for_the_script
+from safevec._inheritance.main_module import TrainersMain, answer_for_the_script
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.registry import install_registry
 from safevec._inheritance.rerun import WarnOnce
@@ -37,6 +37,7 @@ class Inheritance(NamedTuple):
     logging_is_configured: bool = False  # The script's top level has called ``basicConfig``, and does not run again.
     known_to_trainer: Known = Known()
     helpers: Mapping[str, TopLevel] = {}  # The script imports these modules of the user's, and no environment does.
+    main: TrainersMain = TrainersMain()
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps."""
@@ -44,14 +45,16 @@ class Inheritance(NamedTuple):
         if isinstance(self.rerun, TopLevel):
             plain["rerun"] = self.rerun.plain()
         plain["helpers"] = {name: top_level.plain() for name, top_level in self.helpers.items()}
-        for name in ("logging_is_configured", "known_to_trainer"):
+        for name in ("logging_is_configured", "known_to_trainer", "main"):
             del plain[name]  # A replay has no trainer to take its records and warnings.
         return plain
 
     @classmethod
     def read(cls, plain: Any) -> "Inheritance":
         """Undo ``plain``. A recording of version 1 has a tuple."""
-        found = cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False, Known(), {}])
+        found = (
+            cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False, Known(), {}, TrainersMain()])
+        )
         script = TopLevel.read(found.rerun) if isinstance(found.rerun, tuple) else found.rerun
         helpers = {name: TopLevel.read(top_level) for name, top_level in found.helpers.items()}
         return found._replace(rerun=script, helpers=helpers)
@@ -103,7 +106,7 @@ def load_factories(
         buffers = []
     with _sparing_files(setup, warn_once):
         script_objects = install_registry(inheritance.registry)
-        answer_for_the_script(script_objects, inheritance.known_to_trainer.scripts_names, warn_once)
+        answer_for_the_script(script_objects, inheritance.main, warn_once)
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
     return loaded

@@ -9,6 +9,7 @@ from safevec._inheritance.apply import Inheritance
 from safevec._inheritance.gin_bindings import gin_settings
 from safevec._inheritance.logs import known_to_trainer, trainers_handlers
 from safevec._inheritance.lost_settings import LostSettings
+from safevec._inheritance.main_module import describe_main
 from safevec._inheritance.modules import checked_modules, module_setting
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.registry import encode_registry, registered_from_script, registered_modules
@@ -46,6 +47,7 @@ def capture(
         logging_is_configured=plan.configures_logging and plan.rerun is None,
         known_to_trainer=known_to_trainer(),
         helpers=plan.helpers,
+        main=describe_main(),
     )
     compared = [] if rerun_main is False else list(own)
     if plan.rerun is not None and registered_from_script():

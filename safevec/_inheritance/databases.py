@@ -1,5 +1,6 @@
 """Lets a top level that runs again read an SQLite database, which may hold its settings, but not change it."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -7,7 +8,6 @@ from typing import Any
 
 from safevec._system.imports import when_imported
 
-_cleanups: list[ExitStack] = []  # This has that of the running block, if there is one.
 _is_connecting = False
 
 
@@ -22,14 +22,16 @@ def only_reading(applies: Callable[[], bool]) -> Iterator[None]:
 
     Afterwards such a connection can write, since an environment may use it.
     """
+    has_ended = threading.Event()
     with ExitStack() as cleanup:
-        _cleanups.append(cleanup)
-        cleanup.callback(_cleanups.remove, cleanup)
-        when_imported("sqlite3", partial(_replace_connect, applies, cleanup))
+        cleanup.callback(has_ended.set)
+        when_imported("sqlite3", partial(_replace_connect, applies, cleanup, has_ended))
         yield
 
 
-def _replace_connect(applies: Callable[[], bool], cleanup: ExitStack, sqlite3: Any) -> None:
+def _replace_connect(applies: Callable[[], bool], cleanup: ExitStack, has_ended: threading.Event, sqlite3: Any) -> None:
+    if has_ended.is_set():  # The module is imported only after the block.
+        return
     real = sqlite3.connect
 
     def allow_writing(connection: Any) -> None:
@@ -39,7 +41,7 @@ def _replace_connect(applies: Callable[[], bool], cleanup: ExitStack, sqlite3: A
 
     def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
         global _is_connecting
-        if cleanup not in _cleanups or database == ":memory:" or not applies():
+        if has_ended.is_set() or database == ":memory:" or not applies():
             return real(database, *args, **kwargs)
         _is_connecting = True
         try:
@@ -50,6 +52,5 @@ def _replace_connect(applies: Callable[[], bool], cleanup: ExitStack, sqlite3: A
         cleanup.callback(allow_writing, connection)
         return connection
 
-    if cleanup in _cleanups:  # The module may be imported only after the block.
-        cleanup.callback(setattr, sqlite3, "connect", real)
-        sqlite3.connect = connect
+    cleanup.callback(setattr, sqlite3, "connect", real)
+    sqlite3.connect = connect

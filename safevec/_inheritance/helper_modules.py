@@ -14,10 +14,9 @@ from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, called_name
 from safevec._inheritance.setting_finder import SettingFinder
 from safevec._inheritance.statements import TopLevel, bound_once, compile_top_level, names_bound_by
 from safevec._inheritance.users_modules import UsersModules, is_being_imported, is_own_module, loaded
+from safevec._inheritance.volatile import CLOCKS, UNIQUE_NAMES
 
-_CLOCKS = frozenset({"strftime", "now", "utcnow", "today", "time", "time_ns"})
 _LISTINGS = frozenset({"listdir", "scandir", "glob", "iterdir", "exists"})
-_UNIQUE_NAMES = frozenset({"mkdtemp", "mkstemp", "mktemp", "uuid1", "uuid4", "token_hex", "urandom", "randint"})
 
 
 @dataclasses.dataclass
@@ -91,6 +90,6 @@ def _names_of_the_run(statements: list[ast.stmt]) -> set[str]:
         calls = calls.union(*(calls_of.get(name, ()) for name in calls))
         if isinstance(statement, ast.FunctionDef):
             calls_of[statement.name] = calls
-        elif calls & (_CLOCKS | _LISTINGS) and not calls & _UNIQUE_NAMES:
+        elif calls & (CLOCKS | _LISTINGS) and not calls & {*UNIQUE_NAMES, "randint"}:
             names.update(names_bound_by(executed([statement])))
     return names

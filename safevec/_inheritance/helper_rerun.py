@@ -5,7 +5,7 @@
 
 import marshal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
 
@@ -32,7 +32,11 @@ def end() -> None:
     An environment or a pool's task may import a helper after all, in a way that the trainer could not foresee. It must
     get the whole module. So one that was cut short is hidden, and its next import runs the missing statements.
     """
-    execute_with({name: partial(_finish, name, _hide(name), statements) for name, statements in _cut_short.items()})
+    finishers: dict[str, Callable[[ModuleType], None]] = {}
+    for name, statements in _cut_short.items():
+        hidden = _hide(name)
+        finishers[name] = partial(_finish, name, hidden, statements)
+    execute_with(finishers)
     _cut_short.clear()
 
 

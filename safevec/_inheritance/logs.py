@@ -33,7 +33,6 @@ class Known(NamedTuple):
     modules: frozenset[str] = frozenset()
     loggers: frozenset[str] = frozenset()
     pid: int = 0
-    scripts_names: frozenset[str] = frozenset()
 
 
 def key_of(handler: Any) -> HandlerKey:
@@ -88,13 +87,9 @@ def trainers_handlers(same_machine: bool) -> Handlers:
 
 
 def known_to_trainer() -> Known:
-    """Return the names of the trainer's modules and loggers, and of the script's variables."""
+    """Return the names of the trainer's modules and loggers."""
     loggers = all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []
-    main = vars(sys.modules["__main__"])
-    # Libraries search all modules for their own names, and may expect ``__main__`` to lack them.
-    scripts_names = [name for name, value in main.items() if name[0] != "_" and type(value) is not type(sys)]
-    logger_names = frozenset(logger.name for logger in loggers)
-    return Known(frozenset(sys.modules), logger_names, os.getpid(), frozenset(scripts_names))
+    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid())
 
 
 def _can_be_shared(handler: Any) -> bool:

@@ -136,7 +136,11 @@ def run_statements(
             keeping = per_process.keeping_its_settings if statement.is_per_process else keeping_surroundings
             with keeping(environ), _refusals_of_one_statement():
                 problem = _run_statement(statement, names, top_level.trainers_values, trainers_pid)
-            if problem and not _take_trainers_values(statement.only_assigns, names, top_level.trainers_values):
+            if problem is None:
+                continue
+            _take_trainers_values(statement.only_assigns, names, top_level.trainers_values)
+            is_made_good = statement.only_assigns and all(name in names for name in statement.only_assigns)
+            if not is_made_good:
                 missing.append(statement)
                 problems.append(f"line {statement.line}: {problem}")
     if names.get("print") is _print_nothing:
@@ -151,16 +155,15 @@ def run_statements(
     return missing
 
 
-def _take_trainers_values(wanted: tuple[str, ...], names: dict[str, Any], trainers_values: dict[str, bytes]) -> bool:
-    """Give these variables the trainer's values, and return whether there are some, and all have one.
+def _take_trainers_values(wanted: tuple[str, ...], names: dict[str, Any], trainers_values: dict[str, bytes]) -> None:
+    """Give these variables the trainer's values.
 
-    The others are removed, so that nothing is invented. A setting that needs one then fails, and is warned of.
+    Any that has none is removed, so that nothing is invented. A setting that needs one then fails, and is warned of.
     """
     for name in wanted:
         names.pop(name, None)
         if name in trainers_values:
             names[name] = pickle.loads(trainers_values[name])
-    return bool(wanted) and all(name in names for name in wanted)
 
 
 @contextmanager

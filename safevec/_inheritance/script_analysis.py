@@ -89,14 +89,10 @@ class Effect:
     certain: bool  # It is an assignment or a setter, and not a call that only may change something.
     guarded: bool  # It lies in the main block.
     path: str  # This is the dotted name of what it changes.
+    is_call: bool = False  # Otherwise it is an assignment or a decorator.
     is_for_its_effect: bool = False  # It is an assignment, or a call whose result is not kept.
     passes_an_import: bool = False  # It is a call, and is given something imported.
     statement_line: int = field(default=0, compare=False)  # The top-level statement that leads to it begins here.
-
-    @property
-    def is_call(self) -> bool:
-        """Whether it is a call, and not an assignment."""
-        return self.text.endswith("(...)")
 
     @property
     def is_likely(self) -> bool:
@@ -145,7 +141,8 @@ class _Reader:
         self._origins: dict[str, str] = {}  # This has the dotted path that each name stands for.
         self._functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
         self._classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
-        self._is_in_a_method = False
+        self._held: dict[str, set[str]] = {}  # This has the functions that each variable may hold, as a dict does.
+        self._may_not_run = False  # The function that is being read is one of several that may be meant.
         self._followed: set[tuple[str, str, bool]] = set()
         nodes = list(ast.walk(tree))
         self._own = {*dir(builtins), *filter(None, map(_name_bound_by, nodes))}
@@ -167,10 +164,13 @@ class _Reader:
                 bare_calls.add(node.value)
             elif isinstance(node, ast.Assign):
                 self._bind(node.targets, self.path(node.value))
+                self._note_holders(node.targets, node.value)
             elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
                 self._bind([node.target], self.path(node.value))
+                self._note_holders([node.target], node.value)
             elif isinstance(node, ast.For):
                 self._bind([node.target], _inside(self.path(node.iter)))
+                self._note_holders([node.target], node.iter)
             elif isinstance(node, ast.ListComp | ast.SetComp | ast.GeneratorExp):
                 for loop in node.generators:
                     self._bind([loop.target], _inside(self.path(loop.iter)))
@@ -227,6 +227,11 @@ class _Reader:
 
     def _read_call(self, call: ast.Call, bare: bool, guarded: bool) -> None:
         name = call.func.id if isinstance(call.func, ast.Name) else ""
+        if name not in self._functions:  # It may be like `PRESETS["easy"]()`.
+            held = sorted(self._functions_in(call.func))
+            functions = [self._functions.pop(each) for each in held]  # One that calls itself is read only once.
+            self._read_candidates(functions, guarded)
+            self._functions.update(zip(held, functions, strict=True))
         if name in ("setattr", "delattr") and call.args:
             self._note(call, self.path(call.args[0]), certain=True, guarded=guarded, bare=True)
         elif name in self._functions and (name, ast.dump(call), guarded) not in self._followed:
@@ -240,7 +245,7 @@ class _Reader:
             self._origins = outside
             self._functions[name] = function
         elif (owner := package_of(ast.unparse(call.func))) in self._classes:
-            self._read_methods(self._classes.pop(owner), guarded)
+            self._read_candidates(self._classes.pop(owner).body, guarded)
         elif path := self.path(call.func):
             if path == "importlib.import_module" and call.args and isinstance(call.args[0], ast.Constant):
                 self.findings.imports.append(str(call.args[0].value))
@@ -249,29 +254,47 @@ class _Reader:
             if bare or foreign or _may_be_a_setter(path):
                 self._note(call, path, certain=bare and foreign and is_named_setter, guarded=guarded, bare=bare)
 
-    def _read_methods(self, used: ast.ClassDef, guarded: bool) -> None:
-        """Read all methods of a class that is used, since it is not known which of them run."""
-        was_in_a_method = self._is_in_a_method
-        self._is_in_a_method = True
-        for method in used.body:
-            if isinstance(method, ast.FunctionDef):
+    def _read_candidates(self, statements: Iterable[ast.stmt], guarded: bool) -> None:
+        """Read all functions among these, such as a class's methods, since it is not known which of them run."""
+        was_in_doubt = self._may_not_run
+        self._may_not_run = True
+        for function in statements:
+            if isinstance(function, ast.FunctionDef):
                 outside = dict(self._origins)
-                self.read(method.body, guarded)
+                self.read(function.body, guarded)
                 self._origins = outside
-        self._is_in_a_method = was_in_a_method
+        self._may_not_run = was_in_doubt
+
+    def _functions_in(self, value: ast.expr) -> set[str]:
+        """Return the file's own functions that this value may be or hold. One that is called here is not held."""
+        called = {node.func for node in ast.walk(value) if isinstance(node, ast.Call)}
+        names = {node.id for node in ast.walk(value) if isinstance(node, ast.Name) and node not in called}
+        held = names.union(*(self._held.get(name, ()) for name in names))
+        return held & self._functions.keys()
+
+    def _note_holders(self, targets: list[ast.expr], value: ast.expr) -> None:
+        functions = self._functions_in(value)
+        for name in (node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)):
+            self._held.setdefault(name, set()).update(functions)
 
     def _note(self, node: ast.expr, path: str | None, certain: bool, guarded: bool, bare: bool = False) -> None:
-        if path is not None and not lies_in(path, _CARRIED):
-            is_known = UNKNOWN not in path and not self._is_in_a_method
-            is_learners = package_of(path) in LEARNERS_AND_TOOLS and not lies_in(path, _WRAPPERS)
-            concerns_workers = not (is_learners or _is_carried_setting(path) or lies_in(path, _STREAMS))
-            certain = certain and is_known and concerns_workers
+        if path is None or lies_in(path, _CARRIED):
+            return
+        is_known = UNKNOWN not in path and not self._may_not_run
+        arguments = [*node.args, *(each.value for each in node.keywords)] if isinstance(node, ast.Call) else []
+        effect = Effect(
+            line=node.lineno,
             # A call's arguments may be secrets.
-            text = f"{ast.unparse(node.func)}(...)" if isinstance(node, ast.Call) else ast.unparse(node)
-            arguments = [*node.args, *(each.value for each in node.keywords)] if isinstance(node, ast.Call) else []
-            passes_an_import = self._first_path(arguments) is not None
-            effect = Effect(node.lineno, text, certain, guarded, path, bare, passes_an_import, self.statement_line)
-            self.findings.effects.append(effect)
+            text=f"{ast.unparse(node.func)}(...)" if isinstance(node, ast.Call) else ast.unparse(node),
+            certain=certain and is_known and concerns_workers(path),
+            guarded=guarded,
+            path=path,
+            is_call=isinstance(node, ast.Call),
+            is_for_its_effect=bare,
+            passes_an_import=self._first_path(arguments) is not None,
+            statement_line=self.statement_line,
+        )
+        self.findings.effects.append(effect)
 
     def path(self, node: ast.expr) -> str | None:
         """Return the dotted path of something that was imported, or that lies inside such a thing."""
@@ -323,6 +346,12 @@ def _may_be_a_setter(path: str) -> bool:
     module, _, name = path.rpartition(".")
     is_a_draw = module in ("random", "numpy.random") and name.islower() and name != "default_rng"
     return is_a_draw or name.startswith(_POSSIBLE_SETTERS)
+
+
+def concerns_workers(path: str) -> bool:
+    """Return False for a change that is only the learner's business, or that reaches the workers in another way."""
+    is_learners = package_of(path) in LEARNERS_AND_TOOLS and not lies_in(path, _WRAPPERS)
+    return not (is_learners or _is_carried_setting(path) or lies_in(path, _STREAMS))
 
 
 def _is_carried_setting(path: str) -> bool:

@@ -6,17 +6,15 @@ up among the trainer's objects, and the source of the function or class behind i
 
 import ast
 import dis
-import importlib.util
 import inspect
 import sys
-from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 from safevec._inheritance.needed_modules import imports_anywhere
 from safevec._inheritance.script_analysis import DATA_LIBRARIES, UNKNOWN, Effect, analyse, executed, package_of
 from safevec._inheritance.statements import names_bound_by
-from safevec._inheritance.users_modules import UsersModules, is_own_module, own_source, packages_around
+from safevec._inheritance.users_modules import UsersModules, absolute, is_own_module, own_source, packages_around
 from safevec._inheritance.values import attributes
 from safevec._system.imports import module_of
 
@@ -25,11 +23,15 @@ _Definition = ast.FunctionDef | ast.ClassDef
 
 
 class SettingFinder:
-    """Finds the settings in the user's code. In doubt, something is a setting."""
+    """Finds the settings in the user's code.
+
+    A call into a library counts if its result is dropped, or if its name is a setter's. Any other is taken for data.
+    """
 
     def __init__(self, modules: UsersModules) -> None:
         self._modules = modules
         self._judged: dict[int, bool] = {}  # For the id of a function or a class, this says if it may make a setting.
+        self._effects: dict[int, list[Effect]] = {}  # These go by the same id.
 
     def may_make_a_setting(self, name: str) -> bool:
         """Return whether importing this module may change anything but the module itself."""
@@ -124,6 +126,11 @@ class SettingFinder:
         return any(self._is_setting(each, home) for each in self._effects_in(code))
 
     def _effects_in(self, code: Code) -> list[Effect]:
+        if id(code) not in self._effects:
+            self._effects[id(code)] = self._read_effects(code)
+        return self._effects[id(code)]
+
+    def _read_effects(self, code: Code) -> list[Effect]:
         home = code.__module__
         statements = self._modules.read(home).statements
         # The bodies are read as if they stood in a module that imports everything from theirs. So a change to one of
@@ -144,8 +151,7 @@ def _changes_self(node: ast.AST) -> bool:
 
 def _code_behind(path: str, user: str) -> Code | None:
     """Return the user's function or class that this path leads into, where the module ``user`` has written it."""
-    with suppress(ImportError):
-        path = importlib.util.resolve_name(path, getattr(sys.modules[user], "__package__", None))
+    [path] = absolute([path], getattr(sys.modules[user], "__package__", None)) or [path]
     homes = [name for name in packages_around(path) if is_own_module(name)]
     if not homes:
         return None

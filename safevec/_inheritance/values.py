@@ -23,11 +23,8 @@ from safevec._system.imports import when_imported
 
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
 Fingerprints = dict[str, bool | int | float | str]
-_CONFIG_LIBRARIES = (
-    "omegaconf",
-    "ml_collections",
-    "configparser",
-)  # Their mappings are no dicts, but hold only settings.
+# The mappings of these libraries are no dicts, but hold only settings.
+_CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "configparser")
 _DEEPEST = 5
 _MOST_ITEMS = 1000
 _MOST_ROWS = 100

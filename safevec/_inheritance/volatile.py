@@ -8,18 +8,20 @@ import ast
 import linecache
 import re
 import sys
-import warnings
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from safevec._inheritance.script_analysis import called_name, executed, lies_in, package_of
-from safevec._inheritance.users_modules import is_own_module, loaded
+from safevec._inheritance.users_modules import is_own_module, loaded, parse
 
-_SOURCES = re.compile(
-    r"(^|\.)(time|time_ns|monotonic|perf_counter|process_time|strftime|localtime|gmtime|ctime|now|utcnow|today|getpid|"
-    r"getppid|urandom|uuid[14]|token_\w+|mkdtemp|mkstemp|mktemp|\w*Temporary\w+|current_process|get_ident|gethostname|"
-    r"getsockname|id|env_context|cpu_count)$|(^|\.)random\.(?!default_rng$)"
-)
+# Each of these is the last name of a function.
+CLOCKS = frozenset({"time", "time_ns", "strftime", "now", "utcnow", "today", "localtime", "gmtime", "ctime"})
+UNIQUE_NAMES = frozenset({"mkdtemp", "mkstemp", "mktemp", "uuid1", "uuid4", "token_hex", "urandom"})
+_TIMERS = ("monotonic", "perf_counter", "process_time")
+_OF_THE_PROCESS = ("getpid", "getppid", "current_process", "get_ident", "id", "env_context")
+_OF_THE_MACHINE = ("gethostname", "getsockname", "cpu_count")
+_SOURCES = frozenset({*CLOCKS, *UNIQUE_NAMES, *_TIMERS, *_OF_THE_PROCESS, *_OF_THE_MACHINE})
+# These match a function's dotted path.
+_SOURCE_FAMILIES = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$|(^|\.)random\.(?!default_rng$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
 _CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 
@@ -39,12 +41,11 @@ def as_dotted(expression: str) -> str:
 def volatile_names(module: str, follows_imports: bool = True) -> Volatile:
     """Read this module's source."""
     source = "".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", None) or ""))
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tree = ast.parse(source)
-        imported = _imported(tree, module) if follows_imports else set()
-        return Volatile(_from_sources(tree, imported), _caches(tree))
-    return Volatile(set(), set())
+    tree = parse(source)
+    if tree is None:
+        return Volatile(set(), set())
+    imported = _imported(tree, module) if follows_imports else set()
+    return Volatile(_from_sources(tree, imported), _caches(tree))
 
 
 def _imported(tree: ast.Module, module: str) -> set[str]:
@@ -106,11 +107,15 @@ def _volatile_parts(path: str, value: Any, volatile: set[str]) -> list[str]:
 def _uses_source(tree: ast.AST, volatile: set[str]) -> bool:
     holders = set(map(package_of, volatile))
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and _SOURCES.search(ast.unparse(node.func)):
+        if isinstance(node, ast.Call) and _is_a_source(node):
             return True
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in holders:
             return True
     return False
+
+
+def _is_a_source(call: ast.Call) -> bool:
+    return called_name(call) in _SOURCES or bool(_SOURCE_FAMILIES.search(ast.unparse(call.func)))
 
 
 def _caches(tree: ast.Module) -> set[str]:

@@ -91,17 +91,27 @@ class _Finder:
             return None
         others: list[Any] = [finder for finder in sys.meta_path if finder is not cls and hasattr(finder, "find_spec")]  # type: ignore[comparison-overlap]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        file = _files.get(name)
-        if _search_path_wins and file and spec is not None and spec.origin != file:
-            _executors.pop(name, None)  # It is another module, with code of its own.
-        elif file and (spec is None or spec.origin != file) and os.path.isfile(file):
-            spec = importlib.util.spec_from_file_location(name, file) or spec
-        elif spec is None and name in _files and file is None:
-            spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        if name in _files:
+            spec = _in_the_given_file(name, spec)
         is_surrounded = spec is not None and _surroundings and type(spec.loader) is importlib.machinery.SourceFileLoader
         if spec is not None and hasattr(spec.loader, "exec_module") and (is_watched or is_surrounded):
             spec.loader = _Announcing(spec.loader)
         return spec
+
+
+def _in_the_given_file(
+    name: str, found: importlib.machinery.ModuleSpec | None
+) -> importlib.machinery.ModuleSpec | None:
+    """Return the spec for a module of ``find_in_files``. ``found`` is what the usual search gives."""
+    file = _files[name]
+    if file is None:
+        return found or importlib.machinery.ModuleSpec(name, None, is_package=True)
+    if found is not None and found.origin == file:
+        return found
+    if found is not None and _search_path_wins:
+        _executors.pop(name, None)  # It is another module, with code of its own.
+        return found
+    return (importlib.util.spec_from_file_location(name, file) if os.path.isfile(file) else None) or found
 
 
 class _Announcing:

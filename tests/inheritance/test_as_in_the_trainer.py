@@ -365,3 +365,18 @@ COMMIT = git_hash()
     lines, errors = in_two_workers(tmp_path, top_level, "sys.modules['__main__'].COMMIT")
     assert lines == ["7"] * 2
     assert ("cut short" in errors) is is_warned
+
+
+def test_an_environment_finds_the_scripts_file_and_its_own_children_do_not_run_that(tmp_path):
+    source = """
+        import multiprocessing.spawn, os, sys, safevec
+        from tests.envs import Echo
+
+        def look():
+            for_a_child = multiprocessing.spawn.get_preparation_data("child")
+            return os.path.samefile(sys.modules["__main__"].__file__, sys.argv[0]), "init_main_from_path" in for_a_child
+
+        with safevec.SafeVectorEnv([Echo]) as envs:
+            print(*envs.call("run", look))
+    """
+    assert run_script(tmp_path, source).stdout == "(True, False)\n"

@@ -114,6 +114,9 @@ def may_make_a_setting(tmp_path, monkeypatch):
         "tools.get_config().size = 2",
         "class Config(tools.Patching): ...\nCONFIG = Config()",
         "class Config(tools.Patching): ...\nCONFIG = {'a': Config}['a']()",
+        "def easy():\n    string.mark = 1\nPRESETS = {'a': easy}\nPRESETS['a']()",
+        "def easy():\n    string.mark = 1\nPRESETS = {'a': easy}\nchosen = PRESETS.get('a')\nDONE = chosen()",
+        "def easy():\n    string.mark = 1\nfor hook in [easy]:\n    hook()",
         "CONFIG = tools.Loader.load()",
         "CONFIG = tools.LOADER.load()",
         "import importlib\nPLUGINS = [importlib.import_module(name) for name in ['string']]",
@@ -145,6 +148,8 @@ def test_a_setting_is_found_however_it_is_written(may_make_a_setting, source):
         "with open(__file__) as file:\n    LINES = file.readlines()\nLINES.append('')",
         "class Config:\n    def __init__(self):\n        self.size = np.ones(2)\nCONFIG = Config()\nCONFIG.size = 3",
         "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--size')",
+        "def easy():\n    string.mark = 1\nPRESETS = {'a': easy}",
+        "def size():\n    return 1\nSIZES = {'a': size}\nSIZE = SIZES['a']()",
         "def seed_by_process():\n    np.random.seed(os.getpid())",
     ],
 )
@@ -288,6 +293,24 @@ def test_a_patch_in_a_function_that_the_main_block_calls_gets_a_warning(tmp_path
     errors = run_script(tmp_path, source).stderr
     assert "utils, line 3: `string.mark` changes an imported module" in errors
     assert "string.other" not in errors
+
+
+def test_a_change_to_a_librarys_dict_or_list_in_the_main_block_gets_a_warning(tmp_path):
+    source = """
+        import mimetypes, os, sys, safevec
+        from gymnasium.envs.classic_control import CartPoleEnv
+        from tests.envs import Echo
+        if __name__ == "__main__":
+            CartPoleEnv.metadata.update(render_fps=5)
+            mimetypes.knownfiles.append("mine")
+            sys.path.append("carried")
+            os.environ.update(CARRIED="1")
+            safevec.SafeVectorEnv([Echo]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert "`CartPoleEnv.metadata.update(...)` changes an imported module" in errors
+    assert "`mimetypes.knownfiles.append(...)` changes" in errors
+    assert errors.count("changes an imported module") == 2
 
 
 def test_an_unused_name_beside_a_used_one_does_not_bring_its_module_into_workers(tmp_path):

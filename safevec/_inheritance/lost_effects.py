@@ -1,0 +1,47 @@
+"""Finds the lines that have changed an imported module in the trainer, and that no worker runs again."""
+
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from safevec._inheritance.running_script import Script
+from safevec._inheritance.script_analysis import Effect, concerns_workers, package_of
+from safevec._inheritance.setting_finder import SettingFinder, changes_a_singleton
+from safevec._inheritance.users_modules import UsersModules, is_own_module, packages_around
+from safevec._inheritance.values import attributes
+
+_CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
+
+
+def find_lost_effects(
+    script: Script, modules: UsersModules, finder: SettingFinder, needed: Collection[str], rerun: Collection[str]
+) -> list[tuple[str, Effect]]:
+    """Return those that are worth a warning, each with the name of its file.
+
+    ``needed`` are the modules that environments import, and ``rerun`` those that workers run again. The script's name
+    among the latter is ``__main__``.
+    """
+    not_rerun = [each for each in script.effects_so_far() if each.guarded or "__main__" not in rerun]
+    lost = [(script.name, each) for each in not_rerun if _matters(each, needed)]
+    lost += [patch for call in not_rerun if not call.certain for patch in finder.patches_behind(call)]
+    for name in modules.imported_with(script.all_imports()):
+        if name not in needed and name not in rerun:  # The main block imports it, or it is still running.
+            lost += [(name, each) for each in modules.read(name).findings.effects if _matters(each, needed)]
+    return [(file, each) for file, each in dict.fromkeys(lost) if not finder.is_harmless_call(each)]
+
+
+def _matters(effect: Effect, needed: Collection[str]) -> bool:
+    is_likely = effect.is_likely or changes_a_singleton(effect)
+    return effect.certain or _changes_a_librarys_container(effect) or (is_likely and package_of(effect.path) in needed)
+
+
+def _changes_a_librarys_container(effect: Effect) -> bool:
+    """Return whether this is like ``simlib.DEFAULTS.update(...)``. The user's own modules are compared instead."""
+    path, _, method = effect.path.rpartition(".")
+    homes = [name for name in packages_around(path) if name in sys.modules]
+    if method not in _CHANGING_METHODS or not homes or is_own_module(homes[-1]) or not concerns_workers(effect.path):
+        return False
+    value: Any = sys.modules[homes[-1]]
+    for name in path.removeprefix(f"{homes[-1]}.").split("."):
+        value = attributes(value).get(name)
+    return type(value) in (dict, list, set)
