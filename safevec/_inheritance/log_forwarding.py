@@ -7,7 +7,8 @@
 
 An import or the script's rerun may add a handler in both processes, and those two are *twins*. The worker's twin runs
 if several processes can safely write where it does, since it then sees the record just as under the stock classes.
-Otherwise the trainer's runs. A logger's filter that both processes have runs only in the worker.
+The trainer's runs otherwise, or if the record has yet to pass a filter that only the trainer has.
+A logger's filter that both processes have runs only in the worker.
 """
 
 import os
@@ -96,7 +97,9 @@ class Forwarder:
         if is_rerunning():  # The trainer has logged this itself.
             return
         reached = list(reached_by(logger))
-        handled = self._handle_here(reached, record)
+        filters = tuple(map(name_of_filter, logger.filters))
+        has_passed_filters = all(each in filters for owner, each in self._known.filters if owner == logger.name)
+        handled = self._handle_here(reached, record, has_passed_filters)
         trainer_handles = any(each.name in self._trainers for each in reached)
         if not (handled or trainer_handles):  # It is shown here, so that a crash report has it too.
             give_to_last_resort(self._logging, record)
@@ -113,16 +116,16 @@ class Forwarder:
                 handled=(*handled, *self._replaced),
                 was_shown=bool(handled) or not trainer_handles,
                 exception=_exception_of(record),
-                filters=tuple(map(name_of_filter, logger.filters)),
+                filters=filters,
             )
             self._post(logged)
 
-    def _handle_here(self, loggers: list[Any], record: Any) -> list[tuple[str, HandlerKey]]:
+    def _handle_here(self, loggers: list[Any], record: Any, has_passed_filters: bool) -> list[tuple[str, HandlerKey]]:
         """Give a record to the handlers that run in this process. Return each one's key, with its logger's name."""
         handled = []
         for logger in loggers:
             for handler in logger.handlers:
-                if self._runs_here(logger, handler):
+                if self._runs_here(logger, handler, has_passed_filters):
                     handled.append((logger.name, self._twin_named_by_pid(logger, handler) or key_of(handler)))
                     if record.levelno >= handler.level:
                         handler.handle(record)
@@ -134,12 +137,12 @@ class Forwarder:
         twin = kind, target.replace(str(self._pid), str(self._known.pid))
         return twin if twin != (kind, target) and twin in self._trainers.get(logger.name, {}) else None
 
-    def _runs_here(self, logger: Any, handler: Any) -> bool:
+    def _runs_here(self, logger: Any, handler: Any, has_passed_filters: bool) -> bool:
         theirs = self._trainers.get(logger.name, {})
         if handler in self._added_by_environments or self._twin_named_by_pid(logger, handler):
             return True
         if key_of(handler) in theirs:
-            return theirs[key_of(handler)] == settings_of(handler)
+            return has_passed_filters and theirs[key_of(handler)] == settings_of(handler)
         if handler in self._added_in_trainer_too:
             return False
         # The trainer's twin may write to another file, if the name has a time in it.

@@ -33,6 +33,7 @@ class Known(NamedTuple):
     modules: frozenset[str] = frozenset()
     loggers: frozenset[str] = frozenset()
     pid: int = 0
+    filters: frozenset[tuple[str, str]] = frozenset()  # Each is the name of a logger, and that of a filter on it.
 
 
 def key_of(handler: Any) -> HandlerKey:
@@ -89,7 +90,8 @@ def trainers_handlers(same_machine: bool) -> Handlers:
 def known_to_trainer() -> Known:
     """Return the names of the trainer's modules and loggers."""
     loggers = all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []
-    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid())
+    filters = frozenset((logger.name, name_of_filter(each)) for logger in loggers for each in logger.filters)
+    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid(), filters)
 
 
 def _can_be_shared(handler: Any) -> bool:

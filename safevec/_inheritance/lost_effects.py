@@ -1,5 +1,6 @@
 """Finds the lines that have changed an imported module in the trainer, and that no worker runs again."""
 
+import logging
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -31,17 +32,32 @@ def find_lost_effects(
 
 
 def _matters(effect: Effect, needed: Collection[str]) -> bool:
+    if _sets_a_loggers_switch(effect):
+        return False
     is_likely = effect.is_likely or changes_a_singleton(effect)
     return effect.certain or _changes_a_librarys_container(effect) or (is_likely and package_of(effect.path) in needed)
 
 
+def _sets_a_loggers_switch(effect: Effect) -> bool:
+    """Return whether this is like ``simulator.log.propagate = False``, which is carried to the workers."""
+    holder, _, name = effect.path.rpartition(".")
+    return name in ("propagate", "disabled") and issubclass(type(_value_at(holder)), logging.Logger)
+
+
 def _changes_a_librarys_container(effect: Effect) -> bool:
     """Return whether this is like ``simlib.DEFAULTS.update(...)``. The user's own modules are compared instead."""
-    path, _, method = effect.path.rpartition(".")
+    holder, _, method = effect.path.rpartition(".")
+    is_installed = not any(map(is_own_module, packages_around(holder)))
+    is_change = method in _CHANGING_METHODS and type(_value_at(holder)) in (dict, list, set)
+    return is_change and is_installed and concerns_workers(effect.path)
+
+
+def _value_at(path: str) -> Any:
+    """Return what the trainer has stored at this dotted path, or None."""
     homes = [name for name in packages_around(path) if name in sys.modules]
-    if method not in _CHANGING_METHODS or not homes or is_own_module(homes[-1]) or not concerns_workers(effect.path):
-        return False
+    if not homes:
+        return None
     value: Any = sys.modules[homes[-1]]
     for name in path.removeprefix(f"{homes[-1]}.").split("."):
         value = attributes(value).get(name)
-    return type(value) in (dict, list, set)
+    return value

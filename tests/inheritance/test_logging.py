@@ -238,3 +238,18 @@ def test_an_environment_that_takes_the_root_logger_over_sends_the_trainer_nothin
     log = (tmp_path / "train.log").read_text()
     assert log.count("root:before") == 2
     assert "root:after" not in log
+
+
+def test_a_filter_and_a_switch_that_the_main_block_gives_a_logger_hold_with_no_warning(tmp_path):
+    write_modules(tmp_path, world="import logging\nlog = logging.getLogger('world')")
+    top_level = """
+import logging
+from world import log
+log.addHandler(logging.FileHandler("world.log"))
+if __name__ == "__main__":
+    log.addFilter(lambda record: record.msg == "wanted")
+    log.propagate = False
+"""
+    _, errors = in_two_workers(tmp_path, top_level, "(log.warning('wanted'), log.warning('unwanted'))")
+    assert (tmp_path / "world.log").read_text().split() == ["wanted"] * 2
+    assert "workers do not see" not in errors
