@@ -13,6 +13,7 @@ from typing import Any
 
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
 from safevec._inheritance.values import Comparison
+from safevec._replay.state.neighbours import Neighbours
 from safevec._system.process.as_child import name_child
 from safevec._system.process.status import PHASE, StatusPage
 from safevec._system.process.worker_process import Endpoints
@@ -55,11 +56,12 @@ def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> 
         build: Build = parent.receive(Build)  # A spare waits here.
         name_child(build.worker)
         parent.send(Milestone.BUILDING)
+        neighbours = Neighbours(build.envs, parent.warn_once)
         with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
-            _build(endpoints, parent, environments, build)
+            _build(endpoints, parent, environments, build, neighbours)
         if build.for_pool:
             return Loop(endpoints, parent, build, _serve_pool(endpoints, parent, environments, build))
-        return Loop(endpoints, parent, build, _serve_vector(endpoints, parent, environments, build))
+        return Loop(endpoints, parent, build, _serve_vector(endpoints, parent, environments, build, neighbours))
     except BaseException as error:
         parent.report(error)
         raise Leaving from None
@@ -71,7 +73,9 @@ def _import_what_a_restart_needs() -> None:
         import_module(f"safevec.{name}")
 
 
-def _build(endpoints: Endpoints, parent: Parent, environments: Environments, build: Build) -> None:
+def _build(
+    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build, neighbours: Neighbours
+) -> None:
     environments.status[PHASE] = Phase.BUILD
     environments.provide_contexts(build)
     copy_keeper = None
@@ -89,7 +93,7 @@ def _build(endpoints: Endpoints, parent: Parent, environments: Environments, bui
 
         recipes = [recipe_for(identity, build) for identity in build.identities]
     with sparing_files_in_imports(parent.setup, parent.warn_once):
-        environments.build(factories, recipes, build)
+        environments.build(factories, recipes, build, neighbours.note_built)
     comparison.report_after_build()
     if copy_keeper is not None:
         copy_keeper.drop_needless_copies()
@@ -110,7 +114,7 @@ def _serve_pool(
 
 
 def _serve_vector(
-    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build
+    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build, neighbours: Neighbours
 ) -> Mapping[Operation, Serve]:
     from safevec._replay.recorder import Recorders
     from safevec._replay.state.tracker import Trackers
@@ -130,7 +134,8 @@ def _serve_vector(
     recorders = Recorders(environments, trackers, rows.table, parent)
     server = StepServer(environments, parent, build, plan, rows, recorders, succession, endpoints.tree_root)
     caller = Caller(environments, parent, build, server.episodes, recorders.snapshot, trackers.checksums.distrust)
-    return {**server.operations, Operation.CALL: caller.serve}
+    step = neighbours.watching(server.operations[Operation.STEP])
+    return {**server.operations, Operation.STEP: step, Operation.CALL: caller.serve}
 
 
 def _debug_through(parent: Parent) -> None:

@@ -8,6 +8,7 @@ import enum
 import itertools
 import mmap
 import os
+import re
 import sys
 import types
 import zlib
@@ -23,6 +24,7 @@ from safevec._system.imports import when_imported
 
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
 Fingerprints = dict[str, bool | int | float | str]
+CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 # The mappings of these libraries are no dicts, but hold only settings.
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "configparser")
 _DEEPEST = 5

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from safevec._inheritance.script_analysis import called_name, executed, lies_in, package_of
 from safevec._inheritance.users_modules import is_own_module, loaded, parse
+from safevec._inheritance.values import CACHE_NAME
 
 # Each of these is the last name of a function.
 CLOCKS = frozenset({"time", "time_ns", "strftime", "now", "utcnow", "today", "localtime", "gmtime", "ctime"})
@@ -23,7 +24,6 @@ _SOURCES = frozenset({*CLOCKS, *UNIQUE_NAMES, *_TIMERS, *_OF_THE_PROCESS, *_OF_T
 # These match a function's dotted path.
 _SOURCE_FAMILIES = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$|(^|\.)random\.(?!default_rng$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
-_CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 
 
 class Volatile(NamedTuple):
@@ -120,7 +120,7 @@ def _is_a_source(call: ast.Call) -> bool:
 
 def _caches(tree: ast.Module) -> set[str]:
     """A function fills a cache only where it finds nothing there, whereas a setter sets its value in any case."""
-    names = {name for node in executed(tree.body) for name in _stored_in(node) if _CACHE_NAME.search(name)}
+    names = {name for node in executed(tree.body) for name in _stored_in(node) if CACHE_NAME.search(name)}
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
         for node in ast.walk(function):
             if isinstance(node, ast.If) and not _stores_an_argument(node, function):

@@ -119,7 +119,7 @@ class Bug:
         if self.recording is not None:  # This does what ``add_note`` would, which Python 3.10 lacks.
             note = f"to make it happen again: safevec reproduce {shlex.quote(self.recording)}"
             vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
-        if failure.phase is Phase.BUILD and failure.local_index > 0:
+        if failure.phase is Phase.BUILD and failure.local_index > 0 and not isinstance(error, SafeVecError):
             hint = (
                 f"hint: the factory of {name_envs(self.envs[:1])} worked in the same process. If this simulator allows "
                 "only one instance in a process, leave out n_workers."

@@ -65,7 +65,13 @@ class Environments:
             self.contexts.append(EnvContext(identity.env, identity.seed, identity.restarts, lease))
         provide_contexts(lambda: self.contexts[self.status[LOCAL_INDEX]])
 
-    def build(self, factories: Sequence[Callable[[], Any]], recipes: Sequence[Recipe], build: Build) -> None:
+    def build(
+        self,
+        factories: Sequence[Callable[[], Any]],
+        recipes: Sequence[Recipe],
+        build: Build,
+        note_built: Callable[[int, Any], None] = lambda local_index, env: None,
+    ) -> None:
         """Run the factories, and give each environment what a restart keeps."""
         wrapper_state.follow_videos(lambda: self._save_wrapper_state(self.status[LOCAL_INDEX]))
         cores: set[int] = set()
@@ -83,6 +89,7 @@ class Environments:
                     "Create the environment inside the factory: `lambda: MyEnv()`, not `lambda: env`."
                 )
             cores.add(id(innermost(env)))
+            note_built(local_index, env)
         self._outbox.encoder.refresh()
 
     def _build_with_generators(self, factory: Any, recipe: Recipe, identity: Identity, for_pool: bool) -> None:

@@ -1,0 +1,85 @@
+"""Packed environments that change data which they share get a warning, since the stock classes give each a copy."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+
+from safevec import SafeVectorEnv
+from tests.envs import Echo
+from tests.support import run_script
+
+
+def holding(data, change):
+    """Return a factory of environments that keep ``data()``, and change it in their third step."""
+
+    class Holder(Echo):
+        def __init__(self):
+            super().__init__()
+            self.data = data()
+            self.count = 0
+
+        def step(self, action):
+            self.count += 1
+            if self.count == 3:
+                change(self.data)
+            return super().step(action)
+
+    return Holder
+
+
+def play(factory):
+    with SafeVectorEnv([factory] * 2, n_workers=1, spares=0) as envs:
+        envs.reset(seed=0)
+        for _ in range(4):
+            envs.step(np.zeros(2, int))
+
+
+@pytest.mark.parametrize(
+    ("data", "change", "name"),
+    [
+        ({"cash": 100}, lambda data: data.update(cash=data["cash"] - 10), r"Holder.data\['cash'\]"),
+        (np.ones(10), lambda data: data.fill(0), "Holder.data"),
+        (np.random.default_rng(0), lambda data: data.random(), "Holder.data"),
+    ],
+)
+def test_a_change_to_captured_data_is_named(data, change, name):
+    with pytest.warns(UserWarning, match=f"environments 0 and 1 .* has changed: {name}. Their"):
+        play(holding(lambda: data, change))
+
+
+def test_a_copy_and_data_that_is_only_read_get_no_warning():
+    prices = np.ones(10)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        play(holding(lambda: (prices, copy.deepcopy(prices)), lambda data: data[1].fill(data[0].sum())))
+
+
+def test_what_a_factory_or_a_class_changes_is_named_and_a_cache_is_not(tmp_path):
+    source = """
+        import safevec
+        from tests.envs import Echo
+
+        CONFIG = {"rank": 0}
+        LEVELS = {}
+        WINDOW = None
+
+        class World(Echo):
+            built = 0
+
+            def __init__(self):
+                global WINDOW
+                super().__init__()
+                self.config = CONFIG
+                World.built += 1
+                LEVELS.setdefault(CONFIG["rank"], [])
+                WINDOW = "open" if CONFIG["rank"] else None
+
+        def make():
+            CONFIG["rank"] = safevec.env_context().index
+            return World()
+
+        safevec.SafeVectorEnv([make] * 2, n_workers=1).close()
+    """
+    assert "has changed: World.config['rank'], World.built. Their" in run_script(tmp_path, source).stderr
