@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,9 @@ import psutil
 import pytest
 
 from safevec import CrashLoopError, EpisodePool, SafeVectorEnv
+from safevec._system.memory.shared_file import SharedFile
+from safevec._system.process.spawn import Surroundings
+from safevec._system.process.worker_process import start_process
 from safevec._transport.messages import Order
 from tests.envs import Counter, Echo, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
 from tests.support import alive, interrupt_after, kill_and_wait, long, run_script, started_script, wait_until
@@ -314,3 +318,17 @@ def test_a_signal_handler_may_close_in_mid_step():
             envs.step([0])
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_process_that_has_only_just_started_can_be_killed_in_a_background_job():
+    handler = signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # A shell starts its background jobs like this.
+    with closing(SharedFile.create("requests")) as requests:
+        try:
+            process = start_process("safevec._worker_main:live", Surroundings.capture(), [requests])
+        finally:
+            signal.signal(signal.SIGQUIT, handler)
+        try:
+            process.kill()
+            wait_until(process.has_exited, 20)
+        finally:
+            process.release()

@@ -221,7 +221,7 @@ class Trackers:
             with suppress(Exception):  # The recorder will meet the same error, and give it as its reason.
                 values = tracker.look()
                 tracker.set_baseline(values)
-                holders.update({id(found.value) for found in values.values() if may_be_shared(found)})
+                holders.update({id(found.value) for found in values.values() if _may_be_shared(found)})
         self._shared_ids = {identity for identity, count in holders.items() if count > 1}
         self.use_globals = False  # Saving the global generators is slow, so a cheap recording waits for this.
         self._globals_at_start = global_generators.save()
@@ -240,6 +240,5 @@ class Trackers:
         return list(filter(is_shared, paths))
 
 
-def may_be_shared(found: Found) -> bool:
-    """Return whether a change to this value would be seen by all who hold it."""
+def _may_be_shared(found: Found) -> bool:
     return found.role in (HOLDER, GENERATOR) or (found.role == DATA and type(found.value).__hash__ is None)

@@ -162,7 +162,10 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """Kill the worker. A keeper is asked to, so that it survives to end the rest, even if it was stopped."""
-        if self._kept:
+        # Until the worker has begun there is nothing else to end, and the keeper may not listen yet. It would then miss
+        # the request in a shell's background job, which starts with that signal ignored.
+        has_begun = self.status.fields[status.PID] != 0
+        if self._kept and has_begun:
             from safevec._system.process.linux_keeper import KILL_REQUEST
 
             self._signal(KILL_REQUEST)
