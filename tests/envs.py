@@ -3,11 +3,13 @@
 import copy
 import ctypes
 import faulthandler
+import gzip
 import os
 import signal
 import subprocess
 import sys
 import time
+import zipfile
 from dataclasses import dataclass
 
 import gymnasium
@@ -280,3 +282,14 @@ class Echo(gymnasium.Env):
 
     def echo(self, value):
         return value
+
+
+class LeavesArchivesOpen(gymnasium.Wrapper):
+    """Relies on Python to close its files."""
+
+    def __init__(self, folder):
+        super().__init__(Counter(length=2))
+        self.log = gzip.open(folder / f"{os.getpid()}.gz", "wt")  # noqa: SIM115
+        self.log.write("kept")
+        self.frames = zipfile.ZipFile(folder / f"{os.getpid()}.zip", "w")
+        self.frames.writestr("frame", "kept")

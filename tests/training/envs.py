@@ -4,6 +4,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tests.envs import Gated
+
 
 class Pictures(gymnasium.Env):
     """Shows random images, and rewards the action that matches the first pixel."""
@@ -44,3 +46,12 @@ def cartpole():
 
 def pendulum():
     return Levels(gymnasium.make("Pendulum-v1", max_episode_steps=11))
+
+
+class WaitsForTheOther(Gated):
+    """Environment 0 makes its first step only once environment 1 has made seven."""
+
+    def step(self, action):
+        if self.here.index == 1 and self.steps == 7:
+            self.gate.touch()
+        return super().step(int(self.here.index == 0))

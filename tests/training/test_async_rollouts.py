@@ -15,9 +15,9 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecFrameStack, VecMonitor, VecNormalize
 
 from safevec import CrashCallback, SafeSubprocVecEnv, SafeVecError, with_async_rollouts
-from tests.envs import Counter, Gated, Goal, Masked
+from tests.envs import Counter, Goal, Masked
 from tests.support import assert_same
-from tests.training.envs import Pictures, cartpole, pendulum
+from tests.training.envs import Pictures, WaitsForTheOther, cartpole, pendulum
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 FIELDS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs", "advantages", "action_masks")
@@ -132,15 +132,6 @@ def test_statistics_keep_a_callbacks_change_and_the_steps_before_an_early_stop()
         model = with_async_rollouts(PPO)("MlpPolicy", VecNormalize(venv), n_steps=32).learn(64, Meddles())
     assert round(model.env.ret_rms.count) == 2 * 20
     assert round(model.env.obs_rms.count) == 2 * 31  # The reset counts too.
-
-
-class WaitsForTheOther(Gated):
-    """Environment 0 makes its first step only once environment 1 has made seven."""
-
-    def step(self, action):
-        if self.here.index == 1 and self.steps == 7:
-            self.gate.touch()
-        return super().step(int(self.here.index == 0))
 
 
 def test_without_copies_a_quick_environment_does_not_overwrite_its_first_observation(tmp_path):

@@ -16,7 +16,7 @@ from stable_baselines3.common.monitor import Monitor, load_results
 
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVectorEnv, env_context
 from safevec._inheritance import copies
-from tests.envs import Counter, Echo, Fault
+from tests.envs import Counter, Echo, Fault, LeavesArchivesOpen
 from tests.support import kill_and_wait, run_script
 
 
@@ -123,17 +123,6 @@ def test_a_monitor_with_a_new_file_in_each_life_has_that_files_clock(tmp_path):
         venv.reset()
         venv.step(np.array([Echo.CRASH]))
         assert venv.get_attr("t_start") >= venv.get_attr("factory_began")
-
-
-class LeavesArchivesOpen(gymnasium.Wrapper):
-    """Relies on Python to close its files."""
-
-    def __init__(self, folder):
-        super().__init__(Counter(length=2))
-        self.log = gzip.open(folder / f"{os.getpid()}.gz", "wt")  # noqa: SIM115
-        self.log.write("kept")
-        self.frames = zipfile.ZipFile(folder / f"{os.getpid()}.zip", "w")
-        self.frames.writestr("frame", "kept")
 
 
 def assert_archives_are_whole(folder):
