@@ -42,7 +42,7 @@ class CrashReport(Stored):
     new_ports: tuple[int | None, ...] = ()
     hint: str | None = None
     not_replayed: tuple[str, ...] = ()
-    """Methods that were called with arguments, whose effect the new environment lacks. See ``replay_methods``."""
+    """Methods that took arguments or returned None, whose effect the new environment lacks."""
     task: int | None = None
     """In an ``EpisodePool``, the number of the episode or task."""
     node: str | None = None

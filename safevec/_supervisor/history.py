@@ -55,8 +55,7 @@ class Kept:
     """What a rebuilt environment is given, whether or not its episode goes on."""
 
     settings: dict[Any, bytes] = field(default_factory=dict)  # These are encoded calls, in the order of their last use.
-    # This says of other methods whether they had arguments.
-    not_replayed: dict[str, bool] = field(default_factory=dict)
+    not_replayed: set[str] = field(default_factory=set)  # These other methods may have changed it.
     wrapper_state: bytes | None = None
     episode_count: int = 0  # This is the count of its ``RecordEpisodeStatistics``.
     was_loaded: bool = False  # If so, the settings came from a checkpoint.
@@ -64,7 +63,7 @@ class Kept:
     def note_change(self, change: Changed) -> None:
         """Remember a call that has changed the environment."""
         if change.call is None:
-            self.not_replayed[change.name] = change.had_arguments or self.not_replayed.get(change.name, False)
+            self.not_replayed.add(change.name)
         else:
             self.settings.pop(change.key, None)
             self.settings[change.key] = change.call
@@ -256,10 +255,7 @@ class History:
 
     def facts_for_report(self, envs: range, death: Death) -> dict[str, Any]:
         """Return the fields of a crash report that come from the history."""
-        histories = self.of(envs)
-        not_replayed = {
-            name for env in histories for name, had_arguments in env.kept.not_replayed.items() if had_arguments
-        }
+        not_replayed = {name for env in self.of(envs) for name in env.kept.not_replayed}
         return {
             "old_seeds": self.seeds_of(envs),
             "old_ports": ports_of(envs, death.ports),

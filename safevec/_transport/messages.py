@@ -263,7 +263,6 @@ class Changed(NamedTuple):
     name: str
     key: Any = None  # A later setting with the same key takes this one's place.
     call: bytes | None = None
-    had_arguments: bool = True
     request: int = 0
 
 

@@ -127,7 +127,7 @@ class Caller:
             key = Access.SET_WHERE_FOUND.value, call.args[0]
             self._parent.send(Changed(entry.envs, call.name, key, entry.call, request=request))
         elif has_arguments or self._is_command(entry.envs[0], call):
-            change = Changed(entry.envs, call.name, had_arguments=has_arguments)
+            change = Changed(entry.envs, call.name)
             if change not in self._reported_changes:
                 self._reported_changes.add(change)
                 self._parent.send(change)

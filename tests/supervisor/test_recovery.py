@@ -172,9 +172,11 @@ def test_attributes_and_chosen_methods_are_replayed_and_the_rest_is_listed():
         venv.env_method("set_level", level=2)
         venv.env_method("run", int)
         venv.env_method("render")
+        venv.env_method("set_wrapper_attr", "next_level", lambda: None)
+        venv.env_method("next_level")
         step(venv)
         assert [venv.get_attr(name, 1)[0] for name in ("colour", "length", "level")] == ["blue", 9, 2]
-        assert venv.crashes[0].not_replayed == ("run",)
+        assert venv.crashes[0].not_replayed == ("next_level", "run")
 
 
 def test_normalising_statistics_survive():
