@@ -86,6 +86,7 @@ def _build(
         copy_keeper = CopyKeeper(parent.setup.run_began, is_protecting, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
+    neighbours.note_factories(factories)
     comparison = Comparison(build.trainers_values or {}, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):

@@ -1,6 +1,8 @@
 """Packed environments that change data which they share get a warning, since the stock classes give each a copy."""
 
 import copy
+import functools
+import itertools
 import warnings
 
 import numpy as np
@@ -42,11 +44,31 @@ def play(factory):
         ({"cash": 100}, lambda data: data.update(cash=data["cash"] - 10), r"Holder.data\['cash'\]"),
         (np.ones(10), lambda data: data.fill(0), "Holder.data"),
         (np.random.default_rng(0), lambda data: data.random(), "Holder.data"),
+        (itertools.count(), next, "Holder.data"),
     ],
 )
 def test_a_change_to_captured_data_is_named(data, change, name):
     with pytest.warns(UserWarning, match=f"environments 0 and 1 .* has changed: {name}. Their"):
         play(holding(lambda: data, change))
+
+
+def test_a_write_into_a_captured_table_is_named():
+    table = pytest.importorskip("pandas").DataFrame({"close": [1.0, 2.0]})
+    with pytest.warns(UserWarning, match=r"has changed: Holder.data\. Their"):
+        play(holding(lambda: table, lambda data: data.replace(1.0, 3.0, inplace=True)))
+
+
+def test_what_the_first_factory_uses_up_is_named():
+    settings = {"length": 3}
+    with pytest.warns(UserWarning, match=r"has changed: settings\. Their"):
+        play(lambda: Echo(settings.pop("length", 5)))
+    with pytest.warns(UserWarning, match=r"has changed: levels\. Their"):
+        play(functools.partial(lambda levels: Echo(levels.pop()), levels=[3, 5]))
+
+
+def test_draws_from_the_global_generators_get_a_warning():
+    with pytest.warns(UserWarning, match="share the global random generators"):
+        play(holding(lambda: None, lambda _: np.random.rand()))
 
 
 def test_a_copy_and_data_that_is_only_read_get_no_warning():
@@ -82,4 +104,27 @@ def test_what_a_factory_or_a_class_changes_is_named_and_a_cache_is_not(tmp_path)
 
         safevec.SafeVectorEnv([make] * 2, n_workers=1).close()
     """
-    assert "has changed: World.config['rank'], World.built. Their" in run_script(tmp_path, source).stderr
+    errors = run_script(tmp_path, source).stderr
+    assert "World.config['rank'], World.built. Their" in errors
+    assert "LEVELS" not in errors
+    assert "WINDOW" not in errors
+
+
+def test_a_global_table_of_visits_is_named(tmp_path):
+    source = """
+        import collections, safevec
+        from tests.envs import Echo
+
+        VISITS = collections.Counter()
+
+        class World(Echo):
+            def step(self, action):
+                VISITS[int(action)] += 1
+                return super().step(action)
+
+        with safevec.SafeVectorEnv([World] * 2, n_workers=1) as envs:
+            envs.reset()
+            envs.step([0, 0])
+            envs.step([0, 0])
+    """
+    assert "has changed: the global VISITS. Their" in run_script(tmp_path, source).stderr

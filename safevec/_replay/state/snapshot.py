@@ -91,13 +91,14 @@ def take(layers: Sequence[Any], checksum_of: Callable[[Path, Any], plain_data.Ch
         except Exception:  # A native or a proxy object may refuse the plainest question.
             found, parts = Found(OPAQUE, 0, value), {}
         values[path] = found
-        if found.role != DATA or _is_mutable(value):
+        if found.role != DATA or is_mutable(value):
             first_paths[id(value)] = path
         waiting.extend(((*path, key), part) for key, part in parts.items())
     return values
 
 
-def _is_mutable(data: Any) -> bool:
+def is_mutable(data: Any) -> bool:
+    """Return whether this plain data can be changed in place."""
     return type(data).__hash__ is None or isinstance(data, Iterator) or plain_data.is_tensor(type(data))
 
 
