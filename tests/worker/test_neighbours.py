@@ -3,12 +3,13 @@
 import copy
 import functools
 import itertools
+import os
 import warnings
 
 import numpy as np
 import pytest
 
-from safevec import SafeVectorEnv
+from safevec import SafeVectorEnv, env_context
 from tests.envs import Echo
 from tests.support import run_script
 
@@ -128,3 +129,15 @@ def test_a_global_table_of_visits_is_named(tmp_path):
             envs.step([0, 0])
     """
     assert "has changed: the global VISITS. Their" in run_script(tmp_path, source).stderr
+
+
+def test_a_variable_and_a_directory_that_each_factory_sets_are_named(tmp_path):
+    def make():
+        rank = str(env_context().index)
+        os.environ["RANK"] = rank
+        (tmp_path / rank).mkdir()
+        os.chdir(tmp_path / rank)
+        return Echo()
+
+    with pytest.warns(UserWarning, match="share the working directory, the variable RANK, which the second"):
+        play(make)

@@ -5,6 +5,7 @@ since a captured model or data set would then fill the memory that packing is me
 """
 
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ class Neighbours:
         self._warn_once = warn_once
         self._second_factory: _Watch | None = None
         self._first_env: _Watch | None = None
+        self._first_surroundings: dict[str, str] = {}
 
     def note_factories(self, factories: Sequence[Callable[[], Any]]) -> None:
         """Look at the factories before any has run."""
@@ -53,8 +55,10 @@ class Neighbours:
                 watch = self._second_factory
                 self._second_factory = None
                 self._warn_of_data([_name_in_factory(path, watch.values) for path in watch.take_changes()])
+                self._first_surroundings = _surroundings()
                 self._first_env = _Watch(env)
             elif local_index == 1 and self._first_env is not None:
+                self._look_at_surroundings()
                 self._first_env.keep_only_what_is_shared_with(env)
                 self._look_at_data()
 
@@ -78,6 +82,14 @@ class Neighbours:
 
         return step_and_look
 
+    def _look_at_surroundings(self) -> None:
+        now = _surroundings()
+        changed = [name for name, first in self._first_surroundings.items() if now.get(name) != first]
+        if changed:
+            self._warn(
+                f"{', '.join(changed)}, which the second factory has changed", "Pass such a value as an argument"
+            )
+
     def _look_at_generators(self, earlier: dict[str, Any]) -> None:
         if global_generators.have_changed_since(earlier):
             self._warn("the global random generators, such as np.random, and use them", "Draw from self.np_random")
@@ -98,6 +110,12 @@ class Neighbours:
             f"environments {self._envs[0]} and {self._envs[1]} run in one worker and share {shared}. Their results may "
             f"therefore depend on n_workers. {advice}, or leave out n_workers.",
         )
+
+
+def _surroundings() -> dict[str, str]:
+    """Return the working directory and the environment variables, by what a warning calls them."""
+    variables = {f"the variable {name}": text for name, text in os.environ.items()}
+    return {"the working directory": os.getcwd(), **variables}
 
 
 class _Captured:
