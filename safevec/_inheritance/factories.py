@@ -3,6 +3,7 @@
 import io
 import mmap
 import pickle
+import sys
 import types
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from safevec._errors import BadTypeError
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.script import in_import_order
+from safevec._inheritance.values import is_mapped
 from safevec._system.process.spawn import as_if_spawning, spawning_reducers
 from safevec._transport.code_pickler import CodePickler
 from safevec._transport.codec import USE_A_MANAGER
@@ -29,7 +31,7 @@ class _CannotCrossError(Exception):
 
 
 class _Pickler(CodePickler):
-    """Refuses a lock that only a fork could use, and warns of code that would miss the script's other names."""
+    """Refuses a lock that only a fork could use, and warns of what else would work only in a fork."""
 
     def reducer_override(self, value: Any) -> Any:
         """See the class."""
@@ -42,7 +44,22 @@ class _Pickler(CodePickler):
                 "worker has only the names that the factories' code mentions. Look the value up in a dict of your own.",
                 stacklevel=1,
             )
+        if _is_shared_for_writing(value):
+            warnings.warn(
+                f"a factory captures data of type {type(value).__name__} that lies in shared memory or in a writable "
+                "file. Each worker gets a copy of it, so neither side sees what the other writes. If they must, open "
+                "the file or attach the SharedMemory inside the factory, or send new values with set_attr.",
+                stacklevel=1,
+            )
         return super().reducer_override(value)
+
+
+def _is_shared_for_writing(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        is_private = getattr(value, "mode", None) == "c"  # numpy's mode "c" maps a file copy-on-write.
+        return value.flags.writeable and is_mapped(value) and not is_private
+    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())) and value.is_cpu and value.is_shared()
 
 
 class PickledFactories:

@@ -141,7 +141,7 @@ def _text(value: Any, depth: int) -> str:
         return f"{len(value)} {value[:_MOST_BYTES]!r}"
     if _is_atom(value) or issubclass(kind, os.PathLike | range):
         return str(value) if issubclass(kind, os.PathLike) else repr(value)
-    if issubclass(kind, np.ndarray) and _is_mapped(value):
+    if issubclass(kind, np.ndarray) and is_mapped(value):
         return f"{value.shape} {value.dtype}"
     if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
         sample = np.asarray(value).flat[:: max(1, value.nbytes // _MOST_BYTES)]
@@ -171,7 +171,8 @@ def _library_objects_state(value: Any) -> str:
     return ""
 
 
-def _is_mapped(array: Any) -> bool:
+def is_mapped(array: Any) -> bool:
+    """Return whether this array's memory is a file's, or a block of shared memory."""
     while isinstance(array, np.ndarray | memoryview):
         array = array.obj if isinstance(array, memoryview) else array.base
     return isinstance(array, mmap.mmap)

@@ -19,6 +19,7 @@ from safevec.stored import _stored
 _STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
 # For the name of its class, each has its module and its name there.
 _GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
+_GENERATORS = ("numpy.random._generator.Generator", "numpy.random.mtrand.RandomState", "random.Random")
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -49,6 +50,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._refresh = refresh
         self._reducers = reducers or {}
         self._modules = {} if modules is None else modules
+        self.copied_generators: set[str] = set()  # These are global variables of the functions that were pickled.
 
     def reducer_override(self, value: Any) -> Any:
         """Return how to pickle a value for which cloudpickle's way will not do."""
@@ -68,6 +70,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _from_module, home
         reduced = super().reducer_override(value)
         if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
+            self.copied_generators.update(_generators_used_by(value))
             return _with_own_globals(value, reduced)
         if isinstance(value, types.ModuleType):
             self._modules[value.__name__] = None
@@ -107,6 +110,12 @@ def _home_of_global_generator(value: Any) -> tuple[str, str] | None:
     """``from random import uniform`` gives a method of the global generator. No later seed would reach a copy of it."""
     home = _GLOBAL_GENERATORS.get(type(value).__name__)
     return home if home and value is getattr(sys.modules.get(home[0]), home[1], None) else None
+
+
+def _generators_used_by(function: types.FunctionType) -> list[str]:
+    """Return the names of the random generators among the global variables that a function mentions."""
+    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return [name for name, value in used.items() if f"{type(value).__module__}.{type(value).__name__}" in _GENERATORS]
 
 
 def _with_own_globals(function: types.FunctionType, reduced: Any) -> Any:

@@ -7,6 +7,7 @@ import copyreg
 import io
 import pickle
 import struct
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -130,12 +131,20 @@ def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
         encoder = Encoder()
         pickler = CodePickler(encoder.file, encoder.keep_in_band)
         try:
-            return [b"".join(encoder.encode(pickler, value)) for value in values]
+            encoded = [b"".join(encoder.encode(pickler, value)) for value in values]
         except Exception as error:
             raise BadTypeError(
                 f"what was passed to {name!r} cannot be pickled ({error}), so it cannot reach a worker. "
                 f"{advice_for(error)}".strip()
             ) from error
+    for generator in sorted(pickler.copied_generators):
+        warnings.warn(
+            f"what was passed to {name!r} uses the script's random generator `{generator}`. Each environment gets a "
+            "copy of the trainer's, so they may all draw the same numbers, and again after the next such call. Draw "
+            "from the environment's np_random, or move that code into a module.",
+            stacklevel=1,
+        )
+    return encoded
 
 
 def decode(payload: Bytes) -> list[Any]:
