@@ -12,5 +12,6 @@ each new process. The other files each have both halves of one kind of setting:
     libraries       settings.py, registry.py, main_module.py, absl_flags.py, gin_bindings.py, logs.py
     imports         repeated_imports.py warns where an environment's module undoes the trainer's work
     the factories   factories.py, late_binding.py
-    restarts        copies.py keeps a copy of a file that a restarted environment overwrites
+    restarts        copies.py keeps a copy of a file that a restarted environment overwrites, and
+                    native_writers.py tells it of those that native code writes
 """

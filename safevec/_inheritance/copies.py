@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from safevec._inheritance.native_writers import watch_native_writers
+
 LARGEST_COPY = 100 * 2**20
 MOST_COPIES = 100  # This is the limit for one file.
 _CLOCK_TICK = 0.02  # A file's time comes from a coarser clock than ``time.time``.
@@ -58,6 +60,7 @@ class CopyKeeper:
         self._copies: dict[str, str] = {}
         self._is_copying = False
         sys.addaudithook(self._audit)
+        watch_native_writers(lambda path: self._note_write(path, overwrites=True))
 
     def _is_watching(self) -> bool:
         return not (self._is_copying or self._is_protecting() or os.getpid() != self._pid)
@@ -82,6 +85,9 @@ class CopyKeeper:
             overwrites = True
         else:
             return
+        self._note_write(path, overwrites)
+
+    def _note_write(self, path: Any, overwrites: bool) -> None:
         if self._is_watching():
             with suppress(OSError, TypeError, ValueError):
                 self._before_writing(os.path.realpath(os.fsdecode(path)), overwrites)

@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor, load_results
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVectorEnv, env_context
 from safevec._inheritance import copies
 from tests.envs import Counter, Echo, Fault, LeavesArchivesOpen
-from tests.support import kill_and_wait, run_script
+from tests.support import kill_and_wait, long, run_script
 
 
 @pytest.mark.parametrize(
@@ -236,3 +236,41 @@ def test_start_concurrency_covers_the_first_reset_and_render(tmp_path):
         envs.reset()
         assert len(envs.render()) == 3 and len(envs.crashes) == 1
         assert envs.get_attr("unwrapped")[0].reset()[1] == {"resets": 2}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        long("import torch; torch.save(torch.full([1], life), 'output.pt')"),
+        pytest.param(
+            "import cv2; cv2.imwrite('output.png', np.full((8, 8), 99 * life, np.uint8))", marks=pytest.mark.simulators
+        ),
+        pytest.param(
+            "import cv2; cv2.VideoWriter('output.avi', cv2.VideoWriter.fourcc(*'MJPG'), 9 + life, (8, 8)).release()",
+            marks=pytest.mark.simulators,
+        ),
+        pytest.param(
+            "import h5py; h5py.File('output.h5', 'w').create_dataset('life', data=life).file.close()",
+            marks=pytest.mark.simulators,
+        ),
+    ],
+)
+def test_a_copy_is_kept_of_what_a_native_writer_overwrites_at_a_restart(tmp_path, write):
+    source = f"""
+        import pathlib, shutil, numpy as np, safevec
+        from tests.envs import Echo
+        from tests.support import kill_and_wait
+
+        def make():
+            life = safevec.env_context().restarts
+            {write}
+            return Echo()
+
+        with safevec.SafeVectorEnv([make], spares=0) as envs:
+            shutil.copy(*pathlib.Path().glob("output.*"), "first")
+            kill_and_wait(envs.pids[0])
+            envs.reset()
+    """
+    run_script(tmp_path, source)
+    [copy] = tmp_path.glob("output.*.before-restart-1")
+    assert copy.read_bytes() == (tmp_path / "first").read_bytes() != copy.with_suffix("").read_bytes()
