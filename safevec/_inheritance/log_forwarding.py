@@ -7,10 +7,11 @@
 
 An import or the script's rerun may add a handler in both processes, and those two are *twins*. The worker's twin runs
 if several processes can safely write where it does, since it then sees the record just as under the stock classes.
-The trainer's runs otherwise, or if the record has yet to pass a filter that only the trainer has.
+The trainer's runs otherwise, or if the record has yet to pass a filter or a formatter in the trainer.
 A logger's filter that both processes have runs only in the worker.
 """
 
+import copy
 import os
 import sys
 import weakref
@@ -123,13 +124,23 @@ class Forwarder:
     def _handle_here(self, loggers: list[Any], record: Any, has_passed_filters: bool) -> list[tuple[str, HandlerKey]]:
         """Give a record to the handlers that run in this process. Return each one's key, with its logger's name."""
         handled = []
+        twins_may_run = has_passed_filters
         for logger in loggers:
             for handler in logger.handlers:
-                if self._runs_here(logger, handler, has_passed_filters):
+                if self._runs_here(logger, handler, twins_may_run):
                     handled.append((logger.name, self._twin_named_by_pid(logger, handler) or key_of(handler)))
                     if record.levelno >= handler.level:
                         handler.handle(record)
+                else:
+                    # The trainer's twin comes first in the script's order. It must not see what later handlers do to
+                    # the record, and they must see what it does.
+                    record = copy.copy(record)
+                    twins_may_run = twins_may_run and not self._may_change_records(handler)
         return handled
+
+    def _may_change_records(self, handler: Any) -> bool:
+        has_own_formatter = handler.formatter is not None and type(handler.formatter) is not self._logging.Formatter
+        return has_own_formatter or bool(handler.filters)
 
     def _twin_named_by_pid(self, logger: Any, handler: Any) -> HandlerKey | None:
         """Return the key of the trainer's twin, if each process has a file of its own with its id in the name."""
@@ -137,12 +148,12 @@ class Forwarder:
         twin = kind, target.replace(str(self._pid), str(self._known.pid))
         return twin if twin != (kind, target) and twin in self._trainers.get(logger.name, {}) else None
 
-    def _runs_here(self, logger: Any, handler: Any, has_passed_filters: bool) -> bool:
+    def _runs_here(self, logger: Any, handler: Any, twins_may_run: bool) -> bool:
         theirs = self._trainers.get(logger.name, {})
         if handler in self._added_by_environments or self._twin_named_by_pid(logger, handler):
             return True
         if key_of(handler) in theirs:
-            return has_passed_filters and theirs[key_of(handler)] == settings_of(handler)
+            return twins_may_run and theirs[key_of(handler)] == settings_of(handler)
         if handler in self._added_in_trainer_too:
             return False
         # The trainer's twin may write to another file, if the name has a time in it.

@@ -253,3 +253,23 @@ if __name__ == "__main__":
     _, errors = in_two_workers(tmp_path, top_level, "(log.warning('wanted'), log.warning('unwanted'))")
     assert (tmp_path / "world.log").read_text().split() == ["wanted"] * 2
     assert "workers do not see" not in errors
+
+
+@pytest.mark.parametrize(
+    ("marking", "expected"), [("written", ["marked", "marked"]), ("appended", ["plain", "marked"])]
+)
+def test_handlers_see_each_others_changes_in_the_scripts_order(tmp_path, marking, expected):
+    top_level = f"""
+import logging
+
+def mark(record):
+    record.msg = "marked"
+    return True
+
+handlers = {{"written": logging.FileHandler("written", "w"), "appended": logging.FileHandler("appended")}}
+handlers[{marking!r}].addFilter(mark)
+logging.basicConfig(handlers=list(handlers.values()), format="%(message)s")
+log = logging.getLogger("world")
+"""
+    in_two_workers(tmp_path, top_level, "log.warning('plain')")
+    assert [(tmp_path / name).read_text().splitlines()[0] for name in ("written", "appended")] == expected
