@@ -37,15 +37,18 @@ def live(endpoints: Endpoints) -> None:
         parent = Parent(endpoints)
         environments = Environments(endpoints.status, parent)
         programs = Programs(parent)
+        neighbours = Neighbours(parent.warn_once)
         try:
-            _start(endpoints, parent, environments).run()
+            _start(endpoints, parent, environments, neighbours).run()
+            neighbours.look()
             programs.may_finish = True
         except Leaving as leaving:
             programs.may_finish = leaving.is_orderly
+        neighbours.release()
         _close(parent, environments)
 
 
-def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> Loop:
+def _start(endpoints: Endpoints, parent: Parent, environments: Environments, neighbours: Neighbours) -> Loop:
     """Do all that comes before the first request. The trainer hears of any exception."""
     try:
         _debug_through(parent)
@@ -56,7 +59,6 @@ def _start(endpoints: Endpoints, parent: Parent, environments: Environments) -> 
         build: Build = parent.receive(Build)  # A spare waits here.
         name_child(build.worker)
         parent.send(Milestone.BUILDING)
-        neighbours = Neighbours(build.envs, parent.warn_once)
         with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
             _build(endpoints, parent, environments, build, neighbours)
         if build.for_pool:
@@ -86,7 +88,7 @@ def _build(
         copy_keeper = CopyKeeper(parent.setup.run_began, is_protecting, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
-    neighbours.note_factories(factories)
+    neighbours.note_factories(build.envs, factories)
     comparison = Comparison(build.trainers_values or {}, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):

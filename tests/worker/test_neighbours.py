@@ -32,10 +32,10 @@ def holding(data, change):
     return Holder
 
 
-def play(factory):
+def play(factory, steps=4):
     with SafeVectorEnv([factory] * 2, n_workers=1, spares=0) as envs:
         envs.reset(seed=0)
-        for _ in range(4):
+        for _ in range(steps):
             envs.step(np.zeros(2, int))
 
 
@@ -67,9 +67,10 @@ def test_what_the_first_factory_uses_up_is_named():
         play(functools.partial(lambda levels: Echo(levels.pop()), levels=[3, 5]))
 
 
-def test_draws_from_the_global_generators_get_a_warning():
+@pytest.mark.parametrize("steps", [3, 4], ids=["at the close", "in a step"])
+def test_draws_from_the_global_generators_get_a_warning(steps):
     with pytest.warns(UserWarning, match="share the global random generators"):
-        play(holding(lambda: None, lambda _: np.random.rand()))
+        play(holding(lambda: None, lambda _: np.random.rand()), steps)
 
 
 def test_a_copy_and_data_that_is_only_read_get_no_warning():

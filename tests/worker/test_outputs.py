@@ -142,6 +142,19 @@ def test_archives_that_an_environment_leaves_open_are_finished_at_its_close(tmp_
     assert_archives_are_whole(tmp_path)
 
 
+def test_archives_that_packed_environments_leave_open_are_finished_at_their_close(tmp_path):
+    def make():
+        folder = tmp_path / str(env_context().index)
+        folder.mkdir()
+        return LeavesArchivesOpen(folder)
+
+    with SafeVectorEnv([make] * 2, n_workers=1, spares=0) as envs:
+        envs.reset(seed=0)
+        envs.step([0, 0])
+    assert_archives_are_whole(tmp_path / "0")
+    assert_archives_are_whole(tmp_path / "1")
+
+
 def test_archives_that_a_pools_environment_leaves_open_are_finished_at_its_close(tmp_path):
     with EpisodePool(functools.partial(LeavesArchivesOpen, tmp_path), lambda _: 0, n_workers=1) as pool:
         pool.collect(1, seed=0)

@@ -31,20 +31,22 @@ _VARIABLES = ("__closure__", "__globals__", "keywords")
 class Neighbours:
     """Watches a worker's first two environments.
 
-    It looks after each has been built, and after 1, 2, 4, 8 steps and so on, which costs a long run nothing. An
-    environment that cannot be looked into must still run, so every error of a look is passed over.
+    It looks after each has been built, after 1, 2, 4, 8 steps and so on, and at the close, which costs a long run
+    nothing. An environment that cannot be looked into must still run, so every error of a look is passed over.
     """
 
-    def __init__(self, envs: range, warn_once: Callable[[str, str], None]) -> None:
-        self._envs = envs
+    def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self._warn_once = warn_once
+        self._envs = range(0)
         self._second_factory: _Watch | None = None
         self._first_env: _Watch | None = None
         self._first_surroundings: dict[str, str] = {}
+        self._generators: dict[str, Any] = {}  # These are the global generators' states after the build.
 
-    def note_factories(self, factories: Sequence[Callable[[], Any]]) -> None:
-        """Look at the factories before any has run."""
-        if len(factories) > 1:
+    def note_factories(self, envs: range, factories: Sequence[Callable[[], Any]]) -> None:
+        """Look at the factories of these environments, before any has run."""
+        self._envs = envs
+        if len(envs) > 1:
             with suppress(Exception):
                 self._second_factory = _Watch(_Captured(factories[1]))
 
@@ -66,7 +68,7 @@ class Neighbours:
         """Return a function that serves steps as this one does, and looks now and then."""
         if len(self._envs) == 1:
             return step
-        generators = global_generators.save()
+        self._generators = global_generators.save()
         steps = 0
         next_look = 1
 
@@ -76,11 +78,21 @@ class Neighbours:
             steps += 1
             if steps == next_look:
                 next_look *= 2
-                with suppress(Exception):
-                    self._look_at_generators(generators)
-                    self._look_at_data()
+                self.look()
 
         return step_and_look
+
+    def look(self) -> None:
+        """Warn of what has changed while the environments ran."""
+        if self._generators:
+            with suppress(Exception):
+                self._look_at_generators()
+                self._look_at_data()
+
+    def release(self) -> None:
+        """Let go of the environments, so that the files which they hold are closed with them."""
+        self._first_env = None
+        self._second_factory = None
 
     def _look_at_surroundings(self) -> None:
         now = _surroundings()
@@ -90,8 +102,8 @@ class Neighbours:
                 f"{', '.join(changed)}, which the second factory has changed", "Pass such a value as an argument"
             )
 
-    def _look_at_generators(self, earlier: dict[str, Any]) -> None:
-        if global_generators.have_changed_since(earlier):
+    def _look_at_generators(self) -> None:
+        if global_generators.have_changed_since(self._generators):
             self._warn("the global random generators, such as np.random, and use them", "Draw from self.np_random")
 
     def _look_at_data(self) -> None:
