@@ -174,7 +174,8 @@ def test_what_twice_fails_to_repeat_is_truncated_and_not_tried_again(source):
             assert dones.all() and infos[1]["safevec.crash"] and (infos[1]["terminal_observation"] == before[1]).all()
     reasons = [report.why_not_resumed for report in venv.crashes]
     assert "differs at" in reasons[0] and "differs at" in reasons[1] and "not tried again" in reasons[2]
-    assert len(caught) == 2 and venv.restarts == [3, 3]
+    assert sum("twice" in str(each.message) for each in caught) == 2
+    assert venv.restarts == [3, 3]
 
 
 @pytest.mark.long
