@@ -73,6 +73,14 @@ def test_draws_from_the_global_generators_get_a_warning(steps):
         play(holding(lambda: None, lambda _: np.random.rand()), steps)
 
 
+@pytest.mark.simulators
+def test_a_function_that_numba_compiles_at_its_first_call_gets_no_warning():
+    double = pytest.importorskip("numba").njit(lambda number: 2 * number)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        play(holding(lambda: double, lambda function: function(1)))
+
+
 def test_a_copy_and_data_that_is_only_read_get_no_warning():
     prices = np.ones(10)
     with warnings.catch_warnings():

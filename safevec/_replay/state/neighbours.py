@@ -19,6 +19,7 @@ from safevec._replay.recording import Path
 from safevec._replay.state import plain_data, snapshot
 from safevec._replay.state.snapshot import DATA, GENERATOR, HOLDER, Found, Values
 from safevec._replay.state.tracker import Tracker
+from safevec._system.imports import module_of
 from safevec._worker.loop import Serve
 
 _MOST_SHOWN = 5
@@ -195,10 +196,18 @@ def _worth_watching(values: Values) -> Iterator[Path]:
         way = _on_the_way(path, values)
         if any(isinstance(each, gymnasium.Space) for each in way):  # Many environments seed a space, and few sample it.
             continue
-        modules = {_module_of(value) for key, value in zip(path[1:], way, strict=True) if key in _INTO_A_MODULE}
+        if any(_is_a_librarys_function(each, users_modules) for each in way):
+            continue
+        modules = {_home_of(value) for key, value in zip(path[1:], way, strict=True) if key in _INTO_A_MODULE}
         is_made_on_first_use = bool(modules) and (found.value is None or found.value is False)
         if modules <= users_modules and not is_made_on_first_use:
             yield path
+
+
+def _is_a_librarys_function(value: Any, users_modules: set[str]) -> bool:
+    """Return whether this is a callable object such as numba's, which keeps what it has compiled inside itself."""
+    is_pythons = isinstance(value, type) or module_of(type(value)) in ("builtins", "functools")
+    return callable(value) and not is_pythons and module_of(type(value)) not in users_modules
 
 
 def _on_the_way(path: Path, values: Values) -> list[Any]:
@@ -206,7 +215,7 @@ def _on_the_way(path: Path, values: Values) -> list[Any]:
     return [values[path[:length]].value for length in range(2, len(path) + 1)]
 
 
-def _module_of(holder: type | dict[str, Any]) -> str:
+def _home_of(holder: type | dict[str, Any]) -> str:
     """Return the name of a class's module, or of the module whose globals these are."""
     return holder.get("__name__", "") if isinstance(holder, dict) else holder.__module__
 
