@@ -44,6 +44,7 @@ def play(factory, steps=4):
     [
         ({"cash": 100}, lambda data: data.update(cash=data["cash"] - 10), r"Holder.data\['cash'\]"),
         (np.ones(10), lambda data: data.fill(0), "Holder.data"),
+        (np.ones(2_000_000), lambda data: data.fill(0), "Holder.data"),
         (np.random.default_rng(0), lambda data: data.random(), "Holder.data"),
         (itertools.count(), next, "Holder.data"),
     ],

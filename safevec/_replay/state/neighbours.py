@@ -151,8 +151,7 @@ class _Watch:
     def __init__(self, holder: Any) -> None:
         self._tracker = Tracker(holder, plain_data.Checksums())
         self.name_of = self._tracker.name_of
-        self.values = self._tracker.look()
-        self._tracker.set_baseline(self.values)
+        self.values = self._tracker.look(thoroughly=True)
         self._marks = {path: _mark(path, self.values[path]) for path in _worth_watching(self.values)}
 
     def keep_only_what_is_shared_with(self, env: Any) -> None:
@@ -166,7 +165,7 @@ class _Watch:
 
     def take_changes(self) -> list[Path]:
         """Return the paths of the values that have changed, and stop watching those."""
-        values = self._tracker.look() if self._marks else {}
+        values = self._tracker.look(thoroughly=True) if self._marks else {}
         changed = []
         for path in [each for each in self._marks if each in values]:
             found = values[path]
