@@ -27,6 +27,8 @@ Fingerprints = dict[str, bool | int | float | str]
 CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 # The mappings of these libraries are no dicts, but hold only settings.
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "configparser")
+# These keep what they were fitted to in plain attributes.
+_FITTED = ("sklearn.BaseEstimator", "stable_baselines3.RunningMeanStd", "gymnasium.RunningMeanStd")
 _DEEPEST = 5
 _MOST_ITEMS = 1000
 _MOST_ROWS = 100
@@ -154,7 +156,7 @@ def _text(value: Any, depth: int) -> str:
 
 
 def _library_objects_state(value: Any) -> str:
-    """Describe a table, a network or a generator by what changes when a script sets it. Anything else gets ""."""
+    """Describe a table, a network, a scaler or a generator by what changes when a script sets it. Anything else gets ""."""
     classes = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
     with suppress(Exception):  # Such as a tensor that counts no changes, or a numpy that keeps no seed.
         if "pandas.NDFrame" in classes:
@@ -165,6 +167,8 @@ def _library_objects_state(value: Any) -> str:
             return str([(each.shape, each._version) for each in value.parameters()])
         if "torch.Tensor" in classes:
             return f"{value.shape} {value._version}"
+        if not classes.isdisjoint(_FITTED):
+            return _text(sorted(attributes(value).items()), 2)
         if "numpy.Generator" in classes:
             seed = value.bit_generator.seed_seq.entropy
             return str(seed) if seed < 2**64 else "unseeded"

@@ -311,6 +311,20 @@ def look():
     assert "`DIFFICULTY` in the script" in errors
 
 
+def test_fitting_a_modules_scaler_is_warned_of(tmp_path):
+    scalers = "from gymnasium.wrappers.utils import RunningMeanStd\nFITTED, FRESH = RunningMeanStd(), RunningMeanStd()"
+    write_modules(tmp_path, scalers=scalers)
+    source = """
+        import numpy as np, safevec, scalers
+        from tests.envs import Echo
+        scalers.FITTED.update(np.arange(5.0))
+        safevec.SafeVectorEnv([lambda: (scalers, Echo())[1]]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert "`scalers.FITTED` differs" in errors
+    assert "FRESH" not in errors
+
+
 def test_a_change_to_a_table_or_a_generator_is_warned_of_and_what_nobody_changed_is_not(tmp_path):
     market = """
         import numpy as np, pandas as pd
