@@ -156,7 +156,7 @@ def _text(value: Any, depth: int) -> str:
 
 
 def _library_objects_state(value: Any) -> str:
-    """Describe a table, a network, a scaler or a generator by what changes when a script sets it. Anything else gets ""."""
+    """Describe a table, a network, a scaler or a generator by what a script may change. Anything else gets ""."""
     classes = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
     with suppress(Exception):  # Such as a tensor that counts no changes, or a numpy that keeps no seed.
         if "pandas.NDFrame" in classes:
