@@ -1,0 +1,127 @@
+"""Finds changes in the data that a factory or an environment holds, and that a neighbour may hold too."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from safevec._inheritance.own_modules import own_modules
+from safevec._replay.recording import Path
+from safevec._replay.state import plain_data, snapshot
+from safevec._replay.state.snapshot import DATA, GENERATOR, HOLDER, Found, Values
+from safevec._replay.state.tracker import Tracker
+from safevec._system.imports import module_of
+
+_MOST_ITEMS = 1000
+_INTO_A_MODULE = ("__globals__", "__class__", "__base__")
+# The key after one of these is a variable's name, or a closure's number for it.
+_VARIABLES = ("__closure__", "__globals__", "keywords")
+
+
+class Captured:
+    """Lets a snapshot walk a factory, and so all that it captures, as if an environment held it."""
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self.factory = factory
+
+
+class _Mark(NamedTuple):
+    """What is remembered of a value, to see a change by."""
+
+    checksum: int
+    items: int | None = None  # If the checksum is only of a dict's first items, there are so many of them.
+
+
+class DataWatch:
+    """Finds the changes in what one object holds. ``values`` is the first snapshot, until the watch is narrowed."""
+
+    def __init__(self, holder: Any) -> None:
+        self._tracker = Tracker(holder, plain_data.Checksums())
+        self.name_of = self._tracker.name_of
+        self.values = self._tracker.look(thoroughly=True)
+        self._marks = {path: _mark(path, self.values[path]) for path in _worth_watching(self.values)}
+
+    def keep_only_what_is_shared_with(self, env: Any) -> None:
+        """Stop watching whatever this environment cannot reach."""
+        theirs = Tracker(env, plain_data.Checksums()).look().values()
+        their_ids = {id(each.value) for each in theirs if each.role != DATA or snapshot.is_mutable(each.value)}
+        for path in list(self._marks):
+            if their_ids.isdisjoint(map(id, _on_the_way(path, self.values))):
+                del self._marks[path]
+        self.values = {}  # It would keep alive what the environment lets go of.
+
+    def take_changes(self) -> list[Path]:
+        """Return the paths of the values that have changed, and stop watching those."""
+        values = self._tracker.look(thoroughly=True) if self._marks else {}
+        changed = []
+        for path in [each for each in self._marks if each in values]:
+            found = values[path]
+            if _mark(path, found, self._marks[path].items).checksum != self._marks[path].checksum:
+                changed.append(path)
+                del self._marks[path]
+            else:
+                self._marks[path] = _mark(path, found)
+        return changed
+
+
+def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
+    """Return what to remember of a value.
+
+    A module's or a class's dict is often a cache, which may gain keys. So only its first ``items`` keys count, with
+    their single values.
+    """
+    if not isinstance(found.value, dict) or set(path).isdisjoint(_INTO_A_MODULE):
+        return _Mark(found.checksum)
+    first = list(itertools.islice(found.value.items(), _MOST_ITEMS if items is None else items))
+    summary = [(hash(key), repr(part) if type(part) in plain_data.SCALARS else None) for key, part in first]
+    return _Mark(hash(tuple(summary)), len(first))
+
+
+def _worth_watching(values: Values) -> Iterator[Path]:
+    users_modules = {"__main__", "__mp_main__", *own_modules()}
+    for path, found in values.items():
+        is_container = found.role == HOLDER and isinstance(found.value, dict | list) and path[-1] != "__globals__"
+        if not (is_container or found.role in (DATA, GENERATOR) or snapshot.is_table(found.value)):
+            continue
+        way = _on_the_way(path, values)
+        if any(isinstance(each, gymnasium.Space) for each in way):  # Many environments seed a space, and few sample it.
+            continue
+        if any(_is_a_librarys_function(each, users_modules) for each in way):
+            continue
+        modules = {_home_of(value) for key, value in zip(path[1:], way, strict=True) if key in _INTO_A_MODULE}
+        is_made_on_first_use = bool(modules) and (found.value is None or found.value is False)
+        if modules <= users_modules and not is_made_on_first_use:
+            yield path
+
+
+def _is_a_librarys_function(value: Any, users_modules: set[str]) -> bool:
+    """Return whether this is a callable object such as numba's, which keeps what it has compiled inside itself."""
+    is_pythons = isinstance(value, type) or module_of(type(value)) in ("builtins", "functools")
+    return callable(value) and not is_pythons and module_of(type(value)) not in users_modules
+
+
+def _on_the_way(path: Path, values: Values) -> list[Any]:
+    """Return the value at this path, and before it those that hold it."""
+    return [values[path[:length]].value for length in range(2, len(path) + 1)]
+
+
+def _home_of(holder: type | dict[str, Any]) -> str:
+    """Return the name of a class's module, or of the module whose globals these are."""
+    return holder.get("__name__", "") if isinstance(holder, dict) else holder.__module__
+
+
+def name_in_factory(path: Path, values: Values) -> str:
+    """Return a path as the factory's code would write it, such as ``env_kwargs['prices']``."""
+    name = "factory"
+    for place in range(2, len(path)):
+        holder = path[place - 1]
+        key = path[place]
+        if holder == "__closure__":
+            function = values[path[: place - 1]].value
+            name = function.__code__.co_freevars[key[0]]
+        elif holder in _VARIABLES:
+            name = key[0]
+        elif key not in (*_VARIABLES, "cell_contents"):
+            name += f".{key}" if isinstance(key, str) else f"[{key[0]!r}]"
+    return name
