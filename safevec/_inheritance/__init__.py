@@ -4,7 +4,7 @@ A spawned worker starts with none of it. ``capture.py`` gathers it in the traine
 each new process. The other files each have both halves of one kind of setting:
 
     the script      running_script.py finds it, and script.py decides whether its top level runs again; rerun.py runs
-                    it, while file_guard.py and databases.py keep it from harming data
+                    it, while file_guard.py and databases.py keep it from harming data, and file_locks.py from hanging
     its helpers     helper_modules.py chooses those that run again too, and helper_rerun.py imports them
     their source    script_analysis.py and harmless.py read one file; users_modules.py, needed_modules.py and
                     setting_finder.py follow imports and calls between files; statements.py compiles them

@@ -5,6 +5,7 @@ Every statement runs. What would reach outside the process is stopped, since the
     files                                      ``file_guard.py`` pretends that the change was made
     programs, connections                      an audit hook refuses them, and writable memory maps too
     SQLite databases                           they can only be read
+    file locks that the trainer holds          they are passed
     threads, native writers such as OpenCV's   they are replaced by functions that refuse
     handlers for the exit and for signals      they are dropped, and so is an alarm
 
@@ -30,6 +31,7 @@ from typing import Any
 
 from safevec._errors import MisuseError
 from safevec._inheritance import databases, per_process
+from safevec._inheritance.file_locks import passing_trainers_locks
 from safevec._inheritance.statements import Statement, TopLevel
 from safevec._system.imports import when_imported
 from safevec._system.process.job_signals import ignore_outside_interrupts
@@ -131,7 +133,7 @@ def run_statements(
     environ = dict(os.environ)
     problems = []
     missing = []
-    with _holding_back(warn_once):
+    with _holding_back(warn_once, trainers_pid):
         for statement in top_level.statements:
             keeping = per_process.keeping_its_settings if statement.is_per_process else keeping_surroundings
             with keeping(environ), _refusals_of_one_statement():
@@ -167,13 +169,19 @@ def _take_trainers_values(wanted: tuple[str, ...], names: dict[str, Any], traine
 
 
 @contextmanager
-def _holding_back(warn_once: WarnOnce) -> Iterator[None]:
+def _holding_back(warn_once: WarnOnce, trainers_pid: int) -> Iterator[None]:
     from safevec._inheritance.file_guard import protecting_files
 
     if _is_rerunning:  # This is a helper module, which the script or another helper imports.
         yield
         return
-    with _rerunning(), protecting_files(warn_once, is_rerunning), _staying_inside(), _dropping_handlers():
+    with (
+        _rerunning(),
+        protecting_files(warn_once, is_rerunning),
+        passing_trainers_locks(trainers_pid, is_rerunning),
+        _staying_inside(),
+        _dropping_handlers(),
+    ):
         yield
 
 

@@ -496,3 +496,38 @@ class Config:
                 print(*envs.call("run", lambda: (os.environ["GPU"], os.environ["LEVEL"], os.getcwd()[-3:])))
     """
     assert run_script(tmp_path, source).stdout.splitlines() == ["True", "('own', 'Config', 'run')"]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "locking",
+    [
+        "LOCK = filelock.FileLock('run.lock')\nLOCK.acquire()",
+        "LOCK = open('run.lock', 'r+')\nfcntl.lockf(LOCK, fcntl.LOCK_EX)",
+    ],
+    ids=["filelock", "lockf"],
+)
+def test_a_lock_that_the_trainer_holds_does_not_stop_a_workers_start(tmp_path, locking):
+    (tmp_path / "run.lock").touch()
+    write_modules(tmp_path, utils=f"import fcntl, filelock, string\n{locking}\nstring.mark = 1")
+    lines, errors = in_two_workers(tmp_path, "import string, utils", "string.mark")
+    assert lines == ["1", "1"]
+    assert "cut short" not in errors
+
+
+@pytest.mark.posix
+def test_a_lock_that_the_trainer_has_given_back_is_real_in_a_worker(tmp_path):
+    utils = """
+        import fcntl, string
+        with open("data.lock") as first, open("data.lock") as second:
+            fcntl.flock(first, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                string.is_locked = False
+            except BlockingIOError:
+                string.is_locked = True
+    """
+    (tmp_path / "data.lock").touch()
+    write_modules(tmp_path, utils=utils)
+    lines, _ = in_two_workers(tmp_path, "import string, utils", "string.is_locked")
+    assert lines == ["True", "True"]
