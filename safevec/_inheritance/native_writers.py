@@ -1,7 +1,8 @@
-"""Tells of a file that torch, OpenCV or h5py is about to overwrite in native code, which no audit hook sees."""
+"""Tells of a file that torch, OpenCV, h5py or ffmpeg is about to overwrite, which Python does not open itself."""
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ def watch_native_writers(listener: Listener) -> None:
     when_imported("torch", functools.partial(_watch_torch, listener))
     when_imported("cv2", functools.partial(_watch_opencv, listener))
     when_imported("h5py", functools.partial(_watch_h5py, listener))
+    sys.addaudithook(functools.partial(_watch_ffmpeg, listener))
 
 
 def _watch_torch(listener: Listener, torch: Any) -> None:
@@ -58,6 +60,16 @@ def _watch_h5py(listener: Listener, h5py: Any) -> None:
         real(self, name, mode, *args, **kwargs)
 
     h5py.File.__init__ = open_file
+
+
+def _watch_ffmpeg(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
+    """imageio, MoviePy and Matplotlib write videos through this program. Its output comes last, and -y overwrites."""
+    if event != "subprocess.Popen":
+        return
+    _, command, directory, _ = arguments
+    if isinstance(command, list | tuple) and "-y" in command and "ffmpeg" in os.path.basename(os.fsdecode(command[0])):
+        output = [os.fsdecode(word) for word in command if word != "-y"][-1]
+        _tell(listener, os.path.join(os.fsdecode(directory or ""), output))
 
 
 def _tell(listener: Listener, target: Any) -> None:

@@ -266,6 +266,10 @@ def test_start_concurrency_covers_the_first_reset_and_render(tmp_path):
             "import h5py; h5py.File('output.h5', 'w').create_dataset('life', data=life).file.close()",
             marks=pytest.mark.simulators,
         ),
+        pytest.param(
+            "import imageio; imageio.mimsave('output.mp4', [np.full((16, 16, 3), 99 * life, np.uint8)])",
+            marks=pytest.mark.linux,
+        ),
     ],
 )
 def test_a_copy_is_kept_of_what_a_native_writer_overwrites_at_a_restart(tmp_path, write):
