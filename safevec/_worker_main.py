@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
+from safevec._inheritance.seeding import DrawWatch
 from safevec._inheritance.values import Comparison
 from safevec._replay.state.neighbours import Neighbours
 from safevec._system.process.as_child import name_child
@@ -24,6 +25,7 @@ from safevec._transport.table import Table
 from safevec._worker.calls import Caller
 from safevec._worker.drivers.rows import OwnRows
 from safevec._worker.environments import Environments, Recipe
+from safevec._worker.looks import Looks
 from safevec._worker.loop import Loop, Serve
 from safevec._worker.parent import Leaving, Parent
 from safevec._worker.programs import Programs
@@ -38,9 +40,10 @@ def live(endpoints: Endpoints) -> None:
         environments = Environments(endpoints.status, parent)
         programs = Programs(parent)
         neighbours = Neighbours(parent.warn_once)
+        looks = Looks()
         try:
-            _start(endpoints, parent, environments, neighbours).run()
-            neighbours.look()
+            _start(endpoints, parent, environments, neighbours, looks).run()
+            looks.look()
             programs.may_finish = True
         except Leaving as leaving:
             programs.may_finish = leaving.is_orderly
@@ -48,7 +51,9 @@ def live(endpoints: Endpoints) -> None:
         _close(parent, environments)
 
 
-def _start(endpoints: Endpoints, parent: Parent, environments: Environments, neighbours: Neighbours) -> Loop:
+def _start(
+    endpoints: Endpoints, parent: Parent, environments: Environments, neighbours: Neighbours, looks: Looks
+) -> Loop:
     """Do all that comes before the first request. The trainer hears of any exception."""
     try:
         _debug_through(parent)
@@ -60,10 +65,15 @@ def _start(endpoints: Endpoints, parent: Parent, environments: Environments, nei
         name_child(build.worker)
         parent.send(Milestone.BUILDING)
         with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
-            _build(endpoints, parent, environments, build, neighbours)
+            draws = _build(endpoints, parent, environments, build, neighbours)
         if build.for_pool:
             return Loop(endpoints, parent, build, _serve_pool(endpoints, parent, environments, build))
-        return Loop(endpoints, parent, build, _serve_vector(endpoints, parent, environments, build, neighbours))
+        serve = _serve_vector(endpoints, parent, environments, build)
+        looks.add(draws.look)
+        if len(build.envs) > 1:
+            neighbours.note_ready()
+            looks.add(neighbours.look)
+        return Loop(endpoints, parent, build, {**serve, Operation.STEP: looks.around(serve[Operation.STEP])})
     except BaseException as error:
         parent.report(error)
         raise Leaving from None
@@ -77,7 +87,8 @@ def _import_what_a_restart_needs() -> None:
 
 def _build(
     endpoints: Endpoints, parent: Parent, environments: Environments, build: Build, neighbours: Neighbours
-) -> None:
+) -> DrawWatch:
+    """Build the environments, and return a watch on the global generators that began before any factory ran."""
     environments.status[PHASE] = Phase.BUILD
     environments.provide_contexts(build)
     copy_keeper = None
@@ -89,6 +100,7 @@ def _build(
         atexit.register(copy_keeper.drop_needless_copies)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
     neighbours.note_factories(build.envs, factories)
+    draws = DrawWatch(build.envs.start, parent.send)
     comparison = Comparison(build.trainers_values or {}, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):
@@ -100,6 +112,7 @@ def _build(
     comparison.report_after_build()
     if copy_keeper is not None:
         copy_keeper.drop_needless_copies()
+    return draws
 
 
 def _report_built(parent: Parent, environments: Environments, build: Build) -> None:
@@ -117,7 +130,7 @@ def _serve_pool(
 
 
 def _serve_vector(
-    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build, neighbours: Neighbours
+    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build
 ) -> Mapping[Operation, Serve]:
     from safevec._replay.recorder import Recorders
     from safevec._replay.state.tracker import Trackers
@@ -137,8 +150,7 @@ def _serve_vector(
     recorders = Recorders(environments, trackers, rows.table, parent)
     server = StepServer(environments, parent, build, plan, rows, recorders, succession, endpoints.tree_root)
     caller = Caller(environments, parent, build, server.episodes, recorders.snapshot, trackers.checksums.distrust)
-    step = neighbours.watching(server.operations[Operation.STEP])
-    return {**server.operations, Operation.STEP: step, Operation.CALL: caller.serve}
+    return {**server.operations, Operation.CALL: caller.serve}
 
 
 def _debug_through(parent: Parent) -> None:

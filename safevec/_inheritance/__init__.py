@@ -4,11 +4,14 @@ A spawned worker starts with none of it. ``capture.py`` gathers it in the traine
 each new process. The other files each have both halves of one kind of setting:
 
     the script      running_script.py finds it, and script.py decides whether its top level runs again; rerun.py runs
-                    it, while file_guard.py and databases.py keep it from harming data, and file_locks.py from hanging
+                    it, while file_guard.py and databases.py keep it from harming data, and file_locks.py
+                    from hanging
     its helpers     helper_modules.py chooses those that run again too, and helper_rerun.py imports them
     their source    script_analysis.py and harmless.py read one file; users_modules.py, needed_modules.py and
                     setting_finder.py follow imports and calls between files; statements.py compiles them
-    modules         modules.py (``inherit=``), values.py, lost_effects.py and lost_settings.py (what workers lack)
+    modules         modules.py (``inherit=``), values.py, lost_effects.py and lost_settings.py (what workers lack);
+                    volatile.py and overrides.py tell which differences are no settings
+    generators      global_generators.py seeds them, and seeding.py warns of draws that the script's seed misses
     libraries       settings.py, registry.py, main_module.py, absl_flags.py, gin_bindings.py, logs.py
     imports         repeated_imports.py warns where an environment's module undoes the trainer's work
     the factories   factories.py, late_binding.py

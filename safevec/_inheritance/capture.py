@@ -14,6 +14,7 @@ from safevec._inheritance.modules import checked_modules, module_setting
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.registry import encode_registry, registered_from_script, registered_modules
 from safevec._inheritance.script import plan_script
+from safevec._inheritance.seeding import SeedCheck
 from safevec._inheritance.settings import standard_settings
 from safevec._transport.codec import encode
 
@@ -23,6 +24,7 @@ class Captured(NamedTuple):
 
     inheritance: Inheritance
     lost_settings: LostSettings  # This finds out which settings the workers still lack.
+    seed_check: SeedCheck
     imports: list[str]  # Workers import these beside what their factories need.
     import_order: list[str]
 
@@ -54,4 +56,5 @@ def capture(
         # The registry then gets those from the rerun, which lacks the main block's changes.
         compared.append("__main__")
     lost_settings = LostSettings(compared, plan.lost, inherited)
-    return Captured(inheritance, lost_settings, [*plan.imports, *plan.needed_with_settings], plan.import_order)
+    imports = [*plan.imports, *plan.needed_with_settings]
+    return Captured(inheritance, lost_settings, SeedCheck(plan.seeded), imports, plan.import_order)

@@ -23,8 +23,9 @@ def find_lost_effects(
     among the latter is ``__main__``.
     """
     not_rerun = [each for each in script.effects_so_far() if each.guarded or "__main__" not in rerun]
-    lost = [(script.name, each) for each in not_rerun if _matters(each, needed)]
-    lost += [patch for call in not_rerun if not call.certain for patch in finder.patches_behind(call)]
+    lost = [(script.name, each) for each in not_rerun if _matters(each, needed) and not finder.only_seeds(each)]
+    behind = [pair for call in not_rerun if not call.certain for pair in finder.effects_behind(call)]
+    lost += [(name, each) for name, each in behind if _matters(each, needed) and not _is_compared(each)]
     for name in modules.imported_with(script.all_imports()):
         if name not in needed and name not in rerun:  # The main block imports it, or it is still running.
             lost += [(name, each) for each in modules.read(name).findings.effects if _matters(each, needed)]
@@ -36,6 +37,11 @@ def _matters(effect: Effect, needed: Collection[str]) -> bool:
         return False
     is_likely = effect.is_likely or changes_a_singleton(effect)
     return effect.certain or _changes_a_librarys_container(effect) or (is_likely and package_of(effect.path) in needed)
+
+
+def _is_compared(effect: Effect) -> bool:
+    """Return whether workers would find this change by comparing the user's modules."""
+    return any(map(is_own_module, packages_around(effect.path))) and not changes_a_singleton(effect)
 
 
 def _sets_a_loggers_switch(effect: Effect) -> bool:

@@ -10,7 +10,9 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from safevec._inheritance.script_analysis import called_name, executed
+from safevec._inheritance.statements import names_bound_by
 from safevec._inheritance.users_modules import UsersModules, is_own_module
+from safevec._inheritance.volatile import CLOCKS
 
 _EXECUTORS = ("execute", "executescript", "system", "run", "call", "check_call", "Popen")
 _DESTRUCTIVE = re.compile(r"\s*(drop table|delete from|rm( |$))", re.IGNORECASE)
@@ -20,7 +22,13 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
     """Read the top levels of the user's modules among these."""
     for name in sorted(filter(is_own_module, needed)):
         statements = modules.read(name).statements
-        for line, problem in (*_deletions(statements), *_variables_that_are_put_back(statements)):
+        in_every_process = [node for node in statements if node not in modules.per_process(name).statements]
+        problems = [
+            *_deletions(statements),
+            *_variables_that_are_put_back(statements),
+            *_timed_folders(in_every_process),
+        ]
+        for line, problem in problems:
             warnings.warn(f"{name}, line {line}: {problem}", stacklevel=1)
 
 
@@ -37,6 +45,26 @@ def _deletions(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
                 "`if __name__ == '__main__':` block."
             )
             yield node.lineno, problem
+
+
+def _timed_folders(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
+    """Find the folders that are named after the time, of which each worker would make its own."""
+    timed: set[str] = set()  # These variables are made from a clock.
+    for statement in statements:
+        nodes = list(executed([statement]))
+        calls = {called_name(node) for node in nodes if isinstance(node, ast.Call)}
+        reads = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+        if calls.isdisjoint(CLOCKS) and reads.isdisjoint(timed):
+            continue
+        timed.update(names_bound_by(nodes))
+        if calls & {"makedirs", "mkdir"}:
+            problem = (
+                "this makes a folder that is named after the time. The environments import the module, so each worker "
+                "makes and uses a folder of its own. Make it in the script's `if __name__ == '__main__':` block, and "
+                "give its name to the factory."
+            )
+            yield statement.lineno, problem
+            return
 
 
 def _variables_that_are_put_back(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:

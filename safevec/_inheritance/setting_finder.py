@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from safevec._inheritance.needed_modules import imports_anywhere
-from safevec._inheritance.script_analysis import DATA_LIBRARIES, UNKNOWN, Effect, analyse, executed, package_of
+from safevec._inheritance.script_analysis import DATA_LIBRARIES, UNKNOWN, Effect, analyse, executed, lies_in, package_of
 from safevec._inheritance.statements import names_bound_by
 from safevec._inheritance.users_modules import UsersModules, absolute, is_own_module, own_source, packages_around
 from safevec._inheritance.values import attributes
@@ -20,6 +20,11 @@ from safevec._system.imports import module_of
 
 Code = FunctionType | type
 _Definition = ast.FunctionDef | ast.ClassDef
+# A function that makes a run repeatable calls these.
+_SEEDING = (
+    *("random.seed", "numpy.random.seed", "stable_baselines3.common.utils.set_random_seed"),
+    *("torch.manual_seed", "torch.cuda", "torch.backends", "torch.use_deterministic_algorithms"),
+)
 
 
 class SettingFinder:
@@ -57,16 +62,20 @@ class SettingFinder:
         # What a function does to its arguments is not followed. One that sets up logging only reads them.
         return not effect.passes_an_import or "logging" in code.__code__.co_names
 
-    def patches_behind(self, call: Effect) -> list[tuple[str, Effect]]:
-        """If the script calls a function of the user's here, return where that changes an installed module.
-
-        Each place comes with the name of its module.
-        """
+    def effects_behind(self, call: Effect) -> list[tuple[str, Effect]]:
+        """If the script calls a function of the user's here, return what that changes, each with the module's name."""
         code = _code_behind(call.path, "__main__")
         if not (call.is_call and isinstance(code, FunctionType)):
             return []
-        changes = [each for each in self._effects_in(code) if each.certain and not each.path.startswith(".")]
-        return [(code.__module__, each) for each in changes if not any(map(is_own_module, packages_around(each.path)))]
+        return [(code.__module__, each) for each in self._effects_in(code) if not each.path.startswith(".")]
+
+    def only_seeds(self, call: Effect) -> bool:
+        """Return whether the script calls a function like ``utils.set_seed``, which seeds and sets nothing else."""
+        code = _code_behind(call.path, "__main__")
+        if not (call.is_call and isinstance(code, FunctionType)) or self._keeps_state(code):
+            return False
+        settings = [each for each in self._effects_in(code) if self._is_setting(each, code.__module__)]
+        return bool(settings) and all(lies_in(each.path, _SEEDING) for each in settings)
 
     def _classes_made_in(self, name: str) -> set[type]:
         """Return the user's classes whose objects this module's variables hold, however it came to make them."""
@@ -116,14 +125,16 @@ class SettingFinder:
     def _source_may_set(self, code: Code) -> bool:
         home = code.__module__
         definitions = self._definitions_of(code)
-        inside = self._nodes_of(code)
-        is_closure = "<locals>" in code.__qualname__ and bool(getattr(code, "__closure__", None))
-        if is_closure or any(isinstance(node, ast.Global) for node in inside):
+        if self._keeps_state(code):
             return True
         imported = self._modules.imported_with(imports_anywhere(definitions, sys.modules[home].__package__))
         if any(map(self.may_make_a_setting, imported)):
             return True
         return any(self._is_setting(each, home) for each in self._effects_in(code))
+
+    def _keeps_state(self, code: Code) -> bool:
+        is_closure = "<locals>" in code.__qualname__ and bool(getattr(code, "__closure__", None))
+        return is_closure or any(isinstance(node, ast.Global) for node in self._nodes_of(code))
 
     def _effects_in(self, code: Code) -> list[Effect]:
         if id(code) not in self._effects:

@@ -10,6 +10,8 @@ import re
 import sys
 from typing import Any, NamedTuple
 
+from safevec._inheritance.overrides import find_overrides
+from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.script_analysis import called_name, executed, lies_in, package_of
 from safevec._inheritance.users_modules import is_own_module, loaded, parse
 from safevec._inheritance.values import CACHE_NAME
@@ -39,13 +41,19 @@ def as_dotted(expression: str) -> str:
 
 
 def volatile_names(module: str, follows_imports: bool = True) -> Volatile:
-    """Read this module's source."""
-    source = "".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", None) or ""))
-    tree = parse(source)
+    """Read this module's source. A default that the user's code may replace is left out."""
+    tree = _tree_of(module)
     if tree is None:
         return Volatile(set(), set())
     imported = _imported(tree, module) if follows_imports else set()
-    return Volatile(_from_sources(tree, imported), _caches(tree))
+    from_sources = _from_sources(tree, imported)
+    overrides = find_overrides(module, tree, _tree_of("__main__"), lambda value: _uses_source(value, set()))
+    return Volatile({path for path in from_sources if not overrides.reach(module, path)}, _caches(tree))
+
+
+def _tree_of(module: str) -> ast.Module | None:
+    path = getattr(sys.modules.get(module), "__file__", None)
+    return parse("".join(linecache.getlines(path))) if path and is_own(path) else None
 
 
 def _imported(tree: ast.Module, module: str) -> set[str]:
@@ -72,11 +80,19 @@ def _from_sources(tree: ast.Module, imported: set[str]) -> set[str]:
         elif isinstance(statement, ast.ClassDef):
             attributes: set[str] = set()
             for part in statement.body:  # An attribute may be made from an earlier one.
-                attributes.update(_assigned_from_sources([part], names | attributes))
+                attributes.update(_attributes_from_sources(part, names | attributes))
             names.update(f"{statement.name}.{name}" for name in attributes)
         else:
             names.update(_assigned_from_sources([statement], names))
     return names
+
+
+def _attributes_from_sources(part: ast.stmt, volatile: set[str]) -> list[str]:
+    """Return the volatile attributes that this part of a class's body gives to the class, or to each new object."""
+    if isinstance(part, ast.FunctionDef) and part.name in ("__init__", "__post_init__"):
+        paths = _assigned_from_sources(part.body, volatile)
+        return [path.removeprefix("self.") for path in paths if path.startswith("self.")]
+    return _assigned_from_sources([part], volatile)
 
 
 def _assigned_from_sources(statements: list[ast.stmt], volatile: set[str]) -> list[str]:
@@ -94,6 +110,10 @@ def _volatile_parts(path: str, value: Any, volatile: set[str]) -> list[str]:
     """Return the paths of this value's volatile parts. One item with the time in it must not hide a whole dict."""
     if not _uses_source(value, volatile):
         return []
+    if isinstance(value, ast.Call) and not any(_uses_source(each, volatile) for each in (*value.args, *value.keywords)):
+        of_class = f"{ast.unparse(value.func)}."  # An object has the volatile attributes of its class.
+        if attributes := [each.removeprefix(of_class) for each in volatile if each.startswith(of_class)]:
+            return [f"{path}.{each}" for each in attributes]
     parts = {}
     if isinstance(value, ast.Dict) and all(isinstance(key, ast.Constant) for key in value.keys):
         parts = {getattr(key, "value", None): part for key, part in zip(value.keys, value.values, strict=True)}
@@ -109,6 +129,12 @@ def _uses_source(tree: ast.AST, volatile: set[str]) -> bool:
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and _is_a_source(node):
             return True
+        if (
+            isinstance(node, ast.keyword)
+            and node.arg == "default_factory"
+            and _is_a_source(ast.Call(node.value, [], []))
+        ):
+            return True
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in holders:
             return True
     return False
@@ -120,16 +146,28 @@ def _is_a_source(call: ast.Call) -> bool:
 
 def _caches(tree: ast.Module) -> set[str]:
     """A function fills a cache only where it finds nothing there, whereas a setter sets its value in any case."""
-    names = {name for node in executed(tree.body) for name in _stored_in(node) if CACHE_NAME.search(name)}
+    named = {name for node in executed(tree.body) for name in _stored_in(node) if CACHE_NAME.search(name)}
+    filled: set[str] = set()
+    also_set: set[str] = set()
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
-        for node in ast.walk(function):
-            if isinstance(node, ast.If) and not _stores_an_argument(node, function):
-                asked = {each.id for each in ast.walk(node.test) if isinstance(each, ast.Name)}
-                names.update(asked.intersection(_stored_in(node)))
-            elif isinstance(node, ast.ExceptHandler) and node.type is not None and ast.unparse(node.type) == "KeyError":
-                names.update(_stored_in(node))
-            elif isinstance(node, ast.Attribute) and node.attr == "setdefault" and isinstance(node.value, ast.Name):
-                names.add(node.value.id)
+        filled_here = _filled_in(function)
+        filled |= filled_here
+        items = [node for node in ast.walk(function) if isinstance(node, ast.Subscript)]
+        also_set |= {name for item in items for name in _stored_in(item)} - filled_here
+    return named | (filled - also_set)
+
+
+def _filled_in(function: ast.FunctionDef) -> set[str]:
+    """Return the variables that this function fills where it finds nothing."""
+    names: set[str] = set()
+    for node in ast.walk(function):
+        if isinstance(node, ast.If) and not _stores_an_argument(node, function):
+            asked = {each.id for each in ast.walk(node.test) if isinstance(each, ast.Name)}
+            names.update(asked.intersection(_stored_in(node)))
+        elif isinstance(node, ast.ExceptHandler) and node.type is not None and ast.unparse(node.type) == "KeyError":
+            names.update(_stored_in(node))
+        elif isinstance(node, ast.Attribute) and node.attr == "setdefault" and isinstance(node.value, ast.Name):
+            names.add(node.value.id)
     return names
 
 

@@ -79,6 +79,7 @@ class Blueprint:
         self._factories.add_imports(captured.imports, captured.import_order)
         self._inheritance = captured.inheritance
         self.lost_settings = captured.lost_settings
+        self.seed_check = captured.seed_check
         warn_of_late_binding(factories)
         self.placement = Placement(groups, len(groups), self._factories.descriptors)
         self._options = options.plain()

@@ -12,6 +12,7 @@ from typing import Any
 from safevec._backends.interface import Backend, Death, Link
 from safevec._errors import SafeVecError
 from safevec._inheritance.logs import Logged, handle_in_trainer
+from safevec._inheritance.seeding import Draws
 from safevec._inheritance.values import Differences
 from safevec._options import Options
 from safevec._reports import faults
@@ -199,6 +200,9 @@ class WorkerManager:
                 self._blueprint.lost_settings.add(found)
                 if all(each.ever_built for each in self.workers):  # Until then they are gathered into one warning.
                     self.warn_of_lost_settings()
+            case Draws():
+                for topic, text in self._blueprint.seed_check.warnings(message):
+                    self._reporter.warn_once(topic, text)
             case Notice(topic, text):
                 self._reporter.warn_once(topic, text)
             case _:

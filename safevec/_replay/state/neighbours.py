@@ -12,7 +12,6 @@ from typing import Any
 from safevec._inheritance import global_generators
 from safevec._inheritance.values import CACHE_NAME
 from safevec._replay.state.shared_data import Captured, DataWatch, name_in_factory
-from safevec._worker.loop import Serve
 
 _MOST_SHOWN = 5
 
@@ -20,8 +19,8 @@ _MOST_SHOWN = 5
 class Neighbours:
     """Watches a worker's first two environments.
 
-    It looks after each has been built, after 1, 2, 4, 8 steps and so on, and at the close, which costs a long run
-    nothing. An environment that cannot be looked into must still run, so every error of a look is passed over.
+    It looks after each has been built, and now and then while they run. An environment that cannot be looked into must
+    still run, so an error of a look is passed over.
     """
 
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
@@ -53,30 +52,14 @@ class Neighbours:
                 self._first_env.keep_only_what_is_shared_with(env)
                 self._look_at_data()
 
-    def watching(self, step: Serve) -> Serve:
-        """Return a function that serves steps as this one does, and looks now and then."""
-        if len(self._envs) == 1:
-            return step
+    def note_ready(self) -> None:
+        """Note that all environments have been built."""
         self._generators = global_generators.save()
-        steps = 0
-        next_look = 1
-
-        def step_and_look(request: int, local_indices: Sequence[int]) -> None:
-            nonlocal steps, next_look
-            step(request, local_indices)
-            steps += 1
-            if steps == next_look:
-                next_look *= 2
-                self.look()
-
-        return step_and_look
 
     def look(self) -> None:
         """Warn of what has changed while the environments ran."""
-        if self._generators:
-            with suppress(Exception):
-                self._look_at_generators()
-                self._look_at_data()
+        self._look_at_generators()
+        self._look_at_data()
 
     def release(self) -> None:
         """Let go of the environments, so that the files which they hold are closed with them."""

@@ -1,0 +1,80 @@
+"""Finds the values in a module that the user's code may replace, as ``--seed`` replaces ``SEED = int(time.time())``.
+
+A value from a clock differs in each process though nobody has set it, and so gets no warning. If it is only a default,
+that would hide a lost setting. Things are matched by their last name, since code reaches them in many ways.
+"""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from safevec._inheritance.script_analysis import called_name
+
+_OWN_OBJECT = ("self", "cls")
+
+
+class Overrides(NamedTuple):
+    """What some code may replace."""
+
+    names: set[str]  # It assigns to a variable, an attribute or an item of this name.
+    holders: set[str]  # It may assign to any part of these, as ``CONFIG.update(...)`` does.
+
+    def reach(self, module: str, path: str) -> bool:
+        """Return whether the value at this dotted path in a module may be replaced."""
+        *around, last = path.split(".")
+        is_in_an_object = bool(around) and not self.holders.isdisjoint(_OWN_OBJECT)
+        return is_in_an_object or last in self.names or not self.holders.isdisjoint([_last_part(module), *around])
+
+
+def find_overrides(
+    module: str, tree: ast.Module, script: ast.Module | None, is_volatile: Callable[[ast.AST], bool]
+) -> Overrides:
+    """Read a module's functions, and the script. Assigning a volatile value, such as the time, overrides nothing."""
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    names = {name for function in functions for name in _assigned_names(function, is_volatile)}
+    holders = {name for function in functions for name in _open_holders(function)}
+    if "globals()" in holders:
+        holders.add(_last_part(module))
+    if script is not None:
+        names.update(_assigned_names(script, is_volatile))
+        holders.update(name for name in _open_holders(script) if name not in _OWN_OBJECT)
+    return Overrides(names, holders)
+
+
+def _assigned_names(code: ast.AST, is_volatile: Callable[[ast.AST], bool]) -> Iterator[str]:
+    nodes = list(ast.walk(code))
+    global_names = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    for node in nodes:
+        if not isinstance(node, ast.Assign) or is_volatile(node.value) or ast.unparse(node.value) == "None":
+            continue
+        for target in (each for whole in node.targets for each in getattr(whole, "elts", [whole])):
+            if not isinstance(target, ast.Name) or target.id in global_names:
+                yield _last_name(target)
+
+
+def _open_holders(code: ast.AST) -> Iterator[str]:
+    """Yield the things in which this code assigns to a part whose name it computes."""
+    for node in ast.walk(code):
+        if isinstance(node, ast.Assign):
+            items = [each for each in node.targets if isinstance(each, ast.Subscript)]
+            yield from (_last_name(each.value) for each in items if not isinstance(each.slice, ast.Constant))
+        elif isinstance(node, ast.Call):
+            yield from (_last_name(each.value) for each in node.keywords if each.arg == "namespace")  # From argparse.
+            if called_name(node) == "setattr" and node.args:
+                yield _last_name(node.args[0])
+            elif called_name(node) == "update" and isinstance(node.func, ast.Attribute):
+                yield _last_name(node.func.value)
+
+
+def _last_name(node: ast.expr) -> str:
+    """Return ``seed`` for ``config.seed``, ``config["seed"]``, ``seed.__dict__`` and ``vars(seed)``."""
+    match node:
+        case ast.Attribute(holder, "__dict__") | ast.Call(ast.Name("vars"), [holder]):
+            return _last_name(holder)
+        case ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(name)):
+            return str(name)
+    return ast.unparse(node)
+
+
+def _last_part(module: str) -> str:
+    return module.rpartition(".")[2]

@@ -1,0 +1,104 @@
+"""Warns if environments draw from a global generator that is not seeded as the script means it to be.
+
+    the script seeds           a forked worker                 safevec's worker, and SubprocVecEnv's
+    numpy or torch, in main    has that state                  is not seeded, so the run does not repeat
+    ``random``, at its top     is seeded anew by Python        has that seed, so all draw the same numbers
+
+Nearly every script seeds, and most environments use a generator of their own. So the warning waits for a draw.
+"""
+
+import random
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from safevec._inheritance import global_generators
+
+_NAMES = {"numpy": "np.random", "torch": "torch's global generator"}
+_BITS_IN_A_BLOCK = 624 * 32  # The Mersenne Twister makes so many at once.
+_MOST_BLOCKS = 50
+
+
+class Draws(NamedTuple):
+    """A worker's message that its environments have drawn from a global generator."""
+
+    env: int  # This is its first environment.
+    unseeded: list[str]  # Nothing in the worker has seeded these.
+    random_start: int | None  # This is a checksum of the state that ``random`` has gone on from.
+
+
+def seeded_generators() -> set[str]:
+    """Return which of numpy's and torch's generators have been given a seed in this process."""
+    seeded = set()
+    # ``np.random.seed`` drops the sequence from which the generator took its entropy. Its public name needs numpy 1.25.
+    if np.random.get_bit_generator()._seed_seq is None:  # type: ignore[attr-defined]
+        seeded.add("numpy")
+    # torch seeds itself with 64 bits.
+    if (torch := sys.modules.get("torch")) is not None and torch.initial_seed() < 2**32:
+        seeded.add("torch")
+    return seeded
+
+
+class DrawWatch:
+    """Watches the generators in a worker. It is made after the imports, and before any factory runs."""
+
+    def __init__(self, env: int, send: Callable[[Draws], None]) -> None:
+        self._env = env
+        self._send = send
+        self._untouched = global_generators.save()  # A generator is dropped from this once it has been used.
+
+    def look(self) -> None:
+        """Tell the trainer of each generator that has been used since the last look."""
+        now = global_generators.save()
+        used = {name: state for name, state in self._untouched.items() if now[name] != state}
+        for name in used:
+            del self._untouched[name]
+        unseeded = [name for name in used if name in _NAMES and name not in seeded_generators()]
+        random_start = None
+        if "random" in used and _has_gone_on_from(used["random"]):
+            random_start = zlib.crc32(repr(used["random"]).encode())
+        if unseeded or random_start is not None:
+            self._send(Draws(self._env, unseeded, random_start))
+
+
+def _has_gone_on_from(state: tuple[object, ...]) -> bool:
+    """Return whether ``random`` has only been drawn from since it had this state, and has not been seeded anew."""
+    block = random.getstate()[1][:-1]  # The last number is the position in the block.
+    clone = random.Random()
+    clone.setstate(state)
+    for _ in range(_MOST_BLOCKS):
+        if clone.getstate()[1][:-1] == block:
+            return True
+        clone.getrandbits(_BITS_IN_A_BLOCK)
+    return False
+
+
+class SeedCheck:
+    """Judges the workers' draws in the trainer. ``seeded`` are the generators that the script has seeded."""
+
+    def __init__(self, seeded: set[str]) -> None:
+        self._seeded = seeded
+        self._first_to_draw: dict[int, int] = {}  # For each starting state of ``random``, this has an environment.
+
+    def warnings(self, draws: Draws) -> Iterator[tuple[str, str]]:
+        """Yield the topic and the text of each warning that these draws deserve."""
+        for name in self._seeded.intersection(draws.unseeded):
+            text = (
+                f"environment {draws.env} draws from {_NAMES[name]}, which the script has seeded in the trainer alone. "
+                "This run will therefore not repeat. Pass the option seed=, or draw from self.np_random."
+            )
+            yield f"unseeded {name}", text
+        if draws.random_start is None:
+            return
+        other = self._first_to_draw.setdefault(draws.random_start, draws.env)
+        if other != draws.env:
+            first, second = sorted([other, draws.env])
+            text = (
+                f"environments {first} and {second} draw the same numbers from `random`, "
+                "since each worker runs the top level that seeds it. Move that call into the script's "
+                "`if __name__ == '__main__':` block and pass the option seed=, or draw from self.np_random."
+            )
+            yield "same draws", text

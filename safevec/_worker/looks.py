@@ -1,0 +1,38 @@
+"""Looks into a running worker for things that deserve a warning, so rarely that it costs a long run nothing."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from safevec._worker.loop import Serve
+
+
+class Looks:
+    """Calls some functions after 1, 2, 4, 8 steps and so on, and at the close."""
+
+    def __init__(self) -> None:
+        self._looks: list[Callable[[], None]] = []
+
+    def add(self, look: Callable[[], None]) -> None:
+        """Call this function too."""
+        self._looks.append(look)
+
+    def around(self, step: Serve) -> Serve:
+        """Return a function that serves steps as this one does, and looks now and then."""
+        steps = 0
+        next_look = 1
+
+        def step_and_look(request: int, local_indices: Sequence[int]) -> None:
+            nonlocal steps, next_look
+            step(request, local_indices)
+            steps += 1
+            if steps == next_look:
+                next_look *= 2
+                self.look()
+
+        return step_and_look
+
+    def look(self) -> None:
+        """Look now. An environment that cannot be looked into must still run, so every error is passed over."""
+        for look in self._looks:
+            with suppress(Exception):
+                look()

@@ -1,0 +1,105 @@
+"""A value from a clock, or in a cache, gets no warning, unless the user's code may have replaced it."""
+
+import re
+import sys
+from types import ModuleType
+
+import pytest
+
+from safevec._inheritance.volatile import volatile_names
+from tests.support import run_script, write_modules
+
+DATACLASS = "@dataclass\nclass Settings:\n    size: int = 1\n    seed: float = time.time()\n"
+
+
+@pytest.fixture
+def volatile(tmp_path, monkeypatch):
+    def read(source):
+        write_modules(tmp_path, config=source)
+        module = ModuleType("config")
+        module.__file__ = str(tmp_path / "config.py")
+        monkeypatch.setitem(sys.modules, "config", module)
+        return volatile_names("config")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("SEED = time.time()\ndef parse(seed):\n    global SEED\n    SEED = seed", set()),
+        ("SEED = time.time()\ndef parse(given):\n    globals().update(given)", set()),
+        ("C = {'end': date.today()}\ndef load(given):\n    C.update(given)", set()),
+        ("C = {'end': date.today()}\ndef put(key, value):\n    C[key] = value", set()),
+        ("C = {'end': date.today()}\ndef put(value):\n    C['end'] = value", set()),
+        (f"{DATACLASS}C = Settings()\ndef parse():\n    parser.parse_args(namespace=C)", {"Settings.seed"}),
+        (f"{DATACLASS}    def load(self, given):\n        vars(self).update(given)\nC = Settings()", set()),
+        (f"{DATACLASS}C = Settings()", {"Settings.seed", "C.seed"}),
+        ("SEED = time.time()\ndef local(seed):\n    SEED = seed", {"SEED"}),
+        ("C = {'start': time.time(), 'n': 0}\ndef count(n):\n    C['n'] = n", {"C.start"}),
+        (
+            "class Timer:\n    def __init__(self):\n        self.start = time.time()\nT = Timer()",
+            {"Timer.start", "T.start"},
+        ),
+        ("class Run:\n    start: float = field(default_factory=time.time)\nR = Run()", {"Run.start", "R.start"}),
+    ],
+)
+def test_which_values_come_from_a_clock_alone(volatile, source, expected):
+    functions = set(re.findall(r"def (\w+)", source))  # One that reads such a value counts as a clock itself.
+    assert volatile(source).from_sources - functions == expected
+
+
+def test_a_dict_that_is_loaded_too_is_no_cache(volatile):
+    source = """
+        SQUARES, VALUES = {}, {}
+        def get(key):
+            if key not in VALUES:
+                VALUES[key] = DEFAULTS[key]
+            if key not in SQUARES:
+                SQUARES[key] = key**2
+        def load(given):
+            for key, value in given:
+                VALUES[key] = value
+    """
+    assert volatile(source).caches == {"SQUARES"}
+
+
+def test_defaults_that_the_module_or_the_script_replaces_get_a_warning(tmp_path):
+    config = """
+        import functools, time
+        STARTED = SEED = time.time()
+        RANGE = {"end": time.time()}
+        def parse(seed):
+            global SEED
+            SEED = seed
+        @functools.cache
+        def get_config():
+            return {"scale": 1}
+        def apply(overrides):
+            get_config().update(overrides)
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.parse(42)
+        config.RANGE.update(end=80)
+        config.apply({"scale": 5})
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr)
+    assert warned == ["get_config().update(...)", "config.RANGE['end']", "config.SEED"]
+
+
+def test_an_environments_module_that_names_a_folder_after_the_time_gets_a_warning(tmp_path):
+    write_modules(
+        tmp_path,
+        shared="import os, time\nNOW = time.strftime('%H%M%S')\nos.makedirs(f'runs/{NOW}', exist_ok=True)",
+        own="import os, time\nos.makedirs(f'runs/{os.getpid()}-{time.time()}')\nos.makedirs('logs', exist_ok=True)",
+    )
+    source = """
+        import own, shared, safevec
+        from tests.envs import Echo
+        safevec.SafeVectorEnv([lambda: own and shared and Echo()], spares=0).close()
+    """
+    assert re.findall(r"(\w+, line \d): this makes a folder", run_script(tmp_path, source).stderr) == ["shared, line 3"]
