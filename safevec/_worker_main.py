@@ -69,7 +69,8 @@ def _start(
         if build.for_pool:
             return Loop(endpoints, parent, build, _serve_pool(endpoints, parent, environments, build))
         serve = _serve_vector(endpoints, parent, environments, build)
-        looks.add(draws.look)
+        if build.first_life and not any(identity.handover for identity in build.identities):
+            looks.add(draws.look)  # Any other worker's generators have been seeded or restored by safevec.
         if len(build.envs) > 1:
             neighbours.note_ready()
             looks.add(neighbours.look)
