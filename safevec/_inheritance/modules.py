@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safevec._errors import BadValueError
+from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, lies_in
 from safevec._inheritance.settings import Setting
 from safevec._inheritance.values import attributes, is_settings_object
 from safevec._transport.codec import decode, encode
@@ -55,6 +56,8 @@ def module_setting(name: str, own: Collection[str]) -> Setting:
 
 def can_inherit(module: str, path: str, is_call: bool, own: Collection[str]) -> bool:
     """Return whether ``inherit=[module]`` would carry what is assigned at this dotted path, or set by calling it."""
+    if is_call and lies_in(module, LEARNERS_AND_TOOLS):  # torch keeps its settings in native code.
+        return False
     if module not in sys.modules or path == module:  # The line does not show what it sets, as with ``setattr``.
         return True
     data = _PlainData(module, own)

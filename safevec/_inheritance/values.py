@@ -5,6 +5,7 @@ It reads only what is stored. No property runs, and no lazy object, such as an `
 
 import dataclasses
 import enum
+import functools
 import itertools
 import mmap
 import os
@@ -29,6 +30,11 @@ CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "configparser")
 # These keep what they were fitted to in plain attributes.
 _FITTED = ("sklearn.BaseEstimator", "stable_baselines3.RunningMeanStd", "gymnasium.RunningMeanStd")
+# The ``repr`` of each of these is its value, and is the same in every process.
+_SHOWN_WHOLE = (
+    *("datetime.date", "datetime.time", "datetime.timedelta", "decimal.Decimal", "fractions.Fraction"),
+    *("builtins.slice", "re.Pattern", "numpy.dtype", "torch.dtype"),
+)
 _DEEPEST = 5
 _MOST_ITEMS = 1000
 _MOST_ROWS = 100
@@ -152,13 +158,19 @@ def _text(value: Any, depth: int) -> str:
         return f"{len(value)} {[_text(part, depth - 1) for part in itertools.islice(value, _MOST_ITEMS)]}"
     if issubclass(kind, set | frozenset) and depth:
         return f"{len(value)} {sorted(_text(part, depth - 1) for part in value) if len(value) <= _MOST_ITEMS else ''}"
+    if kind is functools.partial and depth:
+        return _text([value.func, *value.args, *sorted(value.keywords.items())], depth)
     return value.__qualname__ if issubclass(kind, _CODE) else f"{kind.__name__} {_library_objects_state(value)}"
 
 
 def _library_objects_state(value: Any) -> str:
-    """Describe a table, a network, a scaler or a generator by what a script may change. Anything else gets ""."""
+    """Describe a date, a space, a table, a network and the like by what a script may change. Anything else gets ""."""
     classes = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
     with suppress(Exception):  # Such as a tensor that counts no changes, or a numpy that keeps no seed.
+        if not classes.isdisjoint(_SHOWN_WHOLE):
+            return repr(value)
+        if "gymnasium.Space" in classes:
+            return _text([vars(value).get(name) for name in ("low", "high", "n", "nvec")], 1)
         if "pandas.NDFrame" in classes:
             rows = value.iloc[:: max(1, len(value) // _MOST_ROWS)]
             return f"{value.shape} {_text(rows.to_numpy().tolist(), 2)}"

@@ -567,3 +567,32 @@ def test_a_value_that_is_made_at_its_first_use_is_warned_of_if_the_trainer_has_c
         safevec.SafeVectorEnv([lambda: config and Echo()]).close()
     """
     assert ("workers do not see" in run_script(tmp_path, source).stderr) is is_warned
+
+
+def test_dates_spaces_and_other_values_of_libraries_are_compared(tmp_path):
+    config = """
+        import datetime, decimal, functools, gymnasium, numpy as np
+        def make(number):
+            return {
+                "date": datetime.date(2020, 1, number),
+                "dtype": np.dtype(f"i{number}"),
+                "fee": decimal.Decimal(number),
+                "reward": functools.partial(round, ndigits=number),
+                "space": gymnasium.spaces.Discrete(number),
+                "window": slice(number),
+            }
+        CHANGED = make(1)
+        KEPT = make(1)
+        def load():
+            CHANGED.update(make(2))
+            KEPT["space"].sample()
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert warned == [f"CHANGED[{key!r}]" for key in ("date", "dtype", "fee", "reward", "space", "window")]
