@@ -16,7 +16,7 @@ from safevec._inheritance.seeding import DrawWatch
 from safevec._inheritance.values import Comparison
 from safevec._replay.state.neighbours import Neighbours
 from safevec._system.process.as_child import name_child
-from safevec._system.process.status import PHASE, StatusPage
+from safevec._system.process.status import LOCAL_INDEX, PHASE, StatusPage
 from safevec._system.process.worker_process import Endpoints
 from safevec._transport.memory import ARRAYS_FILE, TABLE_FILE
 from safevec._transport.messages import Build, Closed, Limit, Milestone, Phase, StepPlan
@@ -98,9 +98,9 @@ def _build(
         from safevec._inheritance.file_guard import is_protecting
 
         copy_keeper = CopyKeeper(parent.setup.run_began, is_protecting, parent.warn_once)
-        atexit.register(copy_keeper.drop_needless_copies)
+        atexit.register(copy_keeper.drop_needless_copies, is_at_end=True)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
-    neighbours.note_factories(build.envs, factories)
+    neighbours.note_factories(build.envs, factories, lambda: environments.status[LOCAL_INDEX])
     draws = DrawWatch(build.envs.start, parent.send)
     comparison = Comparison(build.trainers_values or {}, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
@@ -112,7 +112,7 @@ def _build(
         environments.build(factories, recipes, build, neighbours.note_built)
     comparison.report_after_build()
     if copy_keeper is not None:
-        copy_keeper.drop_needless_copies()
+        copy_keeper.drop_needless_copies(is_at_end=False)
     return draws
 
 

@@ -41,7 +41,7 @@ def keep_copy_unless_large(path: str) -> str:
 
 
 class CopyKeeper:
-    """Watches, through an audit hook, for Python code that truncates, replaces or deletes such a file.
+    """Watches, through an audit hook, for Python code that may overwrite, replace or delete such a file.
 
     A file's time says who wrote it, so the many files that this process may create need not be remembered.
     """
@@ -58,6 +58,7 @@ class CopyKeeper:
         self._written_at_once: set[str] = set()
         self._appended_to: set[str] = set()  # These have a new time, but still hold what a predecessor wrote.
         self._copies: dict[str, str] = {}
+        self._updated: set[str] = set()  # These were opened to be changed in place, which may happen at any time.
         self._is_copying = False
         sys.addaudithook(self._audit)
         watch_native_writers(lambda path: self._note_write(path, overwrites=True))
@@ -72,11 +73,13 @@ class CopyKeeper:
             with suppress(OSError, TypeError, ValueError):
                 self._before_deleting(os.fsdecode(arguments[0]))
             return
+        is_in_place = False
         if event == "open":
             path, _, flags = arguments
             if isinstance(path, int) or not isinstance(flags, int) or not flags & (os.O_WRONLY | os.O_RDWR):
                 return
-            overwrites = bool(flags & os.O_TRUNC)
+            overwrites = not flags & os.O_APPEND
+            is_in_place = not flags & os.O_TRUNC
         elif event == "os.truncate":
             path = f"/proc/self/fd/{arguments[0]}" if isinstance(arguments[0], int) else arguments[0]
             overwrites = True
@@ -85,23 +88,25 @@ class CopyKeeper:
             overwrites = True
         else:
             return
-        self._note_write(path, overwrites)
+        self._note_write(path, overwrites, is_in_place)
 
-    def _note_write(self, path: Any, overwrites: bool) -> None:
+    def _note_write(self, path: Any, overwrites: bool, is_in_place: bool = False) -> None:
         if self._is_watching():
             with suppress(OSError, TypeError, ValueError):
-                self._before_writing(os.path.realpath(os.fsdecode(path)), overwrites)
+                self._before_writing(os.path.realpath(os.fsdecode(path)), overwrites, is_in_place)
 
-    def _before_writing(self, path: str, overwrites: bool) -> None:
+    def _before_writing(self, path: str, overwrites: bool, is_in_place: bool) -> None:
         is_predecessors = self._is_predecessors(path)
         if is_predecessors and not overwrites:
             self._appended_to.add(path)
             return
         if time.time() < self._began + 3 * _CLOCK_TICK:
             self._written_at_once.add(path)
-        if is_predecessors:
+        if is_predecessors and path not in self._copies:
             self._appended_to.discard(path)
             self._copy(path)
+            if is_in_place:
+                self._updated.add(path)
 
     def _before_deleting(self, path: str) -> None:
         """Only warn. A copy beside the file would keep the environment from removing the folder."""
@@ -137,10 +142,12 @@ class CopyKeeper:
         finally:
             self._is_copying = False
 
-    def drop_needless_copies(self) -> None:
+    def drop_needless_copies(self, is_at_end: bool) -> None:
         """Delete each copy whose file was written again with the same content, as a scene file is at each build."""
         filecmp.clear_cache()
         for path, copy in list(self._copies.items()):
+            if path in self._updated and not is_at_end:
+                continue
             with suppress(OSError):
                 if copy and filecmp.cmp(path, copy, shallow=False):
                     self._written_at_once.add(copy)  # Deleting it is no reason for a warning.

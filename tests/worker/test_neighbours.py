@@ -3,7 +3,9 @@
 import copy
 import functools
 import itertools
+import logging
 import os
+import sys
 import warnings
 
 import numpy as np
@@ -151,3 +153,31 @@ def test_a_variable_and_a_directory_that_each_factory_sets_are_named(tmp_path):
 
     with pytest.warns(UserWarning, match="share the working directory, the variable RANK, which the second"):
         play(make)
+
+
+def test_an_output_and_a_log_file_that_each_factory_sets_are_named(tmp_path):
+    def make():
+        rank = env_context().index
+        sys.stdout = (tmp_path / f"{rank}.out").open("w")
+        logging.getLogger("world").addHandler(logging.FileHandler(tmp_path / f"{rank}.log"))
+        logging.getLogger(f"own{rank}").addHandler(logging.FileHandler(tmp_path / f"own{rank}.log"))
+        return Echo()
+
+    with pytest.warns(UserWarning, match="share sys.stdout, the files of the logger 'world', which the second"):
+        play(make)
+
+
+def test_a_file_that_only_the_process_id_names_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"same process id, and so several of them write to .*\d\.csv"):
+        play(holding(lambda: None, lambda _: (tmp_path / f"{os.getpid()}.csv").write_text("row")))
+
+
+def test_a_file_with_the_process_id_and_the_index_gets_no_warning(tmp_path):
+    def write(_):
+        for _ in range(2):
+            (tmp_path / f"{os.getpid()}-{env_context().index}.csv").write_text("row")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        play(holding(lambda: None, write))
+    assert len(list(tmp_path.iterdir())) == 2

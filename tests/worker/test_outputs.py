@@ -291,3 +291,25 @@ def test_a_copy_is_kept_of_what_a_native_writer_overwrites_at_a_restart(tmp_path
     run_script(tmp_path, source)
     [copy] = tmp_path.glob("output.*.before-restart-1")
     assert copy.read_bytes() == (tmp_path / "first").read_bytes() != copy.with_suffix("").read_bytes()
+
+
+def test_a_copy_is_kept_of_what_a_later_life_changes_in_place(tmp_path):
+    class Updating(Echo):
+        def __init__(self):
+            super().__init__()
+            is_first = env_context().restarts == 0
+            self.scores = np.memmap(tmp_path / "scores", np.uint8, "w+" if is_first else "r+", shape=1)
+            self.unchanged = np.memmap(tmp_path / "unchanged", np.uint8, "w+" if is_first else "r+", shape=1)
+
+        def step(self, action):
+            self.scores[0] = action
+            return super().step(action)
+
+    with SafeSubprocVecEnv([Updating], spares=0) as venv:
+        venv.reset()
+        venv.step(np.array([5]))
+        kill_and_wait(venv.pids[0])
+        venv.reset()
+        venv.step(np.array([6]))
+    files = {path.name: list(path.read_bytes()) for path in tmp_path.iterdir()}
+    assert files == {"scores": [6], "scores.before-restart-1": [5], "unchanged": [0]}

@@ -5,13 +5,16 @@ since a captured model or data set would then fill the memory that packing is me
 """
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from safevec._inheritance import global_generators
+from safevec._inheritance.logs import all_loggers
 from safevec._inheritance.values import CACHE_NAME
 from safevec._replay.state.shared_data import Captured, DataWatch, name_in_factory
+from safevec._replay.state.shared_names import watch_names_with_the_pid
 
 _MOST_SHOWN = 5
 
@@ -31,10 +34,11 @@ class Neighbours:
         self._first_surroundings: dict[str, str] = {}
         self._generators: dict[str, Any] = {}  # These are the global generators' states after the build.
 
-    def note_factories(self, envs: range, factories: Sequence[Callable[[], Any]]) -> None:
-        """Look at the factories of these environments, before any has run."""
+    def note_factories(self, envs: range, factories: Sequence[Callable[[], Any]], running: Callable[[], int]) -> None:
+        """Look at the factories of these environments, before any has run. ``running`` gives a local index."""
         self._envs = envs
         if len(envs) > 1:
+            watch_names_with_the_pid(running, self._warn_of_a_file)
             with suppress(Exception):
                 self._second_factory = DataWatch(Captured(factories[1]))
 
@@ -71,7 +75,7 @@ class Neighbours:
         changed = [name for name, first in self._first_surroundings.items() if now.get(name) != first]
         if changed:
             shared = f"{', '.join(changed)}, which the second factory has changed"
-            self._warn(shared, "Pass such a value as an argument")
+            self._warn(shared, "Give each environment its own, as an argument or by its name")
 
     def _look_at_generators(self) -> None:
         if global_generators.have_changed_since(self._generators):
@@ -87,6 +91,13 @@ class Neighbours:
             advice = "Give each environment a copy of its own, as with copy.deepcopy in the factory"
             self._warn(f"data that has changed: {', '.join(shown)}", advice)
 
+    def _warn_of_a_file(self, path: str) -> None:
+        self._warn_once(
+            "a file with the process id",
+            f"environments in one worker have the same process id, and so several of them write to {path}, where they "
+            "may overwrite each other's data. Put env_context().index in its name, or leave out n_workers.",
+        )
+
     def _warn(self, shared: str, advice: str) -> None:
         self._warn_once(
             shared,
@@ -96,6 +107,10 @@ class Neighbours:
 
 
 def _surroundings() -> dict[str, str]:
-    """Return the working directory and the environment variables, by what a warning calls them."""
-    variables = {f"the variable {name}": text for name, text in os.environ.items()}
-    return {"the working directory": os.getcwd(), **variables}
+    """Return what a process has only once, and a factory may set, by what a warning calls it."""
+    found = {"the working directory": os.getcwd(), "sys.stdout": str(id(sys.stdout))}
+    found.update({f"the variable {name}": text for name, text in os.environ.items()})
+    for logger in all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []:
+        if files := {each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")}:
+            found[f"the files of the logger {logger.name!r}"] = str(sorted(files))
+    return found

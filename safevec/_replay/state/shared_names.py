@@ -1,0 +1,36 @@
+"""Finds a file that packed environments both write because its name has the process id in it.
+
+Under the stock classes that id tells environments apart. Here they would overwrite each other's results.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_MOST_FILES = 1000
+
+
+def watch_names_with_the_pid(running: Callable[[], int], on_shared: Callable[[str], None]) -> None:
+    """From now on, tell ``on_shared`` of the first such file. ``running`` says which environment is running."""
+    has_the_pid = re.compile(rf"(?<!\d){os.getpid()}(?!\d)")
+    first_writers: dict[str, int] = {}
+    is_done = False
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        nonlocal is_done
+        if event != "open" or is_done:
+            return
+        file, _, flags = arguments
+        if isinstance(file, int) or not isinstance(flags, int) or not flags & (os.O_WRONLY | os.O_RDWR):
+            return
+        path = os.fsdecode(file)
+        if path.startswith("/proc/") or not has_the_pid.search(path):
+            return
+        is_shared = first_writers.setdefault(path, running()) != running()
+        is_done = is_shared or len(first_writers) >= _MOST_FILES
+        if is_shared:
+            on_shared(path)
+
+    sys.addaudithook(audit)
