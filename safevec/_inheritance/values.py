@@ -172,11 +172,11 @@ def _library_objects_state(value: Any) -> str:
         if "gymnasium.Space" in classes:
             return _text([vars(value).get(name) for name in ("low", "high", "n", "nvec")], 1)
         if "pandas.NDFrame" in classes:
-            rows = value.iloc[:: max(1, len(value) // _MOST_ROWS)]
-            return f"{value.shape} {_text(rows.to_numpy().tolist(), 2)}"
+            return _tables_state(value)
         # A network's first weights are random, so its changes are counted instead.
         if "torch.Module" in classes:
-            return str([(each.shape, each._version) for each in value.parameters()])
+            changes = [(each.shape, each._version) for each in (*value.parameters(), *value.buffers())]
+            return f"{changes} {[each.training for each in value.modules()]}"
         if "torch.Tensor" in classes:
             return f"{value.shape} {value._version}"
         if not classes.isdisjoint(_FITTED):
@@ -185,6 +185,15 @@ def _library_objects_state(value: Any) -> str:
             seed = value.bit_generator.seed_seq.entropy
             return str(seed) if seed < 2**64 else "unseeded"
     return ""
+
+
+def _tables_state(table: Any) -> str:
+    """Describe a sample of a pandas table's numbers, and a smaller one of all its cells, which are slow to read."""
+    frame = table.to_frame() if table.ndim == 1 else table
+    many_rows = frame.iloc[:: max(1, 8 * frame.size // _MOST_BYTES)]
+    numbers = many_rows.select_dtypes("number").to_numpy(float, na_value=np.nan)
+    few_rows = frame.iloc[:: max(1, len(frame) // _MOST_ROWS)]
+    return f"{table.shape} {_text(numbers, 0)} {_text(few_rows.to_numpy().tolist(), 2)}"
 
 
 def is_mapped(array: Any) -> bool:

@@ -331,8 +331,10 @@ def test_a_change_to_a_table_or_a_generator_is_warned_of_and_what_nobody_changed
         from paths import SESSION
         PRICES, SAME = pd.DataFrame({"year": [2020, 2021]}), pd.DataFrame({"name": ["a"]})
         RNG, UNSEEDED = np.random.default_rng(0), np.random.default_rng()
+        GAPS = pd.Series([1.0, np.nan, *range(5000)])
         def load():
             global RNG
+            GAPS.fillna(0, inplace=True)
             RNG = np.random.default_rng(7)
             PRICES.query("year < 2021", inplace=True)
     """
@@ -346,20 +348,22 @@ def test_a_change_to_a_table_or_a_generator_is_warned_of_and_what_nobody_changed
         safevec.SafeVectorEnv([lambda: market and Echo()]).close()
     """
     warned = [line.strip() for line in run_script(tmp_path, source).stderr.splitlines() if line.startswith("  ")]
-    assert warned[:-1] == ["`market.PRICES` differs", "`market.RNG` differs"]
+    assert warned[:-1] == ["`market.GAPS` differs", "`market.PRICES` differs", "`market.RNG` differs"]
 
 
 @pytest.mark.long
-def test_loading_a_networks_weights_is_warned_of_and_its_random_start_is_not(tmp_path):
-    write_modules(tmp_path, game="import torch\nOPPONENT, FRESH = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)")
+def test_a_networks_new_weights_or_mode_are_warned_of_and_its_random_start_is_not(tmp_path):
+    write_modules(tmp_path, game="import torch\nOPPONENT, JUDGE, FRESH = (torch.nn.Linear(1, 1) for _ in range(3))")
     source = """
         import game, safevec
         from tests.envs import Echo
         game.OPPONENT.load_state_dict(game.FRESH.state_dict())
+        game.JUDGE.eval()
         safevec.SafeVectorEnv([lambda: game and Echo()]).close()
     """
     errors = run_script(tmp_path, source).stderr
     assert "`game.OPPONENT` differs" in errors
+    assert "`game.JUDGE` differs" in errors
     assert "FRESH" not in errors
 
 

@@ -531,3 +531,15 @@ def test_a_lock_that_the_trainer_has_given_back_is_real_in_a_worker(tmp_path):
     write_modules(tmp_path, utils=utils)
     lines, _ = in_two_workers(tmp_path, "import string, utils", "string.is_locked")
     assert lines == ["True", "True"]
+
+
+@pytest.mark.parametrize(("world", "is_warned"), [("", False), ("import pandas", True)])
+def test_an_option_for_display_is_warned_of_only_if_the_environments_use_its_library(tmp_path, world, is_warned):
+    write_modules(tmp_path, world=world)
+    source = """
+        import pandas as pd, safevec, world
+        from tests.envs import Echo
+        pd.set_option("display.width", 200)
+        safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+    """
+    assert ("`pd.set_option(...)`" in run_script(tmp_path, source).stderr) is is_warned
