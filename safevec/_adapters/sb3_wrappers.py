@@ -2,7 +2,6 @@
 
 import base64
 import pickle
-import warnings
 from types import FrameType
 from typing import Any
 
@@ -10,6 +9,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize, VecTransposeImage
 
 from safevec._replay import outputs
+from safevec._warnings import warn
 
 # These attributes of each class change as it is stepped.
 _STATE: dict[type, tuple[str, ...]] = {
@@ -84,7 +84,7 @@ def load(wrappers: list[Any], saved: str | None, observations: Any) -> Any:
     """Restore the wrappers. Return the innermost environment's ``observations`` as the outermost would show them."""
     if not wrappers:
         if saved is not None:
-            warnings.warn(
+            warn(
                 "this state includes that of SB3's wrappers, which is left out. Call load_state_dict on the outermost "
                 "wrapper, as state_dict was.",
                 stacklevel=3,
@@ -95,7 +95,7 @@ def load(wrappers: list[Any], saved: str | None, observations: Any) -> Any:
     is_restored = restore_states(wrappers, states)
     names = [type(wrapper).__name__ for wrapper in wrappers if _STATE.get(type(wrapper))]
     if names and not is_restored:
-        warnings.warn(
+        warn(
             f"this state was saved without these wrappers, so it has nothing for {', '.join(names)}. Call "
             "state_dict on the outermost wrapper, as load_state_dict is.",
             stacklevel=3,
@@ -112,9 +112,7 @@ def load(wrappers: list[Any], saved: str | None, observations: Any) -> Any:
 
 def _warn_of_unknown(wrappers: list[Any]) -> None:
     if names := unknown_among(wrappers):
-        warnings.warn(
-            f"safevec does not know the state of {', '.join(names)}. If it has any, save it too.", stacklevel=4
-        )
+        warn(f"safevec does not know the state of {', '.join(names)}. If it has any, save it too.", stacklevel=4)
 
 
 def shown_by(wrapper: Any, observations: Any) -> Any:

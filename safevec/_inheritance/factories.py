@@ -5,7 +5,6 @@ import mmap
 import pickle
 import sys
 import types
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from safevec._transport.code_pickler import CodePickler
 from safevec._transport.codec import USE_A_MANAGER
 from safevec._transport.memory import round_up
 from safevec._transport.messages import Factories
+from safevec._warnings import warn
 
 _LARGE = 1 << 20
 
@@ -39,17 +39,15 @@ class _Pickler(CodePickler):
         if lock is not None and lock.name is None:  # It was made for a fork, so no other process can open it.
             raise _CannotCrossError
         if isinstance(value, types.CodeType) and "globals" in value.co_names and is_own(value.co_filename):
-            warnings.warn(
+            warn(
                 f"{value.co_filename}, line {value.co_firstlineno}: `{value.co_name}` uses globals(), which in a "
-                "worker has only the names that the factories' code mentions. Look the value up in a dict of your own.",
-                stacklevel=1,
+                "worker has only the names that the factories' code mentions. Look the value up in a dict of your own."
             )
         if _is_shared_for_writing(value):
-            warnings.warn(
+            warn(
                 f"a factory captures data of type {type(value).__name__} that lies in shared memory or in a writable "
                 "file. Each worker gets a copy of it, so neither side sees what the other writes. If they must, open "
-                "the file or attach the SharedMemory inside the factory, or send new values with set_attr.",
-                stacklevel=1,
+                "the file or attach the SharedMemory inside the factory, or send new values with set_attr."
             )
         return super().reducer_override(value)
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from safevec._inheritance.script_analysis import executed
+from safevec._warnings import warn
 
 _FUNCTIONS = (ast.Lambda, ast.FunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
@@ -28,11 +29,10 @@ def warn_of_late_binding(factories: Sequence[Any]) -> None:
     for code, found in by_code.items():
         shared = _shared_variables(code, list(found.values())) if len(found) > 1 else set()
         for name in sorted(shared and shared & _loop_variables(code)):
-            warnings.warn(
+            warn(
                 f"{code.co_filename}, line {code.co_firstlineno}: these {len(found)} factories all see the last "
                 f"value of the loop's variable `{name}`. Bind it in each (`lambda {name}={name}: ...`), or use "
-                "safevec.env_context().index.",
-                stacklevel=1,
+                "safevec.env_context().index."
             )
 
 

@@ -6,13 +6,13 @@ Such a module is run whole, since the environment needs it. So these things cann
 import ast
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 
 from safevec._inheritance.script_analysis import called_name, executed
 from safevec._inheritance.statements import names_bound_by
 from safevec._inheritance.users_modules import UsersModules, is_own_module
 from safevec._inheritance.volatile import CLOCKS
+from safevec._warnings import warn
 
 _EXECUTORS = ("execute", "executescript", "system", "run", "call", "check_call", "Popen")
 _DESTRUCTIVE = re.compile(r"\s*(drop table|delete from|rm( |$))", re.IGNORECASE)
@@ -29,7 +29,7 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
             *_timed_folders(in_every_process),
         ]
         for line, problem in problems:
-            warnings.warn(f"{name}, line {line}: {problem}", stacklevel=1)
+            warn(f"{name}, line {line}: {problem}")
 
 
 def _deletions(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:

@@ -7,13 +7,13 @@ up to date. It is printed when it is finished, or sooner if the restart is slow.
 
 import logging
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from safevec._reports import crash_log
 from safevec._reports.report import CrashReport, harmless
+from safevec._warnings import warn
 
 _LONGEST_SILENCE = 5.0
 
@@ -152,4 +152,4 @@ class Reporter:
         A filter may turn one into an exception, so this is done only where that is safe.
         """
         while self._warnings:
-            warnings.warn(self._warnings.pop(0), stacklevel=1)
+            warn(self._warnings.pop(0))

@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import time
-import warnings
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from safevec._system.host import PROGRESS_FILE
 from safevec._training.run_folder import RunFolder
 from safevec._training.run_state import AT_AN_EARLY_STOP, AT_THE_END, BETWEEN_UPDATES, RunState, callbacks_in
 from safevec._training.stop_signals import StopSignals
+from safevec._warnings import warn
 
 _logger = logging.getLogger("safevec")
 _folders: dict[Path, RunFolder] = {}  # This process has used these.
@@ -127,10 +127,9 @@ class _Run:
         self._state.require_fit(path, about["of"])
         if self._folder.learn_calls:
             if about["moment"] == BETWEEN_UPDATES and about["steps"] > self._model.num_timesteps:
-                warnings.warn(
+                warn(
                     f"{path} has an unfinished run at step {about['steps']:,}, but only a process's first learn loads "
-                    "a checkpoint. This call will replace it. To go on from it, stop now and start a new process.",
-                    stacklevel=1,
+                    "a checkpoint. This call will replace it. To go on from it, stop now and start a new process."
                 )
             return
         self._state.begin_restoring(path)
@@ -144,10 +143,9 @@ class _Run:
         else:
             _logger.warning(f"safevec: going on from step {steps:,} of {self._total:,}, saved in {path}")
         if about["learn_call"] > 1:
-            warnings.warn(
+            warn(
                 f"{path} was saved in the script's call number {about['learn_call']} of learn, and is loaded in the "
-                "first. The later calls will train in full again. To go on exactly, call learn once for each folder.",
-                stacklevel=1,
+                "first. The later calls will train in full again. To go on exactly, call learn once for each folder."
             )
 
     def before_rollout(self) -> None:
@@ -195,10 +193,9 @@ class _Run:
         try:
             self._folder.write(about, partial(self._state.write, moment=moment))
         except OSError as error:
-            warnings.warn(
+            warn(
                 f"no checkpoint could be written in {self._folder.path} ({error}). The earlier ones are kept, and "
-                "the next start goes on from the latest of them.",
-                stacklevel=1,
+                "the next start goes on from the latest of them."
             )
         else:
             with suppress(KeyError, OSError):  # ``safevec run`` learns from this file that the script gets on.

@@ -8,7 +8,6 @@ import errno
 import json
 import os
 import re
-import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from safevec._errors import BadValueError, MisuseError
+from safevec._warnings import warn
 
 FORMAT_VERSION = 1
 _FORMAT = "safevec run"
@@ -63,7 +63,7 @@ class RunFolder:
                 # If the disk or the network has failed, the file may be whole, and training must not go on without it.
                 if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno != errno.EINVAL):
                     raise
-                warnings.warn(f"the checkpoint {path} is damaged ({error}), and is passed over.", stacklevel=1)
+                warn(f"the checkpoint {path} is damaged ({error}), and is passed over.")
                 self._damaged.add(path)
                 continue
             if about["version"] > FORMAT_VERSION:

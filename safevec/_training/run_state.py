@@ -6,7 +6,6 @@ have done whatever they do at the start of training, such as setting a counter t
 """
 
 import pickle
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from safevec._errors import BadValueError
 from safevec._training.attributes import Attributes, Saved
 from safevec._training.environments import SavedEnvironments
 from safevec._training.learner import SavedLearner
+from safevec._warnings import warn
 
 _CONTENT = "run.pickle"
 _NOT_A_CALLBACKS_OWN = ("locals", "globals", "verbose")
@@ -174,13 +174,9 @@ def _start_episodes_anew(model: Any) -> None:
 
 def _warn(lost: list[str], changed: list[str]) -> None:
     if changed:
-        warnings.warn(
-            f"the script has changed {', '.join(changed)} since the checkpoint. The run goes on with the new values.",
-            stacklevel=1,
-        )
+        warn(f"the script has changed {', '.join(changed)} since the checkpoint. The run goes on with the new values.")
     if lost:
-        warnings.warn(
+        warn(
             "the run goes on, but perhaps not exactly as it would have. This could not be brought back: "
-            f"{'; '.join(dict.fromkeys(lost))}.",
-            stacklevel=1,
+            f"{'; '.join(dict.fromkeys(lost))}."
         )

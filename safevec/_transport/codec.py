@@ -7,7 +7,6 @@ import copyreg
 import io
 import pickle
 import struct
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,6 +16,7 @@ from safevec._errors import BadTypeError, SafeVecError
 from safevec._system.interrupts import signals_held
 from safevec._system.memory.shared_file import Bytes
 from safevec._transport.code_pickler import CodePickler
+from safevec._warnings import warn
 
 _HEADER = struct.Struct("<QQ")  # This has the size of the pickle, and the number of buffers after it.
 USE_A_MANAGER = (
@@ -138,11 +138,10 @@ def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
                 f"{advice_for(error)}".strip()
             ) from error
     for generator in sorted(pickler.copied_generators):
-        warnings.warn(
+        warn(
             f"what was passed to {name!r} uses the script's random generator `{generator}`. Each environment gets a "
             "copy of the trainer's, so they may all draw the same numbers, and again after the next such call. Draw "
-            "from the environment's np_random, or move that code into a module.",
-            stacklevel=1,
+            "from the environment's np_random, or move that code into a module."
         )
     return encoded
 
