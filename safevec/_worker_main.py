@@ -65,12 +65,10 @@ def _start(
         name_child(build.worker)
         parent.send(Milestone.BUILDING)
         with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
-            draws = _build(endpoints, parent, environments, build, neighbours)
+            _build(endpoints, parent, environments, build, neighbours, looks)
         if build.for_pool:
             return Loop(endpoints, parent, build, _serve_pool(endpoints, parent, environments, build))
         serve = _serve_vector(endpoints, parent, environments, build)
-        if build.first_life and not any(identity.handover for identity in build.identities):
-            looks.add(draws.look)  # Any other worker's generators have been seeded or restored by safevec.
         if len(build.envs) > 1:
             neighbours.note_ready()
             looks.add(neighbours.look)
@@ -87,9 +85,8 @@ def _import_what_a_restart_needs() -> None:
 
 
 def _build(
-    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build, neighbours: Neighbours
-) -> DrawWatch:
-    """Build the environments, and return a watch on the global generators that began before any factory ran."""
+    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build, neighbours: Neighbours, looks: Looks
+) -> None:
     environments.status[PHASE] = Phase.BUILD
     environments.provide_contexts(build)
     copy_keeper = None
@@ -101,19 +98,20 @@ def _build(
         atexit.register(copy_keeper.drop_needless_copies, is_at_end=True)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
     neighbours.note_factories(build.envs, factories, lambda: environments.status[LOCAL_INDEX])
-    draws = DrawWatch(build.envs.start, parent.send)
     comparison = Comparison(build.trainers_values or {}, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):
         from safevec._replay.episode_replay import recipe_for
 
         recipes = [recipe_for(identity, build) for identity in build.identities]
+    elif build.first_life and not build.for_pool:  # Any other worker's generators are seeded or restored by safevec.
+        looks.add(DrawWatch(build.envs.start, parent.send).look)
     with sparing_files_in_imports(parent.setup, parent.warn_once):
         environments.build(factories, recipes, build, neighbours.note_built)
     comparison.report_after_build()
+    looks.add(comparison.report_what_was_filled)
     if copy_keeper is not None:
         copy_keeper.drop_needless_copies(is_at_end=False)
-    return draws
 
 
 def _report_built(parent: Parent, environments: Environments, build: Build) -> None:

@@ -5,6 +5,7 @@ import decimal
 import enum
 import fractions
 import importlib
+import logging
 import os
 import sys
 import types
@@ -17,13 +18,15 @@ import numpy as np
 from safevec._errors import BadValueError
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, lies_in
 from safevec._inheritance.settings import Setting
-from safevec._inheritance.values import attributes, is_settings_object
+from safevec._inheritance.values import attributes, is_settings_object, rebound_globals
 from safevec._transport.codec import decode, encode
 from safevec.stored import _stored
 
 _ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, enum.Enum, os.PathLike)
 _ATOMS += (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction)  # type: ignore[assignment]
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "yacs", "easydict", "pydantic", "gymnasium.spaces")
+# A function uses these, and keeps no setting in them.
+_TOOLS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, logging.Logger)
 _DEEPEST = 8
 
 
@@ -68,8 +71,20 @@ def can_inherit(module: str, path: str, is_call: bool, own: Collection[str]) -> 
             break
     # A function keeps its setting in its own module. That of a native one, or of another module's, is out of reach.
     if is_call and callable(value):
-        return isinstance(value, types.FunctionType) and value.__module__ == module
+        is_its_own = isinstance(value, types.FunctionType) and value.__module__ == module
+        return is_its_own and _reaches_only_plain_data(value, data)
     return data.is_plain(value) or data.has_parts(value)
+
+
+def _reaches_only_plain_data(function: types.FunctionType, data: "_PlainData") -> bool:
+    """Return whether all variables that a setter mentions would be copied. A generator or a function would not."""
+    rebound = rebound_globals(function)
+    for name in function.__code__.co_names:
+        value = function.__globals__.get(name)
+        is_a_tool = name not in rebound and issubclass(type(value), _TOOLS)
+        if not (is_a_tool or data.is_plain(value) or data.has_parts(value)):
+            return False
+    return True
 
 
 class _PlainData:

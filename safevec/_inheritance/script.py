@@ -14,7 +14,6 @@ from safevec._inheritance.per_process import find_per_process
 from safevec._inheritance.repeated_imports import warn_of_repeated_imports
 from safevec._inheritance.running_script import Script, read_script, whole_script
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, package_of
-from safevec._inheritance.seeding import seeded_generators
 from safevec._inheritance.setting_finder import SettingFinder, defines_a_class_that_is_looked_for
 from safevec._inheritance.statements import TopLevel, bound_once, compile_top_level, has_plain_values
 from safevec._inheritance.users_modules import UsersModules, is_being_imported, loaded
@@ -35,7 +34,7 @@ class ScriptPlan:
     configures_logging: bool = False  # The top level has called ``logging.basicConfig``.
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
-    seeded: set[str] = dataclasses.field(default_factory=set)  # The script has seeded these global generators.
+    was_judged: bool = False  # There is a script of the user's, and what workers lack of it is to be warned of.
 
 
 def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
@@ -60,7 +59,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     _plan_helpers(plan, Helpers(modules, finder, needed), imports)
     rerun = [*plan.helpers] if plan.rerun is None else [*plan.helpers, "__main__"]
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
-    plan.seeded = seeded_generators()
+    plan.was_judged = True
     return plan
 
 

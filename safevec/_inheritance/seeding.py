@@ -30,7 +30,7 @@ class Draws(NamedTuple):
     random_start: int | None  # This is a checksum of the state that ``random`` has gone on from.
 
 
-def seeded_generators() -> set[str]:
+def _seeded_generators() -> set[str]:
     """Return which of numpy's and torch's generators have been given a seed in this process."""
     seeded = set()
     # ``np.random.seed`` drops the sequence from which the generator took its entropy. Its public name needs numpy 1.25.
@@ -56,7 +56,7 @@ class DrawWatch:
         used = {name: state for name, state in self._untouched.items() if now[name] != state}
         for name in used:
             del self._untouched[name]
-        unseeded = [name for name in used if name in _NAMES and name not in seeded_generators()]
+        unseeded = [name for name in used if name in _NAMES and name not in _seeded_generators()]
         random_start = None
         if "random" in used and _has_gone_on_from(used["random"]):
             random_start = zlib.crc32(repr(used["random"]).encode())
@@ -77,17 +77,18 @@ def _has_gone_on_from(state: tuple[object, ...]) -> bool:
 
 
 class SeedCheck:
-    """Judges the workers' draws in the trainer. ``seeded`` are the generators that the script has seeded."""
+    """Judges the workers' draws in the trainer. Without a script, as under pytest, its seeds are not the user's."""
 
-    def __init__(self, seeded: set[str]) -> None:
-        self._seeded = seeded
+    def __init__(self, has_script: bool) -> None:
+        self._has_script = has_script
         self._first_to_draw: dict[int, int] = {}  # For each starting state of ``random``, this has an environment.
 
     def warnings(self, draws: Draws) -> Iterator[tuple[str, str]]:
         """Yield the topic and the text of each warning that these draws deserve."""
-        for name in self._seeded.intersection(draws.unseeded):
+        seeded = _seeded_generators() if self._has_script else set()  # A learner may seed after the start, as PPO does.
+        for name in seeded.intersection(draws.unseeded):
             text = (
-                f"environment {draws.env} draws from {_NAMES[name]}, which the script has seeded in the trainer alone. "
+                f"environment {draws.env} draws from {_NAMES[name]}, which is seeded in the trainer alone. "
                 "This run will therefore not repeat. Pass the option seed=, or draw from self.np_random."
             )
             yield f"unseeded {name}", text

@@ -5,7 +5,6 @@ up among the trainer's objects, and the source of the function or class behind i
 """
 
 import ast
-import dis
 import inspect
 import sys
 from types import FunctionType
@@ -15,7 +14,7 @@ from safevec._inheritance.needed_modules import imports_anywhere
 from safevec._inheritance.script_analysis import DATA_LIBRARIES, UNKNOWN, Effect, analyse, executed, lies_in, package_of
 from safevec._inheritance.statements import names_bound_by
 from safevec._inheritance.users_modules import UsersModules, absolute, is_own_module, own_source, packages_around
-from safevec._inheritance.values import attributes
+from safevec._inheritance.values import attributes, rebound_globals
 from safevec._system.imports import module_of
 
 Code = FunctionType | type
@@ -184,8 +183,7 @@ def changes_a_singleton(effect: Effect) -> bool:
     function = vars(sys.modules[module]).get(name)
     if not isinstance(function, FunctionType):
         return hasattr(type(function), "cache_info")
-    fills_a_global = any(each.opname == "STORE_GLOBAL" for each in dis.get_instructions(function))
-    return fills_a_global or function.__closure__ is not None
+    return bool(rebound_globals(function)) or function.__closure__ is not None
 
 
 def defines_a_class_that_is_looked_for(variables: dict[str, Any], module: str) -> bool:

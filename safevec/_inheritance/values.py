@@ -4,6 +4,7 @@ It reads only what is stored. No property runs, and no lazy object, such as an `
 """
 
 import dataclasses
+import dis
 import enum
 import functools
 import itertools
@@ -26,6 +27,7 @@ from safevec._system.imports import when_imported
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
 Fingerprints = dict[str, bool | int | float | str]
 CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
+CLOSURE = ".<closure>"  # In a value's name, this leads into a function.
 # The mappings of these libraries are no dicts, but hold only settings.
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "configparser")
 # These keep what they were fitted to in plain attributes.
@@ -86,6 +88,11 @@ def attributes(value: Any) -> dict[str, Any]:
     return {name: part for name, part in found.items() if type(name) is str and not name.startswith(("__", "_abc_"))}
 
 
+def rebound_globals(function: types.FunctionType) -> list[str]:
+    """Return the global variables that this function assigns."""
+    return [each.argval for each in dis.get_instructions(function) if each.opname == "STORE_GLOBAL"]
+
+
 def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Fingerprints:
     """Return a fingerprint of each value, by the expression that names it.
 
@@ -110,6 +117,8 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Finger
                 parts = {f"{name}[{place}]": part for place, part in enumerate(value[:_MOST_ITEMS])}
             elif is_settings_object(value, own) or _is_own_class(value, module):
                 parts = {f"{name}.{key}": part for key, part in attributes(value).items()}
+            elif kind is types.FunctionType and own(value.__globals__.get("__name__", "")):
+                parts = {f"{name}{CLOSURE}.{key}": part for key, part in _dicts_in_closure(value).items()}
         if not parts:
             yield name, _fingerprint(value)
         for key, part in parts.items():
@@ -117,6 +126,16 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Finger
 
     values = sorted(attributes(module).items())
     return dict(pair for key, value in values for pair in walk(f"{_name_of(module.__name__)}.{key}", value, ()))
+
+
+def _dicts_in_closure(function: types.FunctionType) -> dict[str, dict[Any, Any]]:
+    """Return the dicts that a function keeps to itself, as a decorator keeps a singleton."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The cell is empty.
+            if type(cell.cell_contents) is dict:
+                found[name] = cell.cell_contents
+    return found
 
 
 def _name_of(module: str) -> str:
@@ -181,6 +200,9 @@ def _library_objects_state(value: Any) -> str:
             return f"{value.shape} {value._version}"
         if not classes.isdisjoint(_FITTED):
             return _text(sorted(attributes(value).items()), 2)
+        if "numpy.RandomState" in classes:  # It keeps a sequence of entropy only if it was given no seed.
+            is_seeded = value._bit_generator._seed_seq is None
+            return _text(value.get_state()[1], 0) if is_seeded else "unseeded"
         if "numpy.Generator" in classes:
             seed = value.bit_generator.seed_seq.entropy
             return str(seed) if seed < 2**64 else "unseeded"
@@ -214,20 +236,35 @@ class Comparison:
         self._send = send
         self._built = False
         self._suspects: dict[str, set[str]] = {}
+        self._unfilled: dict[str, set[str]] = {}  # Only the trainer has these values so far.
         for name in self._trainers:
             when_imported(name, lambda module, name=name: self._imported(name))  # type: ignore[misc]
 
     def _imported(self, name: str) -> None:
         found = self._differences(name)
         self._suspects[name] = {difference.name for difference in found}
-        if self._built and found:
-            self._send(Differences(found))
+        if self._built:
+            self._report(found)
 
     def report_after_build(self) -> None:
         """Send what still differs. From now on, a module's differences are sent as soon as it is imported."""
         self._built = True
         suspects = {name: names for name, names in self._suspects.items() if names}
         found = [each for name, names in suspects.items() for each in self._differences(name) if each.name in names]
+        self._report(found)
+
+    def report_what_was_filled(self) -> None:
+        """Compare the values that have appeared since, such as a configuration that is loaded at its first use."""
+        for module, names in self._unfilled.items():
+            differences = {each.name: each for each in self._differences(module)} if names else {}
+            filled = {name for name in names if name not in differences or differences[name].workers is not None}
+            names -= filled
+            self._report([differences[name] for name in sorted(filled) if name in differences])
+
+    def _report(self, found: list[Difference]) -> None:
+        for each in found:
+            if each.workers is None:
+                self._unfilled.setdefault(each.module, set()).add(each.name)
         if found:
             self._send(Differences(found))
 

@@ -24,7 +24,7 @@ _OF_THE_PROCESS = ("getpid", "getppid", "current_process", "get_ident", "id", "e
 _OF_THE_MACHINE = ("gethostname", "getsockname", "cpu_count")
 _SOURCES = frozenset({*CLOCKS, *UNIQUE_NAMES, *_TIMERS, *_OF_THE_PROCESS, *_OF_THE_MACHINE})
 # These match a function's dotted path.
-_SOURCE_FAMILIES = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$|(^|\.)random\.(?!default_rng$)")
+_SOURCE_FAMILIES = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$|(^|\.)random\.(?!default_rng$|RandomState$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
 
 

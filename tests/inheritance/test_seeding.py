@@ -27,14 +27,15 @@ class Drawing(Echo):
 if __name__ == "__main__":
     {in_main}
     with safevec.SafeVectorEnv([Drawing] * 2, spares=0, {options}) as envs:
+        {later}
         envs.reset(seed=1)
         envs.step([0, 0])
 """
 
 
-def warnings_of(folder, top_level="", in_main="pass", in_reset="pass", options=""):
+def warnings_of(folder, top_level="", in_main="pass", in_reset="pass", options="", later=""):
     write_modules(folder, utils=UTILS)
-    source = SCRIPT.format(top_level=top_level, in_main=in_main, in_reset=in_reset, options=options)
+    source = SCRIPT.format(top_level=top_level, in_main=in_main, in_reset=in_reset, options=options, later=later)
     return [line for line in run_script(folder, source).stderr.splitlines() if "Warning" in line]
 
 
@@ -47,7 +48,12 @@ def warnings_of(folder, top_level="", in_main="pass", in_reset="pass", options="
 )
 def test_a_draw_that_the_main_blocks_seed_does_not_reach(tmp_path, top_level, in_main, draw, name):
     [warning] = warnings_of(tmp_path, top_level, in_main, draw)
-    assert f"draws from {name}, which the script has seeded in the trainer alone" in warning
+    assert f"draws from {name}, which is seeded in the trainer alone" in warning
+
+
+def test_a_seed_that_a_learner_sets_after_the_start_counts_too(tmp_path):
+    [warning] = warnings_of(tmp_path, later="np.random.seed(0)", in_reset="np.random.rand()")
+    assert "draws from np.random, which is seeded in the trainer alone" in warning
 
 
 def test_workers_that_draw_the_same_numbers(tmp_path):

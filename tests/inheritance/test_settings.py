@@ -596,3 +596,32 @@ def test_dates_spaces_and_other_values_of_libraries_are_compared(tmp_path):
     """
     warned = re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
     assert warned == [f"CHANGED[{key!r}]" for key in ("date", "dtype", "fee", "reward", "space", "window")]
+
+
+def test_inherit_hides_a_setters_warning_only_if_it_carries_what_the_setter_changes(tmp_path):
+    config = """
+        import logging, random
+        LOG = logging.getLogger("config")
+        RNG, SIZE, reward = random.Random(0), 1, lambda: 1
+        def set_size(size):
+            global SIZE
+            LOG.debug("size")
+            SIZE = size
+        def set_seed(seed):
+            RNG.seed(seed)
+        def set_scale(scale):
+            global reward
+            reward = lambda: scale
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.set_size(2)
+        config.set_seed(7)
+        config.set_scale(3)
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0, inherit=[config]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert re.findall(r"`config\.(set_\w+)", errors) == ["set_seed", "set_scale"]
+    assert "inherit=" not in errors

@@ -103,3 +103,47 @@ def test_an_environments_module_that_names_a_folder_after_the_time_gets_a_warnin
         safevec.SafeVectorEnv([lambda: own and shared and Echo()], spares=0).close()
     """
     assert re.findall(r"(\w+, line \d): this makes a folder", run_script(tmp_path, source).stderr) == ["shared, line 3"]
+
+
+def test_what_is_made_at_its_first_use_is_compared_once_a_worker_has_it(tmp_path):
+    config = """
+        import numpy as np
+        def singleton(cls):
+            instances = {}
+            def get(**settings):
+                return instances.setdefault(cls, cls(**settings))
+            return get
+        @singleton
+        class Physics:
+            def __init__(self, gravity=9.8, wind=0):
+                self.gravity, self.wind = gravity, wind
+        _files = {}
+        def get(name):
+            if name not in _files:
+                _files[name] = {"scale": 1, "size": 2}
+            return _files[name]
+        SEEDED, SAME, UNSEEDED = np.random.RandomState(0), np.random.RandomState(0), np.random.RandomState()
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+
+        class World(Echo):
+            def step(self, action):
+                config.Physics(), config.get("used")
+                return super().step(action)
+
+        config.Physics(gravity=1.6)
+        config.get("used")["scale"] = 5
+        config.get("unused")
+        config.SEEDED.seed(7)
+        with safevec.SafeVectorEnv([World], spares=0) as envs:
+            envs.reset()
+            envs.step([0])
+    """
+    assert re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE) == [
+        "SEEDED",
+        "Physics.<closure>.instances[Physics].gravity",
+        "_files['used']['scale']",
+    ]

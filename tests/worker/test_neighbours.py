@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import logging
+import multiprocessing
 import os
 import sys
 import warnings
@@ -167,9 +168,10 @@ def test_an_output_and_a_log_file_that_each_factory_sets_are_named(tmp_path):
         play(make)
 
 
-def test_a_file_that_only_the_process_id_names_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"same process id, and so several of them write to .*\d\.csv"):
-        play(holding(lambda: None, lambda _: (tmp_path / f"{os.getpid()}.csv").write_text("row")))
+@pytest.mark.parametrize("name", [os.getpid, lambda: multiprocessing.current_process().name], ids=["id", "name"])
+def test_a_file_that_only_the_process_names_gets_a_warning(tmp_path, name):
+    with pytest.warns(UserWarning, match=r"same process id and name, and so several of them write to .*\d\.csv"):
+        play(holding(lambda: None, lambda _: (tmp_path / f"{name()}.csv").write_text("row")))
 
 
 def test_a_file_with_the_process_id_and_the_index_gets_no_warning(tmp_path):

@@ -94,8 +94,8 @@ class Neighbours:
     def _warn_of_a_file(self, path: str) -> None:
         self._warn_once(
             "a file with the process id",
-            f"environments in one worker have the same process id, and so several of them write to {path}, where they "
-            "may overwrite each other's data. Put env_context().index in its name, or leave out n_workers.",
+            f"environments in one worker have the same process id and name, and so several of them write to {path}, "
+            "where they may overwrite each other's data. Put env_context().index in its name, or leave out n_workers.",
         )
 
     def _warn(self, shared: str, advice: str) -> None:

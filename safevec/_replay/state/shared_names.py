@@ -1,6 +1,6 @@
-"""Finds a file that packed environments both write because its name has the process id in it.
+"""Finds a file that packed environments both write because its name has the process's id or name in it.
 
-Under the stock classes that id tells environments apart. Here they would overwrite each other's results.
+Under the stock classes that tells environments apart. Here they would overwrite each other's results.
 """
 
 import os
@@ -9,12 +9,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from safevec._system.process.as_child import WORKER_NAME
+
 _MOST_FILES = 1000
 
 
 def watch_names_with_the_pid(running: Callable[[], int], on_shared: Callable[[str], None]) -> None:
     """From now on, tell ``on_shared`` of the first such file. ``running`` says which environment is running."""
-    has_the_pid = re.compile(rf"(?<!\d){os.getpid()}(?!\d)")
+    has_the_pid = re.compile(rf"(?<!\d){os.getpid()}(?!\d)|{WORKER_NAME}")
     first_writers: dict[str, int] = {}
     is_done = False
 

@@ -7,6 +7,7 @@ from safevec._system.imports import when_imported
 from safevec._system.waiting import wait_until
 
 _LIBRARIES = ("multiprocessing", "multiprocess")
+WORKER_NAME = "SafevecWorker"
 
 
 def become_child(trainer: int, authkey: bytes) -> None:
@@ -32,7 +33,7 @@ def _become_child(trainer: int, authkey: bytes, library: Any) -> None:
             wait_until(lambda: not self.is_alive(), float("inf") if timeout is None else timeout)
 
     library.process._parent_process = Trainer("MainProcess", trainer, None)
-    library.current_process().name = "SafevecWorker"
+    library.current_process().name = WORKER_NAME
     library.current_process().authkey = authkey
 
 
@@ -41,7 +42,7 @@ def name_child(worker: int) -> None:
 
     def name(library: Any) -> None:
         process = library.current_process()
-        process.name = f"SafevecWorker-{worker + 1}"
+        process.name = f"{WORKER_NAME}-{worker + 1}"
         process._identity = (worker + 1,)
 
     for library in _LIBRARIES:
