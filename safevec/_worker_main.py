@@ -12,8 +12,8 @@ from importlib import import_module
 from typing import Any
 
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
+from safevec._inheritance.comparison import Comparison, TrainersValues
 from safevec._inheritance.seeding import DrawWatch
-from safevec._inheritance.values import Comparison
 from safevec._replay.state.neighbours import Neighbours
 from safevec._system.process.as_child import name_child
 from safevec._system.process.status import LOCAL_INDEX, PHASE, StatusPage
@@ -98,7 +98,7 @@ def _build(
         atexit.register(copy_keeper.drop_needless_copies, is_at_end=True)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
     neighbours.note_factories(build.envs, factories, lambda: environments.status[LOCAL_INDEX])
-    comparison = Comparison(build.trainers_values or {}, parent.send)
+    comparison = Comparison(build.trainers_values or TrainersValues(), parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):
         from safevec._replay.episode_replay import recipe_for

@@ -9,8 +9,9 @@ each new process. The other files each have both halves of one kind of setting:
     its helpers     helper_modules.py chooses those that run again too, and helper_rerun.py imports them
     their source    script_analysis.py and harmless.py read one file; users_modules.py, needed_modules.py and
                     setting_finder.py follow imports and calls between files; statements.py compiles them
-    modules         modules.py (``inherit=``), values.py, lost_effects.py and lost_settings.py (what workers lack);
-                    volatile.py and overrides.py tell which differences are no settings
+    modules         modules.py (``inherit=``)
+    what is lost    lost_effects.py reads it from the source, and comparison.py finds it in a worker, with values.py and
+                    patches.py; lost_settings.py warns of it, apart from what volatile.py and overrides.py excuse
     generators      global_generators.py seeds them, and seeding.py warns of draws that the script's seed misses
     libraries       settings.py, registry.py, main_module.py, absl_flags.py, gin_bindings.py, logs.py
     imports         repeated_imports.py warns where an environment's module undoes the trainer's work

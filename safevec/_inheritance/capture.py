@@ -55,6 +55,6 @@ def capture(
     if plan.rerun is not None and registered_from_script():
         # The registry then gets those from the rerun, which lacks the main block's changes.
         compared.append("__main__")
-    lost_settings = LostSettings(compared, plan.lost, inherited)
+    lost_settings = LostSettings(compared, plan.patched, plan.lost, inherited)
     imports = [*plan.imports, *plan.needed_with_settings]
     return Captured(inheritance, lost_settings, SeedCheck(plan.was_judged), imports, plan.import_order)

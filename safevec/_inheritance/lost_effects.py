@@ -6,14 +6,12 @@ from collections.abc import Collection
 from typing import Any
 
 from safevec._inheritance.running_script import Script
-from safevec._inheritance.script_analysis import Effect, concerns_workers, lies_in, package_of
+from safevec._inheritance.script_analysis import FOR_DISPLAY, Effect, concerns_workers, lies_in, package_of
 from safevec._inheritance.setting_finder import SettingFinder, changes_a_singleton
 from safevec._inheritance.users_modules import UsersModules, is_own_module, packages_around
-from safevec._inheritance.values import attributes
+from safevec._inheritance.values import stored_at
 
 _CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
-# A script sets these for its own plots and tables. They matter only if the environments use that library too.
-_FOR_DISPLAY = ("matplotlib", "seaborn", "pandas.set_option", "pandas.options")
 
 
 def find_lost_effects(
@@ -37,7 +35,7 @@ def find_lost_effects(
 def _matters(effect: Effect, needed: Collection[str]) -> bool:
     if _sets_a_loggers_switch(effect):
         return False
-    if lies_in(effect.path, _FOR_DISPLAY):
+    if lies_in(effect.path, FOR_DISPLAY):
         return (effect.certain or effect.is_likely) and package_of(effect.path) in needed
     is_likely = effect.is_likely or changes_a_singleton(effect)
     return effect.certain or _changes_a_librarys_container(effect) or (is_likely and package_of(effect.path) in needed)
@@ -67,7 +65,4 @@ def _value_at(path: str) -> Any:
     homes = [name for name in packages_around(path) if name in sys.modules]
     if not homes:
         return None
-    value: Any = sys.modules[homes[-1]]
-    for name in path.removeprefix(f"{homes[-1]}.").split("."):
-        value = attributes(value).get(name)
-    return value
+    return stored_at(sys.modules[homes[-1]], path.removeprefix(f"{homes[-1]}."))

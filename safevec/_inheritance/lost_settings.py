@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Collection
 
+from safevec._inheritance.comparison import Difference, Scope, TrainersValues
 from safevec._inheritance.modules import can_inherit
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, lies_in
-from safevec._inheritance.values import CLOSURE, Difference, fingerprints, stands_for_nothing
+from safevec._inheritance.values import CLOSURE, stands_for_nothing
 from safevec._inheritance.volatile import as_dotted, volatile_names
 
 _MOST_SHOWN = 12
@@ -14,12 +15,18 @@ _MOST_SHOWN = 12
 class LostSettings:
     """Gathers what workers lack. ``effects`` were read from the script, and workers find the rest.
 
-    They compare ``values`` with their own.
+    They compare ``values`` with their own: all of the ``own`` modules, and the ``patched`` places in installed ones.
     """
 
-    def __init__(self, own: Collection[str], effects: list[tuple[str, Effect]], inherited: Collection[str]) -> None:
-        compared = {name for name in own if not lies_in(name, LEARNERS_AND_TOOLS)}
-        self.values = {name: fingerprints(sys.modules[name], compared.__contains__) for name in sorted(compared)}
+    def __init__(
+        self,
+        own: Collection[str],
+        patched: dict[str, list[str]],
+        effects: list[tuple[str, Effect]],
+        inherited: Collection[str],
+    ) -> None:
+        compared = frozenset(name for name in own if not lies_in(name, LEARNERS_AND_TOOLS))
+        self.values = TrainersValues.take(Scope(compared, {name: patched[name] for name in patched.keys() - compared}))
         self._own = own
         self._inherited = inherited
         self._effects = [(where, each) for where, each in effects if not self._is_inherited(each)]

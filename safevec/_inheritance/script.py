@@ -10,13 +10,15 @@ from safevec._inheritance.harmless import makes_no_setting
 from safevec._inheritance.helper_modules import Helpers
 from safevec._inheritance.lost_effects import find_lost_effects
 from safevec._inheritance.needed_modules import imports_anywhere, needed_modules
+from safevec._inheritance.own_modules import own_modules
+from safevec._inheritance.patches import patched_places
 from safevec._inheritance.per_process import find_per_process
 from safevec._inheritance.repeated_imports import warn_of_repeated_imports
 from safevec._inheritance.running_script import Script, read_script, whole_script
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, package_of
 from safevec._inheritance.setting_finder import SettingFinder, defines_a_class_that_is_looked_for
 from safevec._inheritance.statements import TopLevel, bound_once, compile_top_level, has_plain_values
-from safevec._inheritance.users_modules import UsersModules, is_being_imported, loaded
+from safevec._inheritance.users_modules import UsersModules, is_being_imported, is_own_module, loaded
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
 
@@ -34,6 +36,7 @@ class ScriptPlan:
     configures_logging: bool = False  # The top level has called ``logging.basicConfig``.
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
+    patched: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # See ``patched_places``.
     was_judged: bool = False  # There is a script of the user's, and what workers lack of it is to be warned of.
 
 
@@ -59,6 +62,8 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     _plan_helpers(plan, Helpers(modules, finder, needed), imports)
     rerun = [*plan.helpers] if plan.rerun is None else [*plan.helpers, "__main__"]
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
+    users_files = [modules.read(name).statements for name in own_modules() if is_own_module(name)]
+    plan.patched = patched_places([script.tree.body, *users_files])
     plan.was_judged = True
     return plan
 

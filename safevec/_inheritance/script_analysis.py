@@ -58,6 +58,8 @@ NO_SETTINGS = (
     *("torch.backends", "torch.nn.init", "numpy.save", "numpy.savez"),
     *(LEARNERS_AND_TOOLS - {"torch"}),
 )
+# A script sets these for its own plots and tables. They matter only if the environments use that library too.
+FOR_DISPLAY = ("matplotlib", "seaborn", "pandas.set_option", "pandas.options")
 _SETTERS = ("set", "configure", "use_", "enable_", "disable_")
 _POSSIBLE_SETTERS = (*_SETTERS, "seed", "manual_seed", "register", "init", "start", "import_module")
 # The result of a call into these is new data, unless the function's name says that it fetches something.

@@ -1,4 +1,4 @@
-"""Compares the values in the user's own modules in a worker with those in the trainer.
+"""Takes fingerprints of the values in a module, so that two processes can compare theirs.
 
 It reads only what is stored. No property runs, and no lazy object, such as an ``.npz`` file or a memory map, is read.
 """
@@ -11,18 +11,15 @@ import itertools
 import mmap
 import os
 import re
-import sys
 import types
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
-
-from safevec._system.imports import when_imported
 
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
 Fingerprints = dict[str, bool | int | float | str]
@@ -43,24 +40,6 @@ _MOST_ROWS = 100
 _MOST_BYTES = 1 << 20
 _MOST_VALUES = 20_000
 _CODE = (types.FunctionType, types.BuiltinFunctionType, type)
-
-
-class Difference(NamedTuple):
-    """A value that is not the trainer's.
-
-    A string stands for a value that is no number, and None for no value at all.
-    """
-
-    module: str
-    name: str
-    trainers: Any
-    workers: Any
-
-
-class Differences(NamedTuple):
-    """A worker's message with what it has found."""
-
-    found: list[Difference]
 
 
 def stands_for_nothing(fingerprint: Any) -> bool:
@@ -88,13 +67,20 @@ def attributes(value: Any) -> dict[str, Any]:
     return {name: part for name, part in found.items() if type(name) is str and not name.startswith(("__", "_abc_"))}
 
 
+def stored_at(value: Any, dotted: str) -> Any:
+    """Return what is stored at a dotted name inside this value, or None."""
+    for name in dotted.split("."):
+        value = attributes(value).get(name)
+    return value
+
+
 def rebound_globals(function: types.FunctionType) -> list[str]:
     """Return the global variables that this function assigns."""
     return [each.argval for each in dis.get_instructions(function) if each.opname == "STORE_GLOBAL"]
 
 
-def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Fingerprints:
-    """Return a fingerprint of each value, by the expression that names it.
+def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: list[str] | None = None) -> Fingerprints:
+    """Return a fingerprint of each value, or ``only`` of those at some dotted names, by the expression that names it.
 
     The work is bounded alike in every process.
     """
@@ -124,7 +110,7 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool]) -> Finger
         for key, part in parts.items():
             yield from walk(key, part, (*above, id(value)))
 
-    values = sorted(attributes(module).items())
+    values = sorted(attributes(module).items()) if only is None else [(each, stored_at(module, each)) for each in only]
     return dict(pair for key, value in values for pair in walk(f"{_name_of(module.__name__)}.{key}", value, ()))
 
 
@@ -223,59 +209,3 @@ def is_mapped(array: Any) -> bool:
     while isinstance(array, np.ndarray | memoryview):
         array = array.obj if isinstance(array, memoryview) else array.base
     return isinstance(array, mmap.mmap)
-
-
-class Comparison:
-    """Finds the values that differ from the trainer's, both when their module was imported and after the build.
-
-    So a value that the factory itself sets is no difference. This is made just before the first factory runs.
-    """
-
-    def __init__(self, trainers: Mapping[str, Fingerprints], send: Callable[[Differences], None]) -> None:
-        self._trainers = trainers
-        self._send = send
-        self._built = False
-        self._suspects: dict[str, set[str]] = {}
-        self._unfilled: dict[str, set[str]] = {}  # Only the trainer has these values so far.
-        for name in self._trainers:
-            when_imported(name, lambda module, name=name: self._imported(name))  # type: ignore[misc]
-
-    def _imported(self, name: str) -> None:
-        found = self._differences(name)
-        self._suspects[name] = {difference.name for difference in found}
-        if self._built:
-            self._report(found)
-
-    def report_after_build(self) -> None:
-        """Send what still differs. From now on, a module's differences are sent as soon as it is imported."""
-        self._built = True
-        suspects = {name: names for name, names in self._suspects.items() if names}
-        found = [each for name, names in suspects.items() for each in self._differences(name) if each.name in names]
-        self._report(found)
-
-    def report_what_was_filled(self) -> None:
-        """Compare the values that have appeared since, such as a configuration that is loaded at its first use."""
-        for module, names in self._unfilled.items():
-            differences = {each.name: each for each in self._differences(module)} if names else {}
-            filled = {name for name in names if name not in differences or differences[name].workers is not None}
-            names -= filled
-            self._report([differences[name] for name in sorted(filled) if name in differences])
-
-    def _report(self, found: list[Difference]) -> None:
-        for each in found:
-            if each.workers is None:
-                self._unfilled.setdefault(each.module, set()).add(each.name)
-        if found:
-            self._send(Differences(found))
-
-    def _differences(self, name: str) -> list[Difference]:
-        if not isinstance(module := sys.modules.get(name), types.ModuleType):
-            return []
-        theirs = self._trainers[name]
-        ours = fingerprints(module, self._trainers.__contains__)
-        # What only the worker has counts if it is an item that the trainer removed.
-        names = [*theirs, *(key for key in ours if key not in theirs and key.endswith("]"))]
-        if name == "__main__":  # The main block's own variables are missing here, and using one is a plain error.
-            names = [key for key in names if key in ours]
-        pairs = ((key, theirs.get(key), ours.get(key)) for key in names)
-        return [Difference(name, *each) for each in pairs if each[1] != each[2] and str(each[1]) != str(each[2])]

@@ -103,7 +103,7 @@ class Build(NamedTuple):
     after_crash: bool = False
     for_pool: bool = False  # If so, the worker runs tasks, and gets no ``StepPlan``.
     describe: bool = False  # If so, the trainer has yet to learn the spaces.
-    trainers_values: Any = None  # These are of the user's own modules, for the worker to compare with its own.
+    trainers_values: Any = None  # The worker compares the values in its modules with these.
     recycle_after: int | None = None
     max_memory: int | None = None
     replay_methods: frozenset[str] = frozenset()

@@ -625,3 +625,39 @@ def test_inherit_hides_a_setters_warning_only_if_it_carries_what_the_setter_chan
     errors = run_script(tmp_path, source).stderr
     assert re.findall(r"`config\.(set_\w+)", errors) == ["set_seed", "set_scale"]
     assert "inherit=" not in errors
+
+
+def test_a_patch_of_a_library_in_a_method_or_a_callback_is_warned_of_if_it_has_run(tmp_path):
+    launcher = """
+        def objective(number):
+            from gymnasium.envs.classic_control import acrobot as robot
+            robot.AcrobotEnv.metadata["render_fps"] = number
+        def never():
+            import gymnasium.envs.classic_control.acrobot
+            gymnasium.envs.classic_control.acrobot.AcrobotEnv.dt = 1
+    """
+    write_modules(tmp_path, launcher=launcher)
+    source = """
+        import gymnasium, launcher, safevec
+        from gymnasium.envs.classic_control import AcrobotEnv
+
+        def make():
+            from gymnasium.envs.classic_control import AcrobotEnv
+            AcrobotEnv.LINK_MASS_1 = 2.0
+            return gymnasium.make("Acrobot-v1")
+
+        class Trainer:
+            def __init__(self):
+                AcrobotEnv.LINK_MASS_2 = 3.0
+
+        if __name__ == "__main__":
+            Trainer()
+            list(map(launcher.objective, [7]))
+            [make][0]()
+            safevec.SafeVectorEnv([make], spares=0).close()
+    """
+    lines = re.findall(r"^  `.*AcrobotEnv\.(.*)", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert sorted(lines) == [
+        "LINK_MASS_2` is 3.0 here, and 1.0 there",
+        "metadata['render_fps']` is 7 here, and 15 there",
+    ]

@@ -1,0 +1,52 @@
+"""Finds the places in installed modules that any code of the user's may assign, as ``AcrobotEnv.LINK_MASS_2 = 3`` does.
+
+The source cannot tell whether a method, a callback or a command has run. So workers compare the values at these places
+with the trainer's, and a line that never ran gets no warning.
+"""
+
+import ast
+import sys
+from collections.abc import Iterable, Iterator
+
+from safevec._inheritance.script_analysis import FOR_DISPLAY, concerns_workers, lies_in, package_of
+from safevec._inheritance.users_modules import is_own_module, packages_around
+
+# Workers import these whatever the environment is, and carry the settings that matter.
+_ALWAYS_IMPORTED = frozenset({"numpy", *sys.stdlib_module_names})
+
+
+def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
+    """For each installed module that the trainer has, return the dotted names in it that these files may assign."""
+    places: dict[str, list[str]] = {}
+    for path in sorted({path for statements in files for path in _assigned_paths(statements)}):
+        homes = [name for name in packages_around(path) if name in sys.modules]
+        if not homes or any(map(is_own_module, homes)) or package_of(path) in _ALWAYS_IMPORTED:
+            continue
+        if concerns_workers(path) and not lies_in(path, FOR_DISPLAY):
+            places.setdefault(homes[-1], []).append(path.removeprefix(f"{homes[-1]}."))
+    return places
+
+
+def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
+    origins = {}  # This has the dotted path of each name that is imported anywhere in the file.
+    targets: list[ast.expr] = []
+    for node in ast.walk(ast.Module(statements, [])):
+        match node:
+            case ast.Import(aliases):
+                for each in aliases:
+                    name = each.asname or package_of(each.name)
+                    origins[name] = each.name if each.asname else name
+            case ast.ImportFrom(module, aliases, level=0):
+                origins.update({each.asname or each.name: f"{module}.{each.name}" for each in aliases})
+            case ast.Attribute(ctx=ast.Store()):
+                targets.append(node)
+            case ast.Subscript(holder, ctx=ast.Store()) | ast.Call(ast.Attribute(holder, "update")):
+                targets.append(holder)
+    for target in targets:
+        names: list[str] = []
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            # Of `lib.TABLE["moon"].gravity`, the whole table is compared.
+            names = [target.attr, *names] if isinstance(target, ast.Attribute) else []
+            target = target.value
+        if isinstance(target, ast.Name) and target.id in origins:
+            yield ".".join([origins[target.id], *names])
