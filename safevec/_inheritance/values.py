@@ -104,8 +104,10 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
             elif is_settings_object(value, own) or _is_own_class(value, module):
                 parts = {f"{name}.{key}": part for key, part in attributes(value).items()}
             elif kind is types.FunctionType and own(value.__globals__.get("__name__", "")):
-                parts = {f"{name}{CLOSURE}.{key}": part for key, part in _dicts_in_closure(value).items()}
-        if not parts:
+                parts = {f"{name}{CLOSURE}.{key}": part for key, part in _data_in_closure(value).items()}
+            elif kind is types.MethodType and is_settings_object(value.__self__, own):
+                parts = {f"{name}.__func__": value.__func__, f"{name}.__self__": value.__self__}
+        if not parts or kind is types.FunctionType:
             yield name, _fingerprint(value)
         for key, part in parts.items():
             yield from walk(key, part, (*above, id(value)))
@@ -114,12 +116,12 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
     return dict(pair for key, value in values for pair in walk(f"{_name_of(module.__name__)}.{key}", value, ()))
 
 
-def _dicts_in_closure(function: types.FunctionType) -> dict[str, dict[Any, Any]]:
-    """Return the dicts that a function keeps to itself, as a decorator keeps a singleton."""
+def _data_in_closure(function: types.FunctionType) -> dict[str, Any]:
+    """Return the single values that a function was made with, and its dicts, in which a decorator keeps a singleton."""
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The cell is empty.
-            if type(cell.cell_contents) is dict:
+            if type(cell.cell_contents) is dict or _is_atom(cell.cell_contents):
                 found[name] = cell.cell_contents
     return found
 
@@ -163,6 +165,9 @@ def _text(value: Any, depth: int) -> str:
         return f"{len(value)} {[_text(part, depth - 1) for part in itertools.islice(value, _MOST_ITEMS)]}"
     if issubclass(kind, set | frozenset) and depth:
         return f"{len(value)} {sorted(_text(part, depth - 1) for part in value) if len(value) <= _MOST_ITEMS else ''}"
+    if kind is types.FunctionType and value.__name__ == "<lambda>":  # All of them have that name.
+        code = value.__code__
+        return _text([code.co_code, code.co_consts, code.co_names, value.__defaults__], 2)
     if kind is functools.partial and depth:
         return _text([value.func, *value.args, *sorted(value.keywords.items())], depth)
     return value.__qualname__ if issubclass(kind, _CODE) else f"{kind.__name__} {_library_objects_state(value)}"

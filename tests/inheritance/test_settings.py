@@ -661,3 +661,29 @@ def test_a_patch_of_a_library_in_a_method_or_a_callback_is_warned_of_if_it_has_r
         "LINK_MASS_2` is 3.0 here, and 1.0 there",
         "metadata['render_fps']` is 7 here, and 15 there",
     ]
+
+
+def test_a_function_that_is_replaced_by_another_of_the_same_name_gets_a_warning(tmp_path):
+    rewards = """
+        class Shaper:
+            def __init__(self, scale):
+                self.scale = scale
+            def reward(self):
+                return self.scale
+        def scaled(scale):
+            return lambda: scale
+        TABLE = {"dense": lambda: 1, "sparse": lambda: 0}
+        closure, method, picked = scaled(1), Shaper(1).reward, TABLE["dense"]
+        def use(name):
+            global closure, method, picked
+            closure, method, picked = scaled(2), Shaper(2).reward, TABLE[name]
+    """
+    write_modules(tmp_path, rewards=rewards)
+    source = """
+        import rewards, safevec
+        from tests.envs import Echo
+        rewards.use("sparse")
+        safevec.SafeVectorEnv([lambda: rewards and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"^  `rewards\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert warned == ["closure.<closure>.scale", "method.__self__.scale", "picked"]
