@@ -11,6 +11,7 @@ from safevec._system.process.status import CLOSING, PHASE, REQUEST, TICKS
 from safevec._transport.messages import Phase
 from safevec._transport.requests import CANCELLED
 from safevec._transport.tallies import Tally
+from safevec._worker.environments import StandIn
 
 TASK, _RESET, _CLOSE = int(Phase.TASK), int(Phase.RESET), int(Phase.CLOSE)
 
@@ -75,8 +76,8 @@ def start(status: Any, control: Any, tally: Tally) -> Heartbeat:
     return _heartbeat
 
 
-class _Beating:
-    """Replaces a method on one environment.
+class _Beating(StandIn):
+    """Beats around each call of the method.
 
     A wrapper would hide the environment's type and attributes from the user's function, and a closure would make a
     ``deepcopy`` of the environment step the original.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -162,7 +163,7 @@ class Environments:
         gc.collect()
         while self.envs:
             self.status[LOCAL_INDEX] = len(self.envs) - 1
-            _stop_taking_turns(self.envs.pop())
+            _remove_stand_ins(self.envs.pop())
         gc.collect()  # An environment may be in a cycle of its own, and its ``__del__`` is part of its close.
 
     # What a successor will need
@@ -202,8 +203,12 @@ def _source_files() -> dict[str, int]:
 _turn: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
-class _FirstInTurn:
-    """Replaces a method on one environment, and waits for the worker's turn before its first call."""
+class StandIn:
+    """Replaces a method on one environment, and refers back to that. It is removed before the environment is freed."""
+
+
+class _FirstInTurn(StandIn):
+    """Waits for the worker's turn before the method's first call."""
 
     def __init__(self, method: Any) -> None:
         self._method = method
@@ -229,8 +234,7 @@ def _take_turns_at_first(env: Any, turn: Callable[[], AbstractContextManager[Non
         vars(core)["render"] = _FirstInTurn(core.render)
 
 
-def _stop_taking_turns(env: Any) -> None:
-    """Undo ``_take_turns_at_first``, whose replacements refer back to the environment."""
-    for layer, name in ((env, "reset"), (innermost(env), "render")):
-        if isinstance(own_attribute(layer, name), _FirstInTurn):
+def _remove_stand_ins(env: Any) -> None:
+    for layer, name in itertools.product((env, innermost(env)), ("reset", "step", "render")):
+        if isinstance(own_attribute(layer, name), StandIn):
             del vars(layer)[name]

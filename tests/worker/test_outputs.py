@@ -1,6 +1,7 @@
 """A new environment loses nothing that its predecessor wrote or said."""
 
 import functools
+import gc
 import gzip
 import os
 import shutil
@@ -313,3 +314,20 @@ def test_a_copy_is_kept_of_what_a_later_life_changes_in_place(tmp_path):
         venv.step(np.array([6]))
     files = {path.name: list(path.read_bytes()) for path in tmp_path.iterdir()}
     assert files == {"scores": [6], "scores.before-restart-1": [5], "unchanged": [0]}
+
+
+def test_a_pools_environment_is_freed_without_the_cycle_collector(tmp_path):
+    """The collector finalises in any order, and so may close a file before the archive around it is finished."""
+
+    class Noting(Counter):
+        is_collecting = False
+
+        def close(self):
+            gc.callbacks.append(lambda phase, _: setattr(Noting, "is_collecting", phase == "start"))
+
+        def __del__(self):
+            (tmp_path / "by the collector").write_text(str(self.is_collecting))
+
+    with EpisodePool(functools.partial(Noting, length=2), lambda _: 0, n_workers=1) as pool:
+        pool.collect(1, seed=0)
+    assert (tmp_path / "by the collector").read_text() == "False"
