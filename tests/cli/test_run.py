@@ -71,7 +71,9 @@ def test_it_gives_up_on_a_script_that_does_not_get_on(source, options, starts, w
 def test_signals_reach_the_script(name, status, tmp_path):
     if name == "SIGKILL" and sys.platform != "linux":
         pytest.skip("only Linux can end a child with its parent")
-    source = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(9))\nprint('ready', flush=True)\ntime.sleep(100)"
+    source = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(9))\nprint('ready', flush=True)\n"
+    # Python 3.14 handles a signal that comes during the print only after the next call, so that must be short.
+    source += "for _ in range(2000):\n    time.sleep(0.05)"
     command = [sys.executable, "-m", "safevec", "run", write_script(tmp_path, COUNTS_ITS_STARTS + source)]
     with subprocess.Popen(command, cwd=tmp_path, env=environ(), stdout=subprocess.PIPE, start_new_session=True) as job:
         assert [job.stdout.readline().strip() for _ in range(2)] == [b"start 1", b"ready"]

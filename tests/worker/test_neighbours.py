@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import logging
 import multiprocessing
 import os
@@ -49,7 +48,7 @@ def play(factory, steps=4):
         (np.ones(10), lambda data: data.fill(0), "Holder.data"),
         (np.ones(2_000_000), lambda data: data.fill(0), "Holder.data"),
         (np.random.default_rng(0), lambda data: data.random(), "Holder.data"),
-        (itertools.count(), next, "Holder.data"),
+        (iter(range(99)), next, "Holder.data"),
     ],
 )
 def test_a_change_to_captured_data_is_named(data, change, name):
