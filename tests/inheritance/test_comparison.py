@@ -1,0 +1,190 @@
+"""Workers compare the values in their modules with the trainer's, and the user is warned of those that differ."""
+
+import re
+
+import pytest
+
+from tests.support import run_script, write_modules
+
+
+def test_a_value_beside_a_time_or_in_what_looks_like_a_cache_is_compared(tmp_path):
+    config = """
+        import configparser, time
+        CONFIG = {"gravity": 9.8, "log": {"started": time.time()}}
+        STARTED = CONFIG["log"]["started"]
+        PARSER = configparser.ConfigParser({"wind": "0"})
+        TASKS, SQUARES, _loaded = {}, {}, None
+        def get_level(name="easy"):
+            global _loaded
+            if _loaded is None:
+                _loaded = {"name": name}
+            return _loaded
+        def square(number):
+            if number not in SQUARES:
+                SQUARES[number] = number**2
+            return SQUARES[number]
+        def add_task(name, reward):
+            if name not in TASKS:
+                TASKS[name] = reward
+        def load():
+            CONFIG["gravity"] = 1.6
+            PARSER["DEFAULT"]["wind"] = "3"
+            get_level("hard"), square(2), add_task("walk", 1)
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config.get_level() and Echo()]).close()
+    """
+    warned = re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert warned == ["CONFIG['gravity']", "PARSER['DEFAULT']['wind']", "TASKS['walk']", "_loaded['name']"]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_warned"),
+    [("config.get_level('hard')", True), ("config.get_limits()['steps'] = 5", True), ("config.get_limits()", False)],
+)
+def test_a_value_that_is_made_at_its_first_use_is_warned_of_if_the_trainer_has_chosen_it(tmp_path, change, is_warned):
+    config = """
+        _level = _limits = None
+        def get_level(name="easy"):
+            global _level
+            if _level is None:
+                _level = {"name": name}
+            return _level
+        def get_limits():
+            global _limits
+            if _limits is None:
+                _limits = {"steps": 1}
+            return _limits
+    """
+    write_modules(tmp_path, config=config)
+    source = f"""
+        import config, safevec
+        from tests.envs import Echo
+        {change}
+        safevec.SafeVectorEnv([lambda: config and Echo()]).close()
+    """
+    assert ("workers do not see" in run_script(tmp_path, source).stderr) is is_warned
+
+
+def test_dates_spaces_and_other_values_of_libraries_are_compared(tmp_path):
+    config = """
+        import datetime, decimal, functools, gymnasium, numpy as np
+        def make(number):
+            return {
+                "date": datetime.date(2020, 1, number),
+                "dtype": np.dtype(f"i{number}"),
+                "fee": decimal.Decimal(number),
+                "reward": functools.partial(round, ndigits=number),
+                "space": gymnasium.spaces.Discrete(number),
+                "window": slice(number),
+            }
+        CHANGED = make(1)
+        KEPT = make(1)
+        def load():
+            CHANGED.update(make(2))
+            KEPT["space"].sample()
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert warned == [f"CHANGED[{key!r}]" for key in ("date", "dtype", "fee", "reward", "space", "window")]
+
+
+def test_inherit_hides_a_setters_warning_only_if_it_carries_what_the_setter_changes(tmp_path):
+    config = """
+        import logging, random
+        LOG = logging.getLogger("config")
+        RNG, SIZE, reward = random.Random(0), 1, lambda: 1
+        def set_size(size):
+            global SIZE
+            LOG.debug("size")
+            SIZE = size
+        def set_seed(seed):
+            RNG.seed(seed)
+        def set_scale(scale):
+            global reward
+            reward = lambda: scale
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.set_size(2)
+        config.set_seed(7)
+        config.set_scale(3)
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0, inherit=[config]).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert re.findall(r"`config\.(set_\w+)", errors) == ["set_seed", "set_scale"]
+    assert "inherit=" not in errors
+
+
+def test_a_patch_of_a_library_in_a_method_or_a_callback_is_warned_of_if_it_has_run(tmp_path):
+    launcher = """
+        def objective(number):
+            from gymnasium.envs.classic_control import acrobot as robot
+            robot.AcrobotEnv.metadata["render_fps"] = number
+        def never():
+            import gymnasium.envs.classic_control.acrobot
+            gymnasium.envs.classic_control.acrobot.AcrobotEnv.dt = 1
+    """
+    write_modules(tmp_path, launcher=launcher)
+    source = """
+        import gymnasium, launcher, safevec
+        from gymnasium.envs.classic_control import AcrobotEnv
+
+        def make():
+            from gymnasium.envs.classic_control import AcrobotEnv
+            AcrobotEnv.LINK_MASS_1 = 2.0
+            return gymnasium.make("Acrobot-v1")
+
+        class Trainer:
+            def __init__(self):
+                AcrobotEnv.LINK_MASS_2 = 3.0
+
+        if __name__ == "__main__":
+            Trainer()
+            list(map(launcher.objective, [7]))
+            [make][0]()
+            safevec.SafeVectorEnv([make], spares=0).close()
+    """
+    lines = re.findall(r"^  `.*AcrobotEnv\.(.*)", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert sorted(lines) == [
+        "LINK_MASS_2` is 3.0 here, and 1.0 there",
+        "metadata['render_fps']` is 7 here, and 15 there",
+    ]
+
+
+def test_a_function_that_is_replaced_by_another_of_the_same_name_gets_a_warning(tmp_path):
+    rewards = """
+        class Shaper:
+            def __init__(self, scale):
+                self.scale = scale
+            def reward(self):
+                return self.scale
+        def scaled(scale):
+            return lambda: scale
+        TABLE = {"dense": lambda: 1, "sparse": lambda: 0}
+        closure, method, picked = scaled(1), Shaper(1).reward, TABLE["dense"]
+        def use(name):
+            global closure, method, picked
+            closure, method, picked = scaled(2), Shaper(2).reward, TABLE[name]
+    """
+    write_modules(tmp_path, rewards=rewards)
+    source = """
+        import rewards, safevec
+        from tests.envs import Echo
+        rewards.use("sparse")
+        safevec.SafeVectorEnv([lambda: rewards and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"^  `rewards\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert warned == ["closure.<closure>.scale", "method.__self__.scale", "picked"]
