@@ -1,6 +1,5 @@
 """Gives the warnings that a number may be wrong or a file may be lost."""
 
-import sys
 import warnings
 
 _logged: set[str] = set()
@@ -22,7 +21,7 @@ def warn(text: str, stacklevel: int = 1) -> None:
 
 def _is_hidden_by_a_blanket_filter(text: str) -> bool:
     # From Python 3.14 on, each context may have filters of its own.
-    filters = warnings._get_filters() if sys.version_info >= (3, 14) else warnings.filters
+    filters = warnings._get_filters() if hasattr(warnings, "_get_filters") else warnings.filters
     matching = [
         (action, message is None and module is None)
         for action, message, category, module, _ in filters

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from safevec._inheritance.comparison import Difference, Scope, TrainersValues
 from safevec._inheritance.modules import can_inherit
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, lies_in
-from safevec._inheritance.values import CLOSURE, stands_for_nothing
+from safevec._inheritance.values import CACHED, CLOSURE, stands_for_nothing
 from safevec._inheritance.volatile import as_dotted, volatile_names
 
 _MOST_SHOWN = 12
@@ -53,7 +53,8 @@ class LostSettings:
             path = as_dotted(each.name.removeprefix(f"{each.module}."))
             # A cache may be filled in one process only. If both have an entry, those must agree.
             is_unfilled = stands_for_nothing(each.trainers) or stands_for_nothing(each.workers)
-            is_cached = is_unfilled and (CLOSURE in path or lies_in(path, volatile[each.module].caches))
+            is_in_a_function = CLOSURE in path or CACHED in path
+            is_cached = is_unfilled and (is_in_a_function or lies_in(path, volatile[each.module].caches))
             if not (is_named or is_cached or lies_in(path, volatile[each.module].from_sources)):
                 self._differences.append(each)
                 self._named.add(each.name)

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator
 
 from safevec._inheritance.script_analysis import FOR_DISPLAY, concerns_workers, lies_in, package_of
 from safevec._inheritance.users_modules import is_own_module, packages_around
+from safevec._inheritance.values import attributes, stored_at
 
+_ANY = "*"  # This stands for a name that is computed.
 # Workers import these whatever the environment is, and carry the settings that matter.
 _ALWAYS_IMPORTED = frozenset({"numpy", *sys.stdlib_module_names})
 
@@ -23,8 +25,17 @@ def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
         if not homes or any(map(is_own_module, homes)) or package_of(path) in _ALWAYS_IMPORTED:
             continue
         if concerns_workers(path) and not lies_in(path, FOR_DISPLAY):
-            places.setdefault(homes[-1], []).append(path.removeprefix(f"{homes[-1]}."))
+            places.setdefault(homes[-1], []).extend(_names_meant(homes[-1], path.removeprefix(f"{homes[-1]}.")))
     return places
+
+
+def _names_meant(module: str, dotted: str) -> list[str]:
+    """Return this name, or for ``setattr`` the names of all numbers and strings that it may have meant."""
+    if not dotted.endswith(_ANY):
+        return [dotted]
+    prefix = dotted.removesuffix(_ANY)
+    holder = stored_at(sys.modules[module], prefix.rstrip(".")) if prefix else sys.modules[module]
+    return [prefix + name for name, value in attributes(holder).items() if type(value) in (bool, int, float, str)]
 
 
 def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
@@ -40,6 +51,8 @@ def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
                 origins.update({each.asname or each.name: f"{module}.{each.name}" for each in aliases})
             case ast.Attribute(ctx=ast.Store()):
                 targets.append(node)
+            case ast.Call(ast.Name("setattr"), [holder, *_]):
+                targets.append(ast.Attribute(holder, _ANY))
             case ast.Subscript(holder, ctx=ast.Store()) | ast.Call(ast.Attribute(holder, "update")):
                 targets.append(holder)
     for target in targets:

@@ -188,3 +188,37 @@ def test_a_function_that_is_replaced_by_another_of_the_same_name_gets_a_warning(
     """
     warned = re.findall(r"^  `rewards\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
     assert warned == ["closure.<closure>.scale", "method.__self__.scale", "picked"]
+
+
+def test_a_change_by_setattr_to_a_cached_result_or_a_librarys_class_gets_a_warning(tmp_path):
+    config = """
+        import functools, time, types
+        from gymnasium.envs.classic_control import AcrobotEnv
+        @functools.cache
+        def get_settings():
+            return types.SimpleNamespace(gravity=9.8, wind=0)
+        @functools.cache
+        def get_start():
+            return time.time()
+        @functools.cache
+        def get_report():
+            return {"rows": 1}
+        class Launcher:
+            def apply(self, settings, physics):
+                for name, value in settings.items():
+                    setattr(get_settings(), name, value)
+                for name, value in physics.items():
+                    setattr(AcrobotEnv, name, value)
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.Launcher().apply({"gravity": 1.6}, {"dt": 0.1})
+        config.get_start(), config.get_report()
+        safevec.SafeVectorEnv([lambda: config.get_settings() and config.get_start() and Echo()], spares=0).close()
+    """
+    assert re.findall(r"^  `(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE) == [
+        "config.get_settings.<cached>.gravity",
+        "gymnasium.envs.classic_control.AcrobotEnv.dt",
+    ]
