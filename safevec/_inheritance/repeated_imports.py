@@ -27,6 +27,7 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
             *_deletions(statements),
             *_variables_that_are_put_back(statements),
             *_timed_folders(in_every_process),
+            *_emptied_logs(in_every_process),
         ]
         for line, problem in problems:
             warn(f"{name}, line {line}: {problem}")
@@ -65,6 +66,21 @@ def _timed_folders(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
             )
             yield statement.lineno, problem
             return
+
+
+def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
+    """Find the logs that are opened with "w". The trainer has the same file open, and has written to it."""
+    for node in executed(statements):
+        if not (isinstance(node, ast.Call) and called_name(node) in ("basicConfig", "FileHandler")):
+            continue
+        modes = [*node.args[1:2], *(each.value for each in node.keywords if each.arg in ("mode", "filemode"))]
+        if any(isinstance(mode, ast.Constant) and str(mode.value).startswith("w") for mode in modes):
+            problem = (
+                "this empties a log whenever the module is imported. The environments import it, so each worker erases "
+                "what the trainer has logged so far. Move that line into the script's `if __name__ == '__main__':` "
+                "block, or open the log to append."
+            )
+            yield node.lineno, problem
 
 
 def _variables_that_are_put_back(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:

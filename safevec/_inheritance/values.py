@@ -216,12 +216,13 @@ def _library_objects_state(value: Any) -> str:
 
 
 def _tables_state(table: Any) -> str:
-    """Describe a sample of a pandas table's numbers, and a smaller one of all its cells, which are slow to read."""
+    """Describe a sample of a pandas table's numbers, and a smaller one of its labels and cells, which are slow."""
     frame = table.to_frame() if table.ndim == 1 else table
     many_rows = frame.iloc[:: max(1, 8 * frame.size // _MOST_BYTES)]
     numbers = many_rows.select_dtypes("number").to_numpy(float, na_value=np.nan)
     few_rows = frame.iloc[:: max(1, len(frame) // _MOST_ROWS)]
-    return f"{table.shape} {_text(numbers, 0)} {_text(few_rows.to_numpy().tolist(), 2)}"
+    labels = [list(frame.columns), list(few_rows.index)]
+    return f"{table.shape} {_text(numbers, 0)} {_text([*labels, *few_rows.to_numpy().tolist()], 3)}"
 
 
 def is_mapped(array: Any) -> bool:

@@ -332,8 +332,10 @@ def test_a_change_to_a_table_or_a_generator_is_warned_of_and_what_nobody_changed
         PRICES, SAME = pd.DataFrame({"year": [2020, 2021]}), pd.DataFrame({"name": ["a"]})
         RNG, UNSEEDED = np.random.default_rng(0), np.random.default_rng()
         GAPS = pd.Series([1.0, np.nan, *range(5000)])
+        NAMED = pd.Series([1], ['a'])
         def load():
             global RNG
+            NAMED.index = ['b']
             GAPS.fillna(0, inplace=True)
             RNG = np.random.default_rng(7)
             PRICES.query("year < 2021", inplace=True)
@@ -348,7 +350,12 @@ def test_a_change_to_a_table_or_a_generator_is_warned_of_and_what_nobody_changed
         safevec.SafeVectorEnv([lambda: market and Echo()]).close()
     """
     warned = [line.strip() for line in run_script(tmp_path, source).stderr.splitlines() if line.startswith("  ")]
-    assert warned[:-1] == ["`market.GAPS` differs", "`market.PRICES` differs", "`market.RNG` differs"]
+    assert warned[:-1] == [
+        "`market.GAPS` differs",
+        "`market.NAMED` differs",
+        "`market.PRICES` differs",
+        "`market.RNG` differs",
+    ]
 
 
 @pytest.mark.long

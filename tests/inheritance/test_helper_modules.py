@@ -1,6 +1,7 @@
 """A module that the script imports, and no environment does, counts as a part of the script's top level."""
 
 import importlib
+import re
 import sys
 
 import pytest
@@ -543,3 +544,19 @@ def test_an_option_for_display_is_warned_of_only_if_the_environments_use_its_lib
         safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
     """
     assert ("`pd.set_option(...)`" in run_script(tmp_path, source).stderr) is is_warned
+
+
+def test_an_environments_module_that_empties_a_log_gets_a_warning(tmp_path):
+    world = """import logging, os
+logging.basicConfig(filename="train.log", filemode="w")
+logging.getLogger("a").addHandler(logging.FileHandler("a.log", "w"))
+logging.getLogger("b").addHandler(logging.FileHandler("b.log"))
+logging.getLogger("c").addHandler(logging.FileHandler(f"{os.getpid()}.log", mode="w"))
+"""
+    write_modules(tmp_path, world=world)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+        safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+    """
+    assert re.findall(r"world, line (\d): this empties a log", run_script(tmp_path, source).stderr) == ["2", "3"]
