@@ -78,8 +78,9 @@ class CopyKeeper:
             path, _, flags = arguments
             if isinstance(path, int) or not isinstance(flags, int) or not flags & (os.O_WRONLY | os.O_RDWR):
                 return
-            overwrites = not flags & os.O_APPEND
-            is_in_place = not flags & os.O_TRUNC
+            truncates = bool(flags & os.O_TRUNC)
+            is_in_place = not truncates and not flags & os.O_APPEND
+            overwrites = truncates or is_in_place
         elif event == "os.truncate":
             path = f"/proc/self/fd/{arguments[0]}" if isinstance(arguments[0], int) else arguments[0]
             overwrites = True

@@ -331,3 +331,16 @@ def test_a_pools_environment_is_freed_without_the_cycle_collector(tmp_path):
     with EpisodePool(functools.partial(Noting, length=2), lambda _: 0, n_workers=1) as pool:
         pool.collect(1, seed=0)
     assert (tmp_path / "by the collector").read_text() == "False"
+
+
+def test_a_copy_is_kept_of_a_file_that_is_truncated_as_it_is_opened_to_append(tmp_path):
+    def make():
+        fd = os.open(tmp_path / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
+        os.write(fd, f"life {env_context().restarts}".encode())
+        os.close(fd)
+        return Echo()
+
+    with SafeSubprocVecEnv([make], spares=0) as venv:
+        kill_and_wait(venv.pids[0])
+        venv.reset()
+    assert (tmp_path / "log.before-restart-1").read_text() == "life 0"
