@@ -57,4 +57,4 @@ def capture(
         compared.append("__main__")
     lost_settings = LostSettings(compared, plan.patched, plan.lost, inherited)
     imports = [*plan.imports, *plan.needed_with_settings]
-    return Captured(inheritance, lost_settings, SeedCheck(plan.was_judged), imports, plan.import_order)
+    return Captured(inheritance, lost_settings, SeedCheck(plan.checks_seeds), imports, plan.import_order)

@@ -85,11 +85,13 @@ class Comparison:
 
     def report_what_was_filled(self) -> None:
         """Compare the values that have appeared since, such as a configuration that is loaded at its first use."""
-        for module, names in self._unfilled.items():
-            differences = {each.name: each for each in self._differences(module)} if names else {}
-            filled = {name for name in names if name not in differences or differences[name].workers is not None}
-            names -= filled
-            self._report([differences[name] for name in sorted(filled) if name in differences])
+        for module, unfilled in self._unfilled.items():
+            if not unfilled:
+                continue
+            differences = [each for each in self._differences(module) if each.name in unfilled]
+            self._unfilled[module] = {each.name for each in differences if each.workers is None}
+            filled = [each for each in differences if each.workers is not None]
+            self._report(sorted(filled, key=lambda each: each.name))
 
     def _report(self, found: list[Difference]) -> None:
         for each in found:

@@ -8,7 +8,7 @@ from typing import Any
 from safevec._inheritance.running_script import Script
 from safevec._inheritance.script_analysis import FOR_DISPLAY, Effect, concerns_workers, lies_in, package_of
 from safevec._inheritance.setting_finder import SettingFinder, changes_a_singleton
-from safevec._inheritance.users_modules import UsersModules, is_own_module, packages_around
+from safevec._inheritance.users_modules import UsersModules, lies_in_own_module, split_at_module
 from safevec._inheritance.values import stored_at
 
 _CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
@@ -43,7 +43,7 @@ def _matters(effect: Effect, needed: Collection[str]) -> bool:
 
 def _is_compared(effect: Effect) -> bool:
     """Return whether workers would find this change by comparing the user's modules."""
-    return any(map(is_own_module, packages_around(effect.path))) and not changes_a_singleton(effect)
+    return lies_in_own_module(effect.path) and not changes_a_singleton(effect)
 
 
 def _sets_a_loggers_switch(effect: Effect) -> bool:
@@ -55,14 +55,15 @@ def _sets_a_loggers_switch(effect: Effect) -> bool:
 def _changes_a_librarys_container(effect: Effect) -> bool:
     """Return whether this is like ``simlib.DEFAULTS.update(...)``. The user's own modules are compared instead."""
     holder, _, method = effect.path.rpartition(".")
-    is_installed = not any(map(is_own_module, packages_around(holder)))
+    is_installed = not lies_in_own_module(holder)
     is_change = method in _CHANGING_METHODS and type(_value_at(holder)) in (dict, list, set)
     return is_change and is_installed and concerns_workers(effect.path)
 
 
 def _value_at(path: str) -> Any:
     """Return what the trainer has stored at this dotted path, or None."""
-    homes = [name for name in packages_around(path) if name in sys.modules]
-    if not homes:
+    place = split_at_module(path)
+    if place is None:
         return None
-    return stored_at(sys.modules[homes[-1]], path.removeprefix(f"{homes[-1]}."))
+    module, dotted = place
+    return stored_at(sys.modules[module], dotted)

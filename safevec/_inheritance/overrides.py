@@ -22,8 +22,10 @@ class Overrides(NamedTuple):
     def reach(self, module: str, path: str) -> bool:
         """Return whether the value at this dotted path in a module may be replaced."""
         *around, last = path.split(".")
-        is_in_an_object = bool(around) and not self.holders.isdisjoint(_OWN_OBJECT)
-        return is_in_an_object or last in self.names or not self.holders.isdisjoint([_last_part(module), *around])
+        holders = [_last_part(module), *around]
+        if around:  # Whatever holds the value may be the object that a method changes.
+            holders += _OWN_OBJECT
+        return last in self.names or not self.holders.isdisjoint(holders)
 
 
 def find_overrides(
@@ -47,7 +49,9 @@ def _assigned_names(code: ast.AST, is_volatile: Callable[[ast.AST], bool]) -> It
     for node in nodes:
         if not isinstance(node, ast.Assign) or is_volatile(node.value) or ast.unparse(node.value) == "None":
             continue
-        for target in (each for whole in node.targets for each in getattr(whole, "elts", [whole])):
+        # A tuple of targets, as in `a, b = ...`, has them in ``elts``.
+        targets = [each for whole in node.targets for each in getattr(whole, "elts", [whole])]
+        for target in targets:
             if not isinstance(target, ast.Name) or target.id in global_names:
                 yield _last_name(target)
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from safevec._inheritance.script_analysis import FOR_DISPLAY, concerns_workers, lies_in, package_of
-from safevec._inheritance.users_modules import is_own_module, packages_around
+from safevec._inheritance.users_modules import lies_in_own_module, split_at_module
 from safevec._inheritance.values import attributes, stored_at
 
 _ANY = "*"  # This stands for a name that is computed.
@@ -21,11 +21,12 @@ def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
     """For each installed module that the trainer has, return the dotted names in it that these files may assign."""
     places: dict[str, list[str]] = {}
     for path in sorted({path for statements in files for path in _assigned_paths(statements)}):
-        homes = [name for name in packages_around(path) if name in sys.modules]
-        if not homes or any(map(is_own_module, homes)) or package_of(path) in _ALWAYS_IMPORTED:
+        place = split_at_module(path)
+        if place is None or lies_in_own_module(path) or package_of(path) in _ALWAYS_IMPORTED:
             continue
         if concerns_workers(path) and not lies_in(path, FOR_DISPLAY):
-            places.setdefault(homes[-1], []).extend(_names_meant(homes[-1], path.removeprefix(f"{homes[-1]}.")))
+            module, dotted = place
+            places.setdefault(module, []).extend(_names_meant(module, dotted))
     return places
 
 

@@ -22,7 +22,8 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
     """Read the top levels of the user's modules among these."""
     for name in sorted(filter(is_own_module, needed)):
         statements = modules.read(name).statements
-        in_every_process = [node for node in statements if node not in modules.per_process(name).statements]
+        per_process = modules.per_process(name).statements
+        in_every_process = [node for node in statements if node not in per_process]
         problems = [
             *_deletions(statements),
             *_variables_that_are_put_back(statements),

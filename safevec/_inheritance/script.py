@@ -37,7 +37,7 @@ class ScriptPlan:
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
     patched: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # See ``patched_places``.
-    was_judged: bool = False  # There is a script of the user's, and what workers lack of it is to be warned of.
+    checks_seeds: bool = False  # There is a script of the user's, and ``rerun_main`` has not turned its checks off.
 
 
 def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
@@ -64,7 +64,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
     users_files = [modules.read(name).statements for name in own_modules() if is_own_module(name)]
     plan.patched = patched_places([script.tree.body, *users_files])
-    plan.was_judged = True
+    plan.checks_seeds = True
     return plan
 
 

@@ -19,7 +19,7 @@ from safevec._inheritance import global_generators
 
 _NAMES = {"numpy": "np.random", "torch": "torch's global generator"}
 _BITS_IN_A_BLOCK = 624 * 32  # The Mersenne Twister makes so many at once.
-_MOST_BLOCKS = 50
+_MOST_BLOCKS = 50  # A generator that has gone further between two looks is taken for one that was seeded anew.
 
 
 class Draws(NamedTuple):
@@ -77,15 +77,19 @@ def _has_gone_on_from(state: tuple[object, ...]) -> bool:
 
 
 class SeedCheck:
-    """Judges the workers' draws in the trainer. Without a script, as under pytest, its seeds are not the user's."""
+    """Judges the workers' draws in the trainer.
 
-    def __init__(self, has_script: bool) -> None:
-        self._has_script = has_script
+    ``checks_seeds`` is False where the trainer's seeds may not be the user's, as under pytest.
+    """
+
+    def __init__(self, checks_seeds: bool) -> None:
+        self._checks_seeds = checks_seeds
         self._first_to_draw: dict[int, int] = {}  # For each starting state of ``random``, this has an environment.
 
     def warnings(self, draws: Draws) -> Iterator[tuple[str, str]]:
         """Yield the topic and the text of each warning that these draws deserve."""
-        seeded = _seeded_generators() if self._has_script else set()  # A learner may seed after the start, as PPO does.
+        # This is asked only now, since a learner may seed after the start, as PPO does.
+        seeded = _seeded_generators() if self._checks_seeds else set()
         for name in seeded.intersection(draws.unseeded):
             text = (
                 f"environment {draws.env} draws from {_NAMES[name]}, which is seeded in the trainer alone. "

@@ -63,15 +63,15 @@ class SettingFinder:
 
     def effects_behind(self, call: Effect) -> list[tuple[str, Effect]]:
         """If the script calls a function of the user's here, return what that changes, each with the module's name."""
-        code = _code_behind(call.path, "__main__")
-        if not (call.is_call and isinstance(code, FunctionType)):
+        code = _function_called_by_script(call)
+        if code is None:
             return []
         return [(code.__module__, each) for each in self._effects_in(code) if not each.path.startswith(".")]
 
     def only_seeds(self, call: Effect) -> bool:
         """Return whether the script calls a function like ``utils.set_seed``, which seeds and sets nothing else."""
-        code = _code_behind(call.path, "__main__")
-        if not (call.is_call and isinstance(code, FunctionType)) or self._keeps_state(code):
+        code = _function_called_by_script(call)
+        if code is None or self._keeps_state(code):
             return False
         settings = [each for each in self._effects_in(code) if self._is_setting(each, code.__module__)]
         return bool(settings) and all(lies_in(each.path, _SEEDING) for each in settings)
@@ -169,6 +169,12 @@ def _code_behind(path: str, user: str) -> Code | None:
     value = inspect.getattr_static(value, "__wrapped__", value)
     code: Any = value if issubclass(type(value), Code) else type(value)  # An object stands for its class.
     return code if is_own_module(code.__module__) else None
+
+
+def _function_called_by_script(call: Effect) -> FunctionType | None:
+    """Return the user's function that the script calls here, if it calls one."""
+    code = _code_behind(call.path, "__main__")
+    return code if call.is_call and isinstance(code, FunctionType) else None
 
 
 def changes_a_singleton(effect: Effect) -> bool:

@@ -119,6 +119,17 @@ def is_own_module(module: str) -> bool:
     return is_source and package_of(module) not in (*LEARNERS_AND_TOOLS, "__main__")
 
 
+def lies_in_own_module(path: str) -> bool:
+    """Return whether this dotted path leads into one of the user's modules."""
+    return any(map(is_own_module, packages_around(path)))
+
+
+def split_at_module(path: str) -> tuple[str, str] | None:
+    """Return the innermost module on this dotted path that the trainer has imported, and the rest of the path."""
+    homes = [name for name in packages_around(path) if name in sys.modules]
+    return (homes[-1], path.removeprefix(f"{homes[-1]}.")) if homes else None
+
+
 def is_being_imported(module: str) -> bool:
     """Return whether this module's top level is still running. It is then the one that makes the environments."""
     return getattr(getattr(sys.modules[module], "__spec__", None), "_initializing", False)

@@ -22,13 +22,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from safevec._transport.code_pickler import CACHED_FUNCTION
+
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
 Fingerprints = dict[str, bool | int | float | str]
 CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 # In a value's name, these lead into a function.
 CLOSURE = ".<closure>"
 CACHED = ".<cached>"
-_CACHED_FUNCTION: Any = type(functools.cache(len))
 # The mappings of these libraries are no dicts, but hold only settings.
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "configparser")
 # These keep what they were fitted to in plain attributes.
@@ -109,11 +110,12 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
                 parts = {f"{name}.{key}": part for key, part in attributes(value).items()}
             elif kind is types.FunctionType and own(value.__globals__.get("__name__", "")):
                 parts = {f"{name}{CLOSURE}.{key}": part for key, part in _data_in_closure(value).items()}
-            elif kind is _CACHED_FUNCTION and own(value.__module__) and _has_its_only_result(value):
+            elif kind is CACHED_FUNCTION and own(value.__module__) and _has_its_only_result(value):
                 parts = {f"{name}{CACHED}": value()}
             elif kind is types.MethodType and is_settings_object(value.__self__, own):
                 parts = {f"{name}.__func__": value.__func__, f"{name}.__self__": value.__self__}
-        if not parts or kind in (types.FunctionType, _CACHED_FUNCTION):
+        # A function is compared beside what it holds, since it may have been replaced by another.
+        if not parts or kind in (types.FunctionType, CACHED_FUNCTION):
             yield name, _fingerprint(value)
         for key, part in parts.items():
             yield from walk(key, part, (*above, id(value)))
@@ -125,10 +127,10 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
 def _has_its_only_result(cached: Any) -> bool:
     """Return whether this is like a cached ``get_config()`` that has been called, so that a call runs no code."""
     function = cached.__wrapped__
-    has_no_arguments = (
-        type(function) is types.FunctionType and not inspect.signature(function, follow_wrapped=False).parameters
-    )
-    return has_no_arguments and cached.cache_info().currsize == 1
+    if type(function) is not types.FunctionType:
+        return False
+    has_arguments = bool(inspect.signature(function, follow_wrapped=False).parameters)
+    return not has_arguments and cached.cache_info().currsize == 1
 
 
 def _data_in_closure(function: types.FunctionType) -> dict[str, Any]:

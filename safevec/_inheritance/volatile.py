@@ -47,6 +47,8 @@ def volatile_names(module: str, follows_imports: bool = True) -> Volatile:
         return Volatile(set(), set())
     imported = _imported(tree, module) if follows_imports else set()
     from_sources = _from_sources(tree, imported)
+    if not from_sources:  # Then the script need not be parsed.
+        return Volatile(set(), _caches(tree))
     overrides = find_overrides(module, tree, _tree_of("__main__"), lambda value: _uses_source(value, set()))
     return Volatile({path for path in from_sources if not overrides.reach(module, path)}, _caches(tree))
 
@@ -129,6 +131,7 @@ def _uses_source(tree: ast.AST, volatile: set[str]) -> bool:
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and _is_a_source(node):
             return True
+        # A dataclass calls its field's factory for each object.
         if (
             isinstance(node, ast.keyword)
             and node.arg == "default_factory"

@@ -20,7 +20,7 @@ _STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
 # For the name of its class, each has its module and its name there.
 _GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 _GENERATORS = ("numpy.random._generator.Generator", "numpy.random.mtrand.RandomState", "random.Random")
-_CACHED_FUNCTION = type(functools.lru_cache(len))
+CACHED_FUNCTION: Any = type(functools.lru_cache(len))
 
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -60,7 +60,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reducers[type(value)](value)
         if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which every stack needs.
             return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
-        if isinstance(value, _CACHED_FUNCTION) and not is_importable(value):
+        if isinstance(value, CACHED_FUNCTION) and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}

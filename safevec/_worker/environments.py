@@ -235,6 +235,7 @@ def _take_turns_at_first(env: Any, turn: Callable[[], AbstractContextManager[Non
 
 
 def _remove_stand_ins(env: Any) -> None:
+    """Take the environment out of the reference cycles that safevec has put it in."""
     for layer, name in itertools.product((env, innermost(env)), ("reset", "step", "render")):
         if isinstance(own_attribute(layer, name), StandIn):
             del vars(layer)[name]

@@ -14,7 +14,7 @@ from safevec._inheritance import global_generators
 from safevec._inheritance.logs import all_loggers
 from safevec._inheritance.values import CACHE_NAME
 from safevec._replay.state.shared_data import Captured, DataWatch, name_in_factory
-from safevec._replay.state.shared_names import watch_names_with_the_pid
+from safevec._replay.state.shared_names import watch_files_named_by_process
 
 _MOST_SHOWN = 5
 
@@ -38,7 +38,7 @@ class Neighbours:
         """Look at the factories of these environments, before any has run. ``running`` gives a local index."""
         self._envs = envs
         if len(envs) > 1:
-            watch_names_with_the_pid(running, self._warn_of_a_file)
+            watch_files_named_by_process(running, self._warn_of_a_file)
             with suppress(Exception):
                 self._second_factory = DataWatch(Captured(factories[1]))
 

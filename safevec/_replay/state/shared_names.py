@@ -11,12 +11,12 @@ from typing import Any
 
 from safevec._system.process.as_child import WORKER_NAME
 
-_MOST_FILES = 1000
+_MOST_FILES = 1000  # The watch ends after so many, so that it does not grow with a long run.
 
 
-def watch_names_with_the_pid(running: Callable[[], int], on_shared: Callable[[str], None]) -> None:
+def watch_files_named_by_process(running: Callable[[], int], on_shared: Callable[[str], None]) -> None:
     """From now on, tell ``on_shared`` of the first such file. ``running`` says which environment is running."""
-    has_the_pid = re.compile(rf"(?<!\d){os.getpid()}(?!\d)|{WORKER_NAME}")
+    names_the_process = re.compile(rf"(?<!\d){os.getpid()}(?!\d)|{WORKER_NAME}")
     first_writers: dict[str, int] = {}
     is_done = False
 
@@ -28,7 +28,8 @@ def watch_names_with_the_pid(running: Callable[[], int], on_shared: Callable[[st
         if isinstance(file, int) or not isinstance(flags, int) or not flags & (os.O_WRONLY | os.O_RDWR):
             return
         path = os.fsdecode(file)
-        if path.startswith("/proc/") or not has_the_pid.search(path):
+        # Linux names each process's own controls in /proc after its id.
+        if path.startswith("/proc/") or not names_the_process.search(path):
             return
         is_shared = first_writers.setdefault(path, running()) != running()
         is_done = is_shared or len(first_writers) >= _MOST_FILES
