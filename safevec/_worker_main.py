@@ -1,6 +1,6 @@
 """The program that every worker runs: set up, build, take over, answer requests until told to close, and close.
 
-It stands above the folders that it joins: ``_inheritance``, ``_worker``, ``_replay`` and ``_pool``.
+It stands above the folders that it joins: ``_inheritance``, ``_worker``, ``_replay``, ``_sharing`` and ``_pool``.
 """
 
 import atexit
@@ -14,7 +14,7 @@ from typing import Any
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
 from safevec._inheritance.comparison import Comparison, TrainersValues
 from safevec._inheritance.seeding import DrawWatch
-from safevec._replay.state.neighbours import Neighbours
+from safevec._sharing.neighbours import Neighbours
 from safevec._system.process.as_child import name_child
 from safevec._system.process.status import LOCAL_INDEX, PHASE, StatusPage
 from safevec._system.process.worker_process import Endpoints

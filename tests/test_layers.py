@@ -10,8 +10,8 @@ from tests.support import ROOT, run_python
 
 LAYERS = [
     *("stored", "_errors", "_warnings", "_public", "_system", "_options", "_transport", "_inheritance", "_worker"),
-    *("_backends", "_reports", "_supervisor", "_replay", "_vector", "_pool", "_worker_main", "_adapters"),
-    *("_training", "_cli"),
+    *("_backends", "_reports", "_supervisor", "_replay", "_sharing", "_vector", "_pool", "_worker_main"),
+    *("_adapters", "_training", "_cli"),
 ]
 # A worker must start quickly, so nothing that it runs may import a learner.
 FORBIDDEN = {layer: {"torch", "stable_baselines3"} for layer in LAYERS[: LAYERS.index("_adapters")]}

@@ -11,7 +11,5 @@ and then stayed, as those are, is therefore never carried.
     tracker.py     compares snapshots with the baseline, and names what cannot be carried
     restoring.py   puts the saved values into a successor
     outside.py     recognises values that name something outside the process
-    neighbours.py  warns if the environments in one worker change data that they share
-    shared_data.py finds those changes
     watch.py       saves a short list of values at each reset, where a snapshot would cost too much
 """

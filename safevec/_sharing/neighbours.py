@@ -13,8 +13,8 @@ from typing import Any
 from safevec._inheritance import global_generators
 from safevec._inheritance.logs import all_loggers
 from safevec._inheritance.values import CACHE_NAME
-from safevec._replay.state.shared_data import Captured, DataWatch, name_in_factory
-from safevec._replay.state.shared_names import watch_files_named_by_process
+from safevec._sharing.data_watch import Captured, DataWatch, name_in_factory
+from safevec._sharing.process_files import watch_files_named_by_process
 
 _MOST_SHOWN = 5
 
