@@ -15,6 +15,7 @@ from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_
 from safevec._inheritance.comparison import Comparison, TrainersValues
 from safevec._inheritance.seeding import DrawWatch
 from safevec._sharing.neighbours import Neighbours
+from safevec._sharing.workers_changes import WorkersChanges
 from safevec._system.process.as_child import name_child
 from safevec._system.process.status import LOCAL_INDEX, PHASE, StatusPage
 from safevec._system.process.worker_process import Endpoints
@@ -27,6 +28,7 @@ from safevec._worker.drivers.rows import OwnRows
 from safevec._worker.environments import Environments, Recipe
 from safevec._worker.looks import Looks
 from safevec._worker.loop import Loop, Serve
+from safevec._worker.monitored import replaces_dummy_vec_env
 from safevec._worker.parent import Leaving, Parent
 from safevec._worker.programs import Programs
 from safevec._worker.stepping.server import StepServer
@@ -48,6 +50,7 @@ def live(endpoints: Endpoints) -> None:
         except Leaving as leaving:
             programs.may_finish = leaving.is_orderly
         neighbours.release()
+        looks.release()
         _close(parent, environments)
 
 
@@ -106,8 +109,14 @@ def _build(
         recipes = [recipe_for(identity, build) for identity in build.identities]
     elif build.first_life and not build.for_pool:  # Any other worker's generators are seeded or restored by safevec.
         looks.add(DrawWatch(build.envs.start, parent.send).look)
+    changes = None
+    if build.first_life and build.envs.start == 0 and replaces_dummy_vec_env(factories[0]):
+        changes = WorkersChanges(factories[0], parent.warn_once)
     with sparing_files_in_imports(parent.setup, parent.warn_once):
         environments.build(factories, recipes, build, neighbours.note_built)
+    if changes is not None:
+        changes.note_built(environments.envs[0])
+        looks.add(changes.look)
     comparison.report_after_build()
     looks.add(comparison.report_what_was_filled)
     if copy_keeper is not None:

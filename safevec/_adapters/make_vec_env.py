@@ -29,7 +29,8 @@ def make_vec_env(
 ) -> VecEnv:
     """Return environments that are wrapped in ``Monitor``, as SB3's function of this name does.
 
-    ``vec_env_cls`` defaults to ``SafeSubprocVecEnv``, whose options go in ``vec_env_kwargs``.
+    ``vec_env_cls`` defaults to ``SafeSubprocVecEnv``, whose options go in ``vec_env_kwargs``. SB3's default is
+    ``DummyVecEnv``, so unless you name a class, you get a warning if data changes that it would share.
     """
     ranks = range(start_index, start_index + whole_number(1).check("n_envs", n_envs))
     factories = [
@@ -43,6 +44,7 @@ def make_vec_env(
             monitor_kwargs or {},
             wrapper_class,
             wrapper_kwargs or {},
+            replaces_dummy_vec_env=vec_env_cls is None,
         )
         for rank in ranks
     ]

@@ -20,6 +20,7 @@ from safevec._adapters.base import WorkerOwner
 from safevec._errors import BadValueError, MisuseError
 from safevec._options import AllOptions, Options, with_options
 from safevec._public import public
+from safevec._sharing.trainers_changes import TrainersChanges
 from safevec._supervisor.blueprint import checked_factories
 from safevec._transport.layout import Layout, Leaf
 from safevec._transport.messages import CRASH_MARKER, Access, Autoreset, Description
@@ -29,6 +30,7 @@ from safevec._vector.engine import Conventions, Shape, VectorEngine
 from safevec._vector.own_pace import Columns, Index, as_objects
 from safevec._vector.rows import Rows
 from safevec._worker.layers import class_name
+from safevec._worker.monitored import replaces_dummy_vec_env
 
 _T = TypeVar("_T")
 _NOT_TRUNCATED = {"TimeLimit.truncated": False}
@@ -51,7 +53,8 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         if start_method is not None:
             multiprocessing.get_context(start_method)  # This refuses a name that the stock class would refuse.
         conventions = Conventions(Autoreset.SAME_STEP, _choose_shape, _stack_leaf)
-        engine = VectorEngine(checked_factories(env_fns), Options(options), conventions)
+        factories = checked_factories(env_fns)
+        engine = VectorEngine(factories, Options(options), conventions)
         with engine.closing_on_error():
             WorkerOwner.__init__(self, engine)
             self._engine = engine
@@ -61,6 +64,9 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             self._action_layout = Layout(engine.action_space)
             is_monitored = engine.rows.descriptions[0].monitored  # SB3's evaluation too looks only at the first.
             self._crash_info = _MonitoredCrashInfo if is_monitored else _CrashInfo
+            self._trainers_changes = None
+            if replaces_dummy_vec_env(factories[0]):
+                self._trainers_changes = TrainersChanges(factories[0], engine.supervisor.reporter.warn)
             self.waiting = False  # This one store says that ``step_async`` has returned.
             self._ticket = -1
             self._is_in_step = False
@@ -118,6 +124,8 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             self._require_idle("step")
             if self._steps.never_reset():
                 raise MisuseError("cannot step before the first reset. Call reset().")
+        if self._trainers_changes is not None:
+            self._trainers_changes.look()
         self._ticket = self._steps.begin_step(self._action_columns(actions) if self._action_layout.nested else actions)
         self.waiting = True
 
@@ -159,6 +167,8 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         dones, or is None at the first step.
         """
         self._require_idle("collect a rollout")
+        if self._trainers_changes is not None:
+            self._trainers_changes.look()
         self._steps.drop_all()
         layout = Layout(self.observation_space)
         kept = Columns(length, self.num_envs)

@@ -120,3 +120,16 @@ def install_registry(encoded: bytes) -> dict[str, Parcel]:
                 setattr(spec, name, _LazyEntryPoint(getattr(spec, name)))
     gymnasium.registry.update(specs)
     return script_objects
+
+
+# In either
+
+
+def creator_of(env_id: Any) -> Any:
+    """Return the class or the function behind ``make_vec_env``'s ``env_id``, or a text such as ``"module:Class"``."""
+    if not isinstance(env_id, str):
+        return env_id
+    spec = gymnasium.registry.get(env_id.rpartition(":")[2])
+    if spec is None:  # The id may begin with the module that registers it.
+        return env_id
+    return spec.entry_point._target if isinstance(spec.entry_point, _LazyEntryPoint) else spec.entry_point

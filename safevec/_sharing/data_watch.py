@@ -2,28 +2,37 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium
 
 from safevec._inheritance.own_modules import own_modules
+from safevec._inheritance.values import CACHE_NAME
 from safevec._replay.recording import Path
 from safevec._replay.state import plain_data, snapshot
 from safevec._replay.state.snapshot import DATA, GENERATOR, HOLDER, Found, Values
 from safevec._replay.state.tracker import Tracker
 from safevec._system.imports import module_of
+from safevec._worker.monitored import MonitoredFactory
 
 _MOST_ITEMS = 1000
+_MOST_SHOWN = 5
 _INTO_A_MODULE = ("__globals__", "__class__", "__base__")
 # The key after one of these is a variable's name, or a closure's number for it.
 _VARIABLES = ("__closure__", "__globals__", "keywords")
 
 
 class Captured:
-    """Lets a snapshot walk a factory, and so all that it captures, as if an environment held it."""
+    """Lets a snapshot walk a factory or a class, and so all that it captures, as if an environment held it."""
 
     def __init__(self, factory: Callable[[], Any]) -> None:
-        self.factory = factory
+        if isinstance(factory, type):
+            self.__base__ = factory  # Under this name, a snapshot looks into a class and into its module.
+        elif isinstance(factory, MonitoredFactory):
+            self.factory: Any = SimpleNamespace(**vars(factory))  # It does not look into safevec's own objects.
+        else:
+            self.factory = factory
 
 
 class _Mark(NamedTuple):
@@ -34,31 +43,34 @@ class _Mark(NamedTuple):
 
 
 class DataWatch:
-    """Finds the changes in what one object holds. ``values`` is the first snapshot, until the watch is narrowed."""
+    """Finds the changes in what an environment, or a ``Captured`` factory, holds.
+
+    It keeps no snapshot, since that would keep alive what the environment lets go of.
+    """
 
     def __init__(self, holder: Any) -> None:
+        self._is_of_a_factory = isinstance(holder, Captured)
         self._tracker = Tracker(holder, plain_data.Checksums())
-        self.name_of = self._tracker.name_of
-        self.values = self._tracker.look(thoroughly=True)
-        self._marks = {path: _mark(path, self.values[path]) for path in _worth_watching(self.values)}
+        values = self._tracker.look(thoroughly=True)
+        self._marks = {path: _mark(path, values[path]) for path in _worth_watching(values)}
 
     def keep_only_what_is_shared_with(self, env: Any) -> None:
         """Stop watching whatever this environment cannot reach."""
+        ours = self._tracker.look()
         theirs = Tracker(env, plain_data.Checksums()).look().values()
         their_ids = {id(each.value) for each in theirs if each.role != DATA or snapshot.is_mutable(each.value)}
         for path in list(self._marks):
-            if their_ids.isdisjoint(map(id, _on_the_way(path, self.values))):
+            if path not in ours or their_ids.isdisjoint(map(id, _on_the_way(path, ours))):
                 del self._marks[path]
-        self.values = {}  # It would keep alive what the environment lets go of.
 
-    def take_changes(self) -> list[Path]:
-        """Return the paths of the values that have changed, and stop watching those."""
+    def take_changes(self) -> list[str]:
+        """Return the names of the values that have changed, and stop watching those."""
         values = self._tracker.look(thoroughly=True) if self._marks else {}
         changed = []
         for path in [each for each in self._marks if each in values]:
             found = values[path]
             if _mark(path, found, self._marks[path].items).checksum != self._marks[path].checksum:
-                changed.append(path)
+                changed.append(_name_in_factory(path, values) if self._is_of_a_factory else self._tracker.name_of(path))
                 del self._marks[path]
             else:
                 self._marks[path] = _mark(path, found)
@@ -111,9 +123,9 @@ def _home_of(holder: type | dict[str, Any]) -> str:
     return holder.get("__name__", "") if isinstance(holder, dict) else holder.__module__
 
 
-def name_in_factory(path: Path, values: Values) -> str:
+def _name_in_factory(path: Path, values: Values) -> str:
     """Return a path as the factory's code would write it, such as ``env_kwargs['prices']``."""
-    name = "factory"
+    name = values[path[:2]].value.__name__ if path[1] == "__base__" else "factory"
     for place in range(2, len(path)):
         holder = path[place - 1]
         key = path[place]
@@ -122,6 +134,11 @@ def name_in_factory(path: Path, values: Values) -> str:
             name = function.__code__.co_freevars[key[0]]
         elif holder in _VARIABLES:
             name = key[0]
-        elif key not in (*_VARIABLES, "cell_contents"):
+        elif key not in (*_VARIABLES, "cell_contents", "__base__"):
             name += f".{key}" if isinstance(key, str) else f"[{key[0]!r}]"
-    return name
+    return name.removeprefix("factory.")
+
+
+def names_to_show(names: list[str]) -> str:
+    """Return the first few of these names for a warning, without those of caches. That may leave ""."""
+    return ", ".join([name for name in dict.fromkeys(names) if not CACHE_NAME.search(name)][:_MOST_SHOWN])

@@ -12,11 +12,8 @@ from typing import Any
 
 from safevec._inheritance import global_generators
 from safevec._inheritance.logs import all_loggers
-from safevec._inheritance.values import CACHE_NAME
-from safevec._sharing.data_watch import Captured, DataWatch, name_in_factory
+from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
 from safevec._sharing.process_files import watch_files_named_by_process
-
-_MOST_SHOWN = 5
 
 
 class Neighbours:
@@ -48,7 +45,7 @@ class Neighbours:
             if local_index == 0 and self._second_factory is not None:
                 watch = self._second_factory
                 self._second_factory = None
-                self._warn_of_data([name_in_factory(path, watch.values) for path in watch.take_changes()])
+                self._warn_of_data(watch.take_changes())
                 self._first_surroundings = _surroundings()
                 self._first_env = DataWatch(env)
             elif local_index == 1 and self._first_env is not None:
@@ -83,13 +80,12 @@ class Neighbours:
 
     def _look_at_data(self) -> None:
         if self._first_env is not None:
-            self._warn_of_data(list(map(self._first_env.name_of, self._first_env.take_changes())))
+            self._warn_of_data(self._first_env.take_changes())
 
     def _warn_of_data(self, names: list[str]) -> None:
-        shown = [name for name in dict.fromkeys(names) if not CACHE_NAME.search(name)][:_MOST_SHOWN]
-        if shown:
+        if shown := names_to_show(names):
             advice = "Give each environment a copy of its own, as with copy.deepcopy in the factory"
-            self._warn(f"data that has changed: {', '.join(shown)}", advice)
+            self._warn(f"data that has changed: {shown}", advice)
 
     def _warn_of_a_file(self, path: str) -> None:
         self._warn_once(

@@ -36,3 +36,7 @@ class Looks:
         for look in self._looks:
             with suppress(Exception):
                 look()
+
+    def release(self) -> None:
+        """Let go of the functions, so that a file which they can reach is closed with its environment."""
+        self._looks.clear()

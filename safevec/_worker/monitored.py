@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium
 
@@ -25,6 +25,7 @@ class MonitoredFactory:
     monitor_kwargs: dict[str, Any]
     wrapper: Callable[..., gymnasium.Env] | None
     wrapper_kwargs: dict[str, Any]
+    replaces_dummy_vec_env: bool = False  # If so, the user may count on sharing data with the environment.
 
     def __call__(self) -> gymnasium.Env:
         env = self._bare()
@@ -41,3 +42,8 @@ class MonitoredFactory:
             return gymnasium.make(self.env_id, **{"render_mode": "rgb_array", **self.env_kwargs})
         except TypeError:  # The environment takes no render_mode.
             return gymnasium.make(self.env_id, **self.env_kwargs)
+
+
+def replaces_dummy_vec_env(factory: Any) -> TypeGuard[MonitoredFactory]:
+    """Return whether this factory is from a call of ``make_vec_env`` that names no class."""
+    return isinstance(factory, MonitoredFactory) and factory.replaces_dummy_vec_env

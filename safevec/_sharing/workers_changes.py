@@ -1,0 +1,52 @@
+"""Warns if an environment changes data that SB3's ``make_vec_env`` would let it share with the others and the trainer.
+
+Here each worker has a copy. So all environments would take the same number from a counter, and draw the same numbers
+from a generator. ``trainers_changes.py`` watches the other direction.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from safevec._inheritance.registry import creator_of
+from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
+from safevec._system.imports import when_imported
+from safevec._worker.layers import innermost
+from safevec._worker.monitored import MonitoredFactory
+
+
+class WorkersChanges:
+    """Watches one environment. It is made just before the build. An error of a look is passed over."""
+
+    def __init__(self, factory: MonitoredFactory, warn_once: Callable[[str, str], None]) -> None:
+        self._warn_once = warn_once
+        self._watches: dict[int, DataWatch] = {}  # These go by the id of the factory or the class.
+        self._watch(factory)
+        with suppress(Exception):
+            creator = creator_of(factory.env_id)
+            if isinstance(creator, type):
+                self._watch(creator)
+            elif isinstance(creator, str):
+                module, _, name = creator.partition(":")
+                when_imported(module, lambda imported: self._watch(getattr(imported, name, None)))
+
+    def note_built(self, env: Any) -> None:
+        """Watch the environment's class, if only the build has shown which that is."""
+        self._watch(type(innermost(env)))
+
+    def _watch(self, holder: Any) -> None:
+        if id(holder) not in self._watches:
+            with suppress(Exception):
+                self._watches[id(holder)] = DataWatch(Captured(holder))
+
+    def look(self) -> None:
+        """Warn of what has changed since the last look."""
+        names = names_to_show([name for watch in self._watches.values() for name in watch.take_changes()])
+        if names:
+            self._warn_once(
+                "data that DummyVecEnv shares",
+                f"environment 0 has changed {names}. SB3's make_vec_env would let the trainer and the other "
+                "environments see this, but safevec's runs them in workers, each with a copy of its own. Take a rank "
+                "from env_context().index, draw from self.np_random, and return results in the info. If a copy is what "
+                "you want, pass vec_env_cls=SafeSubprocVecEnv, which turns this warning off.",
+            )

@@ -1,0 +1,177 @@
+"""SB3's ``make_vec_env`` lets environments share data with the trainer. Ours warns if such data changes."""
+
+import functools
+import itertools
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from safevec import SafeSubprocVecEnv, make_vec_env
+from tests.sharing.envs import Holder
+from tests.support import run_script, write_modules
+
+NO_SPARES = {"spares": 0}
+
+
+def play(venv, meanwhile=lambda: None):
+    with venv:
+        venv.reset()
+        meanwhile()
+        venv.step(np.zeros(venv.num_envs, int))
+
+
+@pytest.mark.parametrize(
+    ("data", "change", "name"),
+    [
+        ({"level": 1}, lambda data: data.update(level=2), r"\['level'\]"),
+        ({}, lambda data: data.update(level=2), ""),
+        ([1], lambda data: data.append(2), ""),
+        (np.ones(3), lambda data: data.fill(0), ""),
+        (SimpleNamespace(level=None), lambda data: setattr(data, "level", 2), r"\.level"),
+    ],
+)
+def test_the_trainers_change_to_an_argument_is_named(data, change, name):
+    venv = make_vec_env(Holder, env_kwargs={"data": data}, vec_env_kwargs=NO_SPARES)
+    with pytest.warns(UserWarning, match=rf"the trainer has changed env_kwargs\['data'\]{name} since"):
+        play(venv, lambda: change(data))
+
+
+def test_the_trainers_change_to_what_a_factory_captures_is_named():
+    settings = {"level": 1}
+    with pytest.warns(UserWarning, match=r"the trainer has changed settings\['level'\] since"):
+        play(make_vec_env(lambda: Holder(settings), vec_env_kwargs=NO_SPARES), lambda: settings.update(level=2))
+    with pytest.warns(UserWarning, match=r"the trainer has changed the factory's argument 0\['level'\] since"):
+        play(make_vec_env(functools.partial(Holder, settings), vec_env_kwargs=NO_SPARES), settings.clear)
+
+
+@pytest.mark.parametrize(
+    ("data", "change"),
+    [([], lambda data: data.append(1)), (np.random.default_rng(0), lambda data: data.random())],
+)
+def test_an_environments_change_to_an_argument_is_named(data, change):
+    with pytest.warns(UserWarning, match=r"environment 0 has changed env_kwargs\['data'\]\. SB3"):
+        play(make_vec_env(Holder, env_kwargs={"data": data, "change": change}, vec_env_kwargs=NO_SPARES))
+
+
+def test_a_rank_that_the_factory_takes_from_a_counter_is_named():
+    ranks = itertools.count()
+    with pytest.warns(UserWarning, match=r"environment 0 has changed ranks\. SB3"):
+        play(make_vec_env(lambda: Holder(next(ranks)), vec_env_kwargs=NO_SPARES))
+
+
+def test_packed_environments_are_told_that_they_share_an_argument():
+    packed = {"n_workers": 1, **NO_SPARES}
+    arguments = {"levels": [1, 2]}
+    with pytest.warns(UserWarning, match=r"share data that has changed: env_kwargs\['levels'\]"):
+        play(
+            make_vec_env(
+                lambda levels: Holder(levels.pop()),
+                n_envs=2,
+                env_kwargs=arguments,
+                vec_env_cls=SafeSubprocVecEnv,
+                vec_env_kwargs=packed,
+            )
+        )
+
+
+def test_naming_the_class_turns_both_warnings_off():
+    data = [1]
+    arguments = {"data": data, "change": list.clear}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        venv = make_vec_env(Holder, env_kwargs=arguments, vec_env_cls=SafeSubprocVecEnv, vec_env_kwargs=NO_SPARES)
+        play(venv, data.clear)
+
+
+def test_a_variable_that_only_the_build_has_read_may_be_given_another_value():
+    level = 1
+    arguments = {"change": None}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        venv = make_vec_env(lambda change: Holder(level, change), env_kwargs=arguments, vec_env_kwargs=NO_SPARES)
+        level = 2
+        arguments["change"] = len
+        play(venv)
+
+
+CURRICULUM = """
+import gymnasium
+import numpy as np
+
+import config
+import progress
+from maze import Maze
+from safevec import make_vec_env
+from tests.envs import Echo
+
+LEVEL = 1
+LENGTH = 5
+env = None
+
+
+def reward():
+    return LEVEL
+
+
+class Task(Echo):
+    built = 0
+    noise = 0.0
+
+    def __init__(self):
+        super().__init__(LENGTH)
+        Task.built += 1
+        self.env = Maze
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, reward() + self.noise, *rest
+
+
+if __name__ == "__main__":
+    gymnasium.register("Task-v0", Task, disable_env_checker=True)
+    env = make_vec_env("Task-v0", vec_env_kwargs={"spares": 0})
+    env.reset()
+    LEVEL = 2
+    LENGTH = 6
+    Task.noise = 0.1
+    config.WALLS = 4
+    progress.STEPS = 1
+    env.step(np.zeros(1, int))
+    env.close()
+"""
+
+
+def test_a_script_is_told_of_just_those_variables_that_its_environments_can_read(tmp_path):
+    write_modules(tmp_path, config="WALLS = 3", maze="import config\nclass Maze: ...", progress="STEPS = 0")
+    stderr = run_script(tmp_path, CURRICULUM).stderr
+    assert "the trainer has changed LEVEL, Task.noise, config.WALLS since" in stderr
+    assert "environment 0 has changed Task.built. SB3" in stderr
+
+
+COUNTING = """
+import itertools
+
+from tests.envs import Echo
+
+RANKS = itertools.count()
+
+
+class Maze(Echo):
+    def __init__(self):
+        super().__init__(next(RANKS) + 1)
+"""
+BY_ENTRY_POINT = """
+import gymnasium
+
+from safevec import make_vec_env
+
+gymnasium.register("Maze-v0", "maze:Maze", disable_env_checker=True)
+make_vec_env("Maze-v0", vec_env_kwargs={"spares": 0}).close()
+"""
+
+
+def test_a_counter_in_a_module_that_only_the_worker_imports_is_named(tmp_path):
+    write_modules(tmp_path, maze=COUNTING)
+    assert "environment 0 has changed RANKS. SB3" in run_script(tmp_path, BY_ENTRY_POINT).stderr
