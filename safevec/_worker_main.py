@@ -71,7 +71,7 @@ def _start(
             _build(endpoints, parent, environments, build, neighbours, looks)
         if build.for_pool:
             return Loop(endpoints, parent, build, _serve_pool(endpoints, parent, environments, build))
-        serve = _serve_vector(endpoints, parent, environments, build)
+        serve = _serve_vector(endpoints, parent, environments, build, looks)
         if len(build.envs) > 1:
             neighbours.note_ready()
             looks.add(neighbours.look)
@@ -138,7 +138,7 @@ def _serve_pool(
 
 
 def _serve_vector(
-    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build
+    endpoints: Endpoints, parent: Parent, environments: Environments, build: Build, looks: Looks
 ) -> Mapping[Operation, Serve]:
     from safevec._replay.recorder import Recorders
     from safevec._replay.state.tracker import Trackers
@@ -157,7 +157,8 @@ def _serve_vector(
     rows = OwnRows(Table(endpoints.files[TABLE_FILE], plan.table), build.envs, parent)
     recorders = Recorders(environments, trackers, rows.table, parent)
     server = StepServer(environments, parent, build, plan, rows, recorders, succession, endpoints.tree_root)
-    caller = Caller(environments, parent, build, server.episodes, recorders.snapshot, trackers.checksums.distrust)
+    distrust = trackers.checksums.distrust
+    caller = Caller(environments, parent, build, server.episodes, recorders.snapshot, distrust, looks.after_call)
     return {**server.operations, Operation.CALL: caller.serve}
 
 

@@ -10,7 +10,9 @@ _HOMES = {
     "_inheritance.modules": ("Parts", "fill_module"),
     "_inheritance.settings": ("name_levels", "set_levels", "set_numpy_errors", "set_start_method"),
     "_system.imports": ("when_imported",),
-    "_transport.code_pickler": ("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module"),
+    "_transport.code_pickler": (
+        *("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module", "register_each"),
+    ),
     "_worker.monitored": ("MonitoredFactory",),
     "_inheritance.registry": ("Parcel",),
     "_replay.state.plain_data": ("script_class", "tensor"),

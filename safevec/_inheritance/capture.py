@@ -41,7 +41,7 @@ def capture(
     inheritance = Inheritance(
         rerun=plan.rerun,
         imports=plan.imports,
-        registry=encode_registry(),
+        registry=encode_registry(plan.per_process),
         settings=encode(settings),
         module_files=own if same_machine else {},
         imports_before=plan.imports_before,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.utils import EzPickle
 
 from safevec._errors import BadTypeError
 from safevec._inheritance.own_modules import is_own
@@ -48,6 +49,12 @@ class _Pickler(CodePickler):
                 f"a factory captures data of type {type(value).__name__} that lies in shared memory or in a writable "
                 "file. Each worker gets a copy of it, so neither side sees what the other writes. If they must, open "
                 "the file or attach the SharedMemory inside the factory, or send new values with set_attr."
+            )
+        if issubclass(type(value), EzPickle):
+            warn(
+                f"a factory captures an environment that is already built, of the class {type(value).__name__}. Each "
+                "worker builds it again from its constructor's arguments alone, so whatever you have changed in it "
+                "since is lost. Build it, and change it, inside the factory."
             )
         return super().reducer_override(value)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from safevec._system.imports import when_imported
 
+_END_OF_BLOCK = 624  # A seed leaves the Mersenne Twister at this position, and its first draw makes a new block.
 _torch_seed: int | None = None  # torch gets this seed when it is imported.
 
 
@@ -49,6 +50,20 @@ def have_changed_since(states: dict[str, Any]) -> bool:
     """Return whether any generator in ``states`` has been drawn from or seeded since they were saved."""
     now = save()
     return any(now.get(name, state) != state for name, state in states.items())
+
+
+def have_been_drawn_from_since(states: dict[str, Any]) -> bool:
+    """Return the same, but pass over a generator that has only just been seeded."""
+    now = save()
+    return any(now[name] != state and not _is_just_seeded(name, now[name]) for name, state in states.items())
+
+
+def _is_just_seeded(name: str, state: Any) -> bool:
+    if name == "torch":
+        torch = sys.modules["torch"]
+        return state == torch.Generator().manual_seed(torch.initial_seed()).get_state().numpy().tobytes()
+    position = state[1][-1] if name == "random" else state[0]["state"].get("pos")
+    return position == _END_OF_BLOCK
 
 
 def restore(states: dict[str, Any]) -> None:

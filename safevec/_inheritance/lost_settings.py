@@ -55,7 +55,7 @@ class LostSettings:
             is_unfilled = stands_for_nothing(each.trainers) or stands_for_nothing(each.workers)
             is_in_a_function = CLOSURE in path or CACHED in path
             is_cached = is_unfilled and (is_in_a_function or lies_in(path, volatile[each.module].caches))
-            if not (is_named or is_cached or lies_in(path, volatile[each.module].from_sources)):
+            if not (is_named or is_cached or volatile[each.module].is_from_a_source(path)):
                 self._differences.append(each)
                 self._named.add(each.name)
 

@@ -14,36 +14,42 @@ _OWN_OBJECT = ("self", "cls")
 
 
 class Overrides(NamedTuple):
-    """What some code may replace."""
+    """What some code may replace in a module."""
 
+    module: str
     names: set[str]  # It assigns to a variable, an attribute or an item of this name.
     holders: set[str]  # It may assign to any part of these, as ``CONFIG.update(...)`` does.
 
-    def reach(self, module: str, path: str) -> bool:
-        """Return whether the value at this dotted path in a module may be replaced."""
+    def reach(self, path: str) -> bool:
+        """Return whether the value at this dotted path in the module may be replaced."""
         *around, last = path.split(".")
-        holders = [_last_part(module), *around]
+        holders = [_last_part(self.module), *around]
         if around:  # Whatever holds the value may be the object that a method changes.
             holders += _OWN_OBJECT
-        return last in self.names or not self.holders.isdisjoint(holders)
+        return not (self.names.isdisjoint([*around, last]) and self.holders.isdisjoint(holders))
 
 
 def find_overrides(
-    module: str, tree: ast.Module, script: ast.Module | None, is_volatile: Callable[[ast.AST], bool]
+    module: str, tree: ast.Module, others: list[ast.Module], is_volatile: Callable[[ast.AST], bool]
 ) -> Overrides:
-    """Read a module's functions, and the script. Assigning a volatile value, such as the time, overrides nothing."""
+    """Read a module's functions, and the user's other files. Assigning a volatile value overrides nothing."""
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    names = {name for function in functions for name in _assigned_names(function, is_volatile)}
+    names = {_last_name(target) for function in functions for target in _targets(function, is_volatile)}
     holders = {name for function in functions for name in _open_holders(function)}
     if "globals()" in holders:
         holders.add(_last_part(module))
-    if script is not None:
-        names.update(_assigned_names(script, is_volatile))
-        holders.update(name for name in _open_holders(script) if name not in _OWN_OBJECT)
-    return Overrides(names, holders)
+    for other in others:  # Their methods change objects of their own classes, and none of this module's.
+        names.update(_last_name(target) for target in _targets(other, is_volatile) if not _is_own_attribute(target))
+        holders.update(name for name in _open_holders(other) if name not in _OWN_OBJECT)
+    return Overrides(module, names, holders)
 
 
-def _assigned_names(code: ast.AST, is_volatile: Callable[[ast.AST], bool]) -> Iterator[str]:
+def _is_own_attribute(target: ast.expr) -> bool:
+    return isinstance(target, ast.Attribute) and ast.unparse(target.value) in _OWN_OBJECT
+
+
+def _targets(code: ast.AST, is_volatile: Callable[[ast.AST], bool]) -> Iterator[ast.expr]:
+    """Yield what this code assigns to, apart from local variables."""
     nodes = list(ast.walk(code))
     global_names = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
     for node in nodes:
@@ -53,7 +59,7 @@ def _assigned_names(code: ast.AST, is_volatile: Callable[[ast.AST], bool]) -> It
         targets = [each for whole in node.targets for each in getattr(whole, "elts", [whole])]
         for target in targets:
             if not isinstance(target, ast.Name) or target.id in global_names:
-                yield _last_name(target)
+                yield target
 
 
 def _open_holders(code: ast.AST) -> Iterator[str]:

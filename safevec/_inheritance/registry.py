@@ -3,14 +3,17 @@
 import copy
 import dataclasses
 import sys
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
 import gymnasium
 
 from safevec._errors import BadTypeError
+from safevec._inheritance.values import is_unseeded_generator
 from safevec._system.imports import module_of
 from safevec._transport.codec import decode, encode
+from safevec._warnings import warn
 from safevec.stored import _stored
 
 _ENTRY_POINTS = ("entry_point", "vector_entry_point")
@@ -61,8 +64,11 @@ def registered_modules() -> set[str]:
     return {entry.partition(":")[0] if isinstance(entry, str) else module_of(entry) for entry in _entry_points()}
 
 
-def encode_registry() -> bytes:
-    """Encode Gymnasium's registry, and the script's objects that it names as ``__main__:name``."""
+def encode_registry(per_process: Collection[str] | None) -> bytes:
+    """Encode Gymnasium's registry, and the script's objects that it names as ``__main__:name``.
+
+    If workers run the script again, ``per_process`` has its variables that differ by process.
+    """
     specs = {}
     main = sys.modules["__main__"]
     script_objects = {name: parcel(getattr(main, name), f"'__main__:{name}'") for name in registered_from_script()}
@@ -72,7 +78,10 @@ def encode_registry() -> bytes:
         for field in _ENTRY_POINTS:
             entry = getattr(spec, field)
             if callable(entry):
-                setattr(spec, field, parcel(entry, f"the entry point of {env_id!r}"))
+                variables: dict[str, Any] = {}
+                setattr(spec, field, parcel(entry, f"the entry point of {env_id!r}", variables=variables))
+                if per_process is not None:
+                    _warn_of_the_trainers_own(env_id, variables, per_process)
     try:
         return encode((specs, script_objects))
     except Exception:
@@ -81,6 +90,17 @@ def encode_registry() -> bytes:
             if (whole := parcel(spec, f"the registration of {env_id!r}")).encoded is None:
                 specs[env_id] = type(spec)(env_id, entry_point=whole)  # type: ignore[arg-type]
         return encode((specs, script_objects))
+
+
+def _warn_of_the_trainers_own(env_id: str, variables: dict[str, Any], per_process: Collection[str]) -> None:
+    """Warn of copied variables that each of ``SubprocVecEnv``'s workers would make anew, as it registers the class."""
+    for name, value in sorted(variables.items()):
+        if name in per_process or is_unseeded_generator(value):
+            warn(
+                f"the entry point of {env_id!r} uses the script's `{name}`, of which every worker gets the trainer's "
+                "copy. So they draw the same numbers from it, or use the same name. Make it in the environment's "
+                "constructor, or register the class by its name, as in entry_point='__main__:Env'."
+            )
 
 
 # In a worker

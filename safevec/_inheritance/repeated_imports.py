@@ -6,7 +6,8 @@ Such a module is run whole, since the environment needs it. So these things cann
 import ast
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 
 from safevec._inheritance.script_analysis import called_name, executed
 from safevec._inheritance.statements import names_bound_by
@@ -14,7 +15,8 @@ from safevec._inheritance.users_modules import UsersModules, is_own_module
 from safevec._inheritance.volatile import CLOCKS
 from safevec._warnings import warn
 
-_EXECUTORS = ("execute", "executescript", "system", "run", "call", "check_call", "Popen")
+_IN_A_DATABASE = ("execute", "executescript")
+_EXECUTORS = (*_IN_A_DATABASE, "system", "run", "call", "check_call", "Popen")
 _DESTRUCTIVE = re.compile(r"\s*(drop table|delete from|rm( |$))", re.IGNORECASE)
 
 
@@ -36,7 +38,11 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
 
 def _deletions(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find deletions through a database or a program, which no guard sees at a restart."""
-    for node in executed(statements):
+    nodes = list(executed(statements))
+    connections = [node for node in nodes if isinstance(node, ast.Call) and called_name(node) == "connect"]
+    if connections and all(":memory:" in ast.unparse(each) for each in connections):
+        nodes = [node for node in nodes if not (isinstance(node, ast.Call) and called_name(node) in _IN_A_DATABASE)]
+    for node in nodes:
         if not (isinstance(node, ast.Call) and node.args and called_name(node) in _EXECUTORS):
             continue
         texts = [str(each.value) for each in ast.walk(node.args[0]) if isinstance(each, ast.Constant)]
@@ -52,9 +58,12 @@ def _deletions(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
 def _timed_folders(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find the folders that are named after the time, of which each worker would make its own."""
     timed: set[str] = set()  # These variables are made from a clock.
+    assigned = names_bound_by(executed(statements))
     for statement in statements:
         nodes = list(executed([statement]))
-        calls = {called_name(node) for node in nodes if isinstance(node, ast.Call)}
+        # `START.strftime(...)` reads no clock. Whether START is from one is seen where the module assigns it.
+        formats = [node for node in nodes if isinstance(node, ast.Call) and _formats_one_of(node, assigned)]
+        calls = {called_name(node) for node in nodes if isinstance(node, ast.Call) and node not in formats}
         reads = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
         if calls.isdisjoint(CLOCKS) and reads.isdisjoint(timed):
             continue
@@ -67,6 +76,13 @@ def _timed_folders(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
             )
             yield statement.lineno, problem
             return
+
+
+def _formats_one_of(call: ast.Call, variables: Collection[str]) -> bool:
+    match call.func:
+        case ast.Attribute(ast.Name(variable), "strftime"):
+            return variable in variables
+    return False
 
 
 def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
@@ -86,10 +102,13 @@ def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
 
 def _variables_that_are_put_back(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find the environment variables that the module sets, and that the trainer has changed since."""
+    items = [node for node in executed(statements) if isinstance(node, ast.Subscript)]
+    assignments = Counter(ast.unparse(each.slice) for each in items if isinstance(each.ctx, ast.Store))
     for statement in statements:
         match statement:
             case ast.Assign([ast.Subscript(holder, ast.Constant(str(variable)))], ast.Constant(value)):
-                if ast.unparse(holder).endswith("environ") and os.environ.get(variable) != value:
+                is_final = assignments[repr(variable)] == 1  # Otherwise the module itself may have changed it.
+                if ast.unparse(holder).endswith("environ") and is_final and os.environ.get(variable) != value:
                     problem = (
                         f"this sets {variable}, which has been changed since. Each worker imports the module again, "
                         "and so has the module's value. Use os.environ.setdefault there."

@@ -12,7 +12,7 @@ from safevec._inheritance.lost_effects import find_lost_effects
 from safevec._inheritance.needed_modules import imports_anywhere, needed_modules
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.patches import patched_places
-from safevec._inheritance.per_process import find_per_process
+from safevec._inheritance.per_process import PerProcess, find_per_process
 from safevec._inheritance.repeated_imports import warn_of_repeated_imports
 from safevec._inheritance.running_script import Script, read_script, whole_script
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, package_of
@@ -37,6 +37,7 @@ class ScriptPlan:
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
     patched: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # See ``patched_places``.
+    per_process: set[str] | None = None  # If the top level runs again, these variables of it differ by process.
     checks_seeds: bool = False  # There is a script of the user's, and ``rerun_main`` has not turned its checks off.
 
 
@@ -54,7 +55,10 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
 
     finder = SettingFinder(modules)
     imports = script.imports_outside_main_block()
-    plan.rerun = _top_level_to_rerun(script, imports, modules, finder)
+    per_process = find_per_process(script.statements_so_far(), modules.per_process_among(imports))
+    plan.rerun = _top_level_to_rerun(script, per_process, finder)
+    if plan.rerun is not None:
+        plan.per_process = per_process.variables
     if plan.rerun is not None and "__main__" in needed:
         needed = [*needed, *imports]  # An entry point names a class of the script, which may use any of its imports.
     needed = needed_modules([*needed, *_imported_by_factories(script, modules.imported_with(imports))], modules)
@@ -80,14 +84,11 @@ def _plan_imports(script: Script, modules: UsersModules) -> ScriptPlan:
     )
 
 
-def _top_level_to_rerun(
-    script: Script, imports: list[str], modules: UsersModules, finder: SettingFinder
-) -> TopLevel | None:
+def _top_level_to_rerun(script: Script, per_process: PerProcess, finder: SettingFinder) -> TopLevel | None:
     """Compile the top level, if it may do something for a worker that the worker cannot take from the trainer."""
     if not (script.is_file and script.is_guarded):
         return None
     statements = script.statements_so_far()
-    per_process = find_per_process(statements, modules.per_process_among(imports))
     is_needed = (
         not makes_no_setting(statements)
         or per_process.does_more_than_import()

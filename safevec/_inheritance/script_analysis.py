@@ -33,6 +33,7 @@ _CARRIED = (
     "gymnasium.register",
     "gymnasium.register_envs",
     "gymnasium.registry",
+    "gymnasium.envs.registry",
     "gymnasium.envs.register",
     "gymnasium.envs.registration.register",
     "safevec",

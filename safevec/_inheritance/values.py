@@ -208,13 +208,23 @@ def _library_objects_state(value: Any) -> str:
             return f"{value.shape} {value._version}"
         if not classes.isdisjoint(_FITTED):
             return _text(sorted(attributes(value).items()), 2)
-        if "numpy.RandomState" in classes:  # It keeps a sequence of entropy only if it was given no seed.
-            is_seeded = value._bit_generator._seed_seq is None
-            return _text(value.get_state()[1], 0) if is_seeded else "unseeded"
+        if is_unseeded_generator(value):
+            return "unseeded"
+        if "numpy.RandomState" in classes:
+            return _text(value.get_state()[1], 0)
         if "numpy.Generator" in classes:
-            seed = value.bit_generator.seed_seq.entropy
-            return str(seed) if seed < 2**64 else "unseeded"
+            return str(value.bit_generator.seed_seq.entropy)
     return ""
+
+
+def is_unseeded_generator(value: Any) -> bool:
+    """Return whether this is a generator of numpy's that has taken its seed from the system's entropy."""
+    if issubclass(type(value), np.random.RandomState):  # It keeps a sequence of entropy only if it was given no seed.
+        return value._bit_generator._seed_seq is not None
+    if issubclass(type(value), np.random.Generator):
+        entropy = getattr(value.bit_generator._seed_seq, "entropy", None)
+        return isinstance(entropy, int) and entropy >= 2**64
+    return False
 
 
 def _tables_state(table: Any) -> str:

@@ -10,10 +10,11 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from safevec._inheritance.overrides import find_overrides
-from safevec._inheritance.own_modules import is_own
+from safevec._inheritance.needed_modules import imports_anywhere
+from safevec._inheritance.overrides import Overrides, find_overrides
+from safevec._inheritance.own_modules import is_own, own_modules
 from safevec._inheritance.script_analysis import called_name, executed, lies_in, package_of
-from safevec._inheritance.users_modules import is_own_module, loaded, parse
+from safevec._inheritance.users_modules import is_own_module, loaded, own_source, parse
 from safevec._inheritance.values import CACHE_NAME
 
 # Each of these is the last name of a function.
@@ -24,7 +25,8 @@ _OF_THE_PROCESS = ("getpid", "getppid", "current_process", "get_ident", "id", "e
 _OF_THE_MACHINE = ("gethostname", "getsockname", "cpu_count")
 _SOURCES = frozenset({*CLOCKS, *UNIQUE_NAMES, *_TIMERS, *_OF_THE_PROCESS, *_OF_THE_MACHINE})
 # These match a function's dotted path.
-_SOURCE_FAMILIES = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$|(^|\.)random\.(?!default_rng$|RandomState$)")
+_RANDOM_NAME = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$")
+_DRAW = re.compile(r"(^|\.)random\.(?!default_rng$|RandomState$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
 
 
@@ -33,6 +35,11 @@ class Volatile(NamedTuple):
 
     from_sources: set[str]
     caches: set[str]
+    overrides: Overrides | None = None
+
+    def is_from_a_source(self, path: str) -> bool:
+        """Return whether this value lies in ``from_sources``, and is no part of it that some code may replace."""
+        return lies_in(path, self.from_sources) and not (self.overrides is not None and self.overrides.reach(path))
 
 
 def as_dotted(expression: str) -> str:
@@ -47,10 +54,37 @@ def volatile_names(module: str, follows_imports: bool = True) -> Volatile:
         return Volatile(set(), set())
     imported = _imported(tree, module) if follows_imports else set()
     from_sources = _from_sources(tree, imported)
-    if not from_sources:  # Then the script need not be parsed.
+    if not from_sources:  # Then no other file need be parsed.
         return Volatile(set(), _caches(tree))
-    overrides = find_overrides(module, tree, _tree_of("__main__"), lambda value: _uses_source(value, set()))
-    return Volatile({path for path in from_sources if not overrides.reach(module, path)}, _caches(tree))
+    script = _tree_of("__main__")
+    if script is not None and _seeds_before_an_import(script):
+        # The trainer's draws are then meant to repeat, so a worker's must be the same.
+        from_sources = _from_sources(_WithoutDraws().visit(tree), imported)
+    others = [each for each in (script, *_trees_that_mention(module)) if each is not None]
+    overrides = find_overrides(module, tree, others, lambda value: _uses_source(value, set()))
+    return Volatile({path for path in from_sources if not overrides.reach(path)}, _caches(tree), overrides)
+
+
+def _seeds_before_an_import(script: ast.Module) -> bool:
+    """Return whether a call such as ``set_seed(0)`` stands above an import of one of the user's modules."""
+    nodes = list(ast.walk(script))
+    seeds = [node.lineno for node in nodes if isinstance(node, ast.Call) and "seed" in (called_name(node) or "")]
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    later = [node for node in imports if any(line < node.lineno for line in seeds)]
+    return any(map(is_own_module, imports_anywhere(later, sys.modules["__main__"].__package__)))
+
+
+class _WithoutDraws(ast.NodeTransformer):
+    """Puts a constant in the place of each draw from a global generator."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """See the class."""
+        return ast.Constant(0) if _DRAW.search(ast.unparse(node.func)) else self.generic_visit(node)
+
+
+def _trees_that_mention(module: str) -> list[ast.Module | None]:
+    word = module.rpartition(".")[2]
+    return [_tree_of(name) for name in own_modules() if name != module and word in own_source(name)]
 
 
 def _tree_of(module: str) -> ast.Module | None:
@@ -144,7 +178,10 @@ def _uses_source(tree: ast.AST, volatile: set[str]) -> bool:
 
 
 def _is_a_source(call: ast.Call) -> bool:
-    return called_name(call) in _SOURCES or bool(_SOURCE_FAMILIES.search(ast.unparse(call.func)))
+    if called_name(call) == "time" and (call.args or call.keywords):  # This is like ``datetime.time(9, 30)``.
+        return False
+    path = ast.unparse(call.func)
+    return called_name(call) in _SOURCES or bool(_RANDOM_NAME.search(path) or _DRAW.search(path))
 
 
 def _caches(tree: ast.Module) -> set[str]:

@@ -32,7 +32,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     cloudpickle overwrites a class each time that an instance of it arrives. Here a class is filled in once, unless
     ``refresh`` is set, and a worker that is ``replying`` names the trainer's classes by a token. ``modules`` collects
-    the names of the modules that the pickle will import.
+    the names of the modules that the pickle will import, and ``variables`` the global variables that it copies.
     """
 
     def __init__(
@@ -44,13 +44,14 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         refresh: bool = False,
         reducers: Mapping[type, Callable[[Any], Any]] | None = None,
         modules: dict[str, None] | None = None,
+        variables: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._replying = replying
         self._refresh = refresh
         self._reducers = reducers or {}
         self._modules = {} if modules is None else modules
-        self.copied_generators: set[str] = set()  # These are global variables of the functions that were pickled.
+        self.copied_variables = {} if variables is None else variables
 
     def reducer_override(self, value: Any) -> Any:
         """Return how to pickle a value for which cloudpickle's way will not do."""
@@ -64,13 +65,16 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if _is_single_dispatch(value) and not is_importable(value):  # Its cache holds weak references.
+            return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_each
         if type(value).__name__ == "FlagValues" and value is getattr(sys.modules.get("absl.flags"), "FLAGS", None):
             return _from_module, ("absl.flags", "FLAGS")  # It refuses to be pickled, and the worker has its values.
         if not self._replying and (home := _home_of_global_generator(value)):
             return _from_module, home
         reduced = super().reducer_override(value)
         if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
-            self.copied_generators.update(_generators_used_by(value))
+            mentioned = value.__globals__.keys() & value.__code__.co_names
+            self.copied_variables.update({name: value.__globals__[name] for name in mentioned})
             return _with_own_globals(value, reduced)
         if isinstance(value, types.ModuleType):
             self._modules[value.__name__] = None
@@ -112,10 +116,19 @@ def _home_of_global_generator(value: Any) -> tuple[str, str] | None:
     return home if home and value is getattr(sys.modules.get(home[0]), home[1], None) else None
 
 
-def _generators_used_by(function: types.FunctionType) -> list[str]:
-    """Return the names of the random generators among the global variables that a function mentions."""
-    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
-    return [name for name, value in used.items() if f"{type(value).__module__}.{type(value).__name__}" in _GENERATORS]
+def is_generator(value: Any) -> bool:
+    """Return whether this is one of numpy's or Python's random generators."""
+    return f"{type(value).__module__}.{type(value).__name__}" in _GENERATORS
+
+
+def _is_single_dispatch(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__globals__ is vars(functools) and hasattr(value, "dispatch")
+
+
+@_stored
+def _register_each(function: Any, registry: dict[type, Callable[..., Any]]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
 
 
 def _with_own_globals(function: types.FunctionType, reduced: Any) -> Any:

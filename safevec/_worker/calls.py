@@ -35,6 +35,7 @@ class Caller:
         episodes: ServedEpisodes,
         snapshot: Callable[[int], Any],
         before_calls: Callable[[], None],
+        after_change: Callable[[], None],
     ) -> None:
         requests = parent.requests
         self._environments = environments
@@ -43,6 +44,7 @@ class Caller:
         self._episodes = episodes
         self._snapshot = snapshot
         self._before_calls = before_calls
+        self._after_change = after_change
         self._first_index = build.envs.start
         self._replay_methods = build.replay_methods
         self._mailboxes = requests.mailboxes
@@ -100,6 +102,7 @@ class Caller:
         if has_arguments:
             self._environments.save_statistics(local_index)
             self._episodes.after_change(local_index)
+            self._after_change()
         if is_render and env in self._crashed_in_render:
             self._crashed_in_render.remove(env)
             self._parent.send(Rendered(env))

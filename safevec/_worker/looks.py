@@ -7,10 +7,11 @@ from safevec._worker.loop import Serve
 
 
 class Looks:
-    """Calls some functions after 1, 2, 4, 8 steps and so on, and at the close."""
+    """Calls some functions after 1, 2, 4, 8 steps or calls and so on, and at the close."""
 
     def __init__(self) -> None:
         self._looks: list[Callable[[], None]] = []
+        self._calls = 0
 
     def add(self, look: Callable[[], None]) -> None:
         """Call this function too."""
@@ -30,6 +31,12 @@ class Looks:
                 self.look()
 
         return step_and_look
+
+    def after_call(self) -> None:
+        """Count a call with arguments on one environment. The next one's call may undo what this one has changed."""
+        self._calls += 1
+        if self._calls.bit_count() == 1:
+            self.look()
 
     def look(self) -> None:
         """Look now. An environment that cannot be looked into must still run, so every error is passed over."""

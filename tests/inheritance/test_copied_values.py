@@ -1,12 +1,14 @@
 """What the stock classes would share with a worker, and safevec copies, gets a warning."""
 
 import contextlib
+import re
 import warnings
 from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import pytest
 import torch
+from gymnasium.utils import EzPickle
 
 from safevec._inheritance.factories import PickledFactories
 from tests.support import run_script
@@ -30,6 +32,11 @@ def test_a_captured_writable_map_or_shared_network_gets_a_warning(tmp_path):
         capture(np.memmap(tmp_path / "scores", mode="w+", shape=3))
     with pytest.warns(UserWarning, match="that lies in shared memory"):
         capture(torch.nn.Linear(1, 1).share_memory())
+
+
+def test_a_captured_environment_that_a_pickle_builds_anew_gets_a_warning():
+    with pytest.warns(UserWarning, match="an environment that is already built, of the class EzPickle"):
+        capture(EzPickle())
 
 
 def test_data_that_nobody_else_can_change_gets_no_warning(tmp_path):
@@ -58,3 +65,46 @@ def test_a_function_that_is_sent_with_the_scripts_generator_gets_a_warning(tmp_p
     errors = run_script(tmp_path, source).stderr
     assert "what was passed to 'task' uses the script's random generator `rng`" in errors
     assert "'sampler'" not in errors
+
+
+def test_a_registered_class_that_uses_what_each_process_makes_anew_gets_a_warning(tmp_path):
+    source = """
+        import os
+        import gymnasium, numpy as np, safevec
+        from tests.envs import Echo
+
+        UNSEEDED = np.random.default_rng()
+        SEEDED = np.random.default_rng(0)
+        LOG = f"{os.getpid()}.csv"
+        UNUSED = os.getpid()
+
+        class Task(Echo):
+            def describe(self):
+                return UNSEEDED.random(), SEEDED.random(), LOG
+
+        gymnasium.register("Task-v0", Task)
+
+        if __name__ == "__main__":
+            gymnasium.envs.registry["Task-v0"].kwargs["length"] = 4
+            safevec.SafeVectorEnv([lambda: gymnasium.make("Task-v0")], spares=0).close()
+    """
+    assert re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr) == ["LOG", "UNSEEDED"]
+
+
+def test_a_single_dispatch_function_of_the_script_reaches_the_workers(tmp_path):
+    source = """
+        import functools, safevec
+        from tests.envs import Echo
+
+        @functools.singledispatch
+        def size(value):
+            return size([value]) - 1
+
+        @size.register
+        def _(value: list):
+            return len(value)
+
+        with safevec.SafeVectorEnv([lambda: Echo(size([1, 2]) + size(None))], spares=0) as envs:
+            print(*envs.get_attr("length"))
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["2"]

@@ -250,17 +250,17 @@ def test_a_module_is_no_helper_if_an_environment_that_the_trainer_never_imports_
 def test_an_environments_module_that_would_delete_data_at_a_restart_gets_a_warning(tmp_path):
     results = """
         import sqlite3
-        DATABASE = sqlite3.connect(":memory:")
+        DATABASE = sqlite3.connect("results.db")
         DATABASE.execute("DROP TABLE IF EXISTS results")
         print("rm is a reward machine")
         def clear():
             DATABASE.execute("DELETE FROM results")
     """
-    write_modules(tmp_path, results=results)
+    write_modules(tmp_path, results=results, scratch=results.replace("results.db", ":memory:"))
     source = """
-        import results, safevec
+        import results, scratch, safevec
         from tests.envs import Echo
-        safevec.SafeVectorEnv([lambda: results and Echo()]).close()
+        safevec.SafeVectorEnv([lambda: results and scratch and Echo()]).close()
     """
     errors = run_script(tmp_path, source).stderr
     assert errors.count("this deletes data") == 1
@@ -268,7 +268,14 @@ def test_an_environments_module_that_would_delete_data_at_a_restart_gets_a_warni
 
 
 def test_an_environments_module_that_puts_back_a_variable_gets_a_warning(tmp_path):
-    write_modules(tmp_path, world="import os\nos.environ['GPU'] = '0'\nos.environ['SAME'] = '1'")
+    world = """import os
+os.environ["GPU"] = "0"
+os.environ["SAME"] = "1"
+os.environ["RENDERER"] = "glfw"
+if os.sep:
+    os.environ["RENDERER"] = "egl"
+"""
+    write_modules(tmp_path, world=world)
     source = """
         import os, safevec, world
         from tests.envs import Echo

@@ -35,6 +35,7 @@ def volatile(tmp_path, monkeypatch):
         (f"{DATACLASS}C = Settings()\ndef parse():\n    parser.parse_args(namespace=C)", {"Settings.seed"}),
         (f"{DATACLASS}    def load(self, given):\n        vars(self).update(given)\nC = Settings()", set()),
         (f"{DATACLASS}C = Settings()", {"Settings.seed", "C.seed"}),
+        ("OPENS = datetime.time(9, 30)\nNOW = datetime.now().time()", {"NOW"}),
         ("SEED = time.time()\ndef local(seed):\n    SEED = seed", {"SEED"}),
         ("C = {'start': time.time(), 'n': 0}\ndef count(n):\n    C['n'] = n", {"C.start"}),
         (
@@ -91,16 +92,61 @@ def test_defaults_that_the_module_or_the_script_replaces_get_a_warning(tmp_path)
     assert warned == ["get_config().update(...)", "config.RANGE['end']", "config.SEED"]
 
 
+def test_what_another_module_replaces_gets_a_warning_though_it_was_made_with_the_time(tmp_path):
+    config = """
+        import time
+        def defaults():
+            return {"gravity": 9.8, "started": time.time()}
+        WORLD = defaults()
+        SEED = time.time()
+        began = time.time()
+    """
+    cli = """
+        import config
+        def parse():
+            config.WORLD["gravity"] = 1.6
+            config.SEED = 3
+        class Timer:
+            def restart(self):
+                self.began = 0
+    """
+    write_modules(tmp_path, config=config, cli=cli)
+    source = """
+        import cli, config, safevec
+        from tests.envs import Echo
+        cli.parse()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr)
+    assert warned == ["config.SEED", "config.WORLD['gravity']"]
+
+
+@pytest.mark.parametrize(
+    ("beginning", "expected"),
+    [("random.seed(0)\nimport world", ["world.GOAL"]), ("import world\nrandom.seed(0)", [])],
+)
+def test_a_draw_at_an_import_is_compared_if_the_script_has_seeded_before(tmp_path, beginning, expected):
+    write_modules(tmp_path, world="import random, time\nGOAL = random.random()\nSTARTED = time.time()")
+    source = f"""
+import random, safevec
+from tests.envs import Echo
+{beginning}
+safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+"""
+    assert re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr) == expected
+
+
 def test_an_environments_module_that_names_a_folder_after_the_time_gets_a_warning(tmp_path):
     write_modules(
         tmp_path,
         shared="import os, time\nNOW = time.strftime('%H%M%S')\nos.makedirs(f'runs/{NOW}', exist_ok=True)",
         own="import os, time\nos.makedirs(f'runs/{os.getpid()}-{time.time()}')\nos.makedirs('logs', exist_ok=True)",
+        fixed="import datetime, os\nDAY = datetime.date(2020, 1, 1)\nos.makedirs(DAY.strftime('%Y'), exist_ok=True)",
     )
     source = """
-        import own, shared, safevec
+        import fixed, own, shared, safevec
         from tests.envs import Echo
-        safevec.SafeVectorEnv([lambda: own and shared and Echo()], spares=0).close()
+        safevec.SafeVectorEnv([lambda: fixed and own and shared and Echo()], spares=0).close()
     """
     assert re.findall(r"(\w+, line \d): this makes a folder", run_script(tmp_path, source).stderr) == ["shared, line 3"]
 

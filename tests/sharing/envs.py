@@ -1,4 +1,4 @@
-"""An environment for the tests of shared data. It lies apart from them, so that its workers need no SB3."""
+"""Environments for the tests of shared data. They lie apart from the tests, so that their workers need no SB3."""
 
 from tests.envs import Echo
 
@@ -15,3 +15,19 @@ class Holder(Echo):
         if self.change is not None:
             self.change(self.data)
         return super().reset(**arguments)
+
+
+class Gravity(Echo):
+    """Keeps its ``gravity`` in the settings that it was given."""
+
+    def __init__(self, settings):
+        super().__init__()
+        self.settings = settings
+
+    @property
+    def gravity(self):
+        return self.settings["gravity"]
+
+    @gravity.setter
+    def gravity(self, value):
+        self.settings["gravity"] = value

@@ -5,6 +5,7 @@ import functools
 import logging
 import multiprocessing
 import os
+import random
 import sys
 import warnings
 
@@ -13,6 +14,7 @@ import pytest
 
 from safevec import SafeVectorEnv, env_context
 from tests.envs import Echo
+from tests.sharing.envs import Gravity
 from tests.support import run_script
 
 
@@ -74,6 +76,19 @@ def test_what_the_first_factory_uses_up_is_named():
 def test_draws_from_the_global_generators_get_a_warning(steps):
     with pytest.warns(UserWarning, match="share the global random generators"):
         play(holding(lambda: None, lambda _: np.random.rand()), steps)
+
+
+def test_only_seeding_the_global_generators_gets_no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        play(holding(lambda: None, lambda _: (np.random.seed(1), random.seed(1))))
+
+
+def test_a_change_that_the_last_environments_call_undoes_is_named():
+    settings = {"gravity": 1.0}
+    envs = SafeVectorEnv([lambda: Gravity(settings)] * 3, n_workers=1, spares=0)
+    with envs, pytest.warns(UserWarning, match=r"has changed: Gravity.settings\['gravity'\]"):
+        envs.set_attr("gravity", [0.5, 0.75, 1.0])
 
 
 @pytest.mark.simulators
