@@ -111,6 +111,8 @@ class CopyKeeper:
 
     def _before_deleting(self, path: str) -> None:
         """Only warn. A copy beside the file would keep the environment from removing the folder."""
+        if path.endswith(".bak") and os.path.exists(f"{path.removesuffix('.bak')}.dat"):
+            return  # `shelve` replaces this backup of its index whenever it saves.
         inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
         files = (os.path.realpath(each) for each in (path, *inside) if not os.path.islink(each))
         if any(map(self._is_predecessors, files)):

@@ -52,10 +52,10 @@ def have_changed_since(states: dict[str, Any]) -> bool:
     return any(now.get(name, state) != state for name, state in states.items())
 
 
-def have_been_drawn_from_since(states: dict[str, Any]) -> bool:
-    """Return the same, but pass over a generator that has only just been seeded."""
+def drawn_from_since(states: dict[str, Any]) -> list[str]:
+    """Return which generators in ``states`` have changed since, apart from those that have only just been seeded."""
     now = save()
-    return any(now[name] != state and not _is_just_seeded(name, now[name]) for name, state in states.items())
+    return [name for name, state in states.items() if now[name] != state and not _is_just_seeded(name, now[name])]
 
 
 def _is_just_seeded(name: str, state: Any) -> bool:

@@ -145,11 +145,7 @@ def install_registry(encoded: bytes) -> dict[str, Parcel]:
 # In either
 
 
-def creator_of(env_id: Any) -> Any:
-    """Return the class or the function behind ``make_vec_env``'s ``env_id``, or a text such as ``"module:Class"``."""
-    if not isinstance(env_id, str):
-        return env_id
-    spec = gymnasium.registry.get(env_id.rpartition(":")[2])
-    if spec is None:  # The id may begin with the module that registers it.
-        return env_id
-    return spec.entry_point._target if isinstance(spec.entry_point, _LazyEntryPoint) else spec.entry_point
+def entry_point_of(env_id: str) -> Any:
+    """Return the class or the function that is registered under this id, a text such as ``"module:Class"``, or None."""
+    entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
+    return entry_point._target if isinstance(entry_point, _LazyEntryPoint) else entry_point

@@ -4,20 +4,23 @@
     numpy or torch, in main    has that state                  is not seeded, so the run does not repeat
     ``random``, at its top     is seeded anew by Python        has that seed, so all draw the same numbers
 
+In ``DummyVecEnv``, all environments draw from the trainer's generators in turn. So where ``make_vec_env`` replaces that
+class, each of the two cases is a difference for every generator.
+
 Nearly every script seeds, and most environments use a generator of their own. So the warning waits for a draw.
 """
 
 import random
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from safevec._inheritance import global_generators
 
-_NAMES = {"numpy": "np.random", "torch": "torch's global generator"}
+_NAMES = {"numpy": "np.random", "torch": "torch's global generator", "random": "`random`"}
 _BITS_IN_A_BLOCK = 624 * 32  # The Mersenne Twister makes so many at once.
 _MOST_BLOCKS = 50  # A generator that has gone further between two looks is taken for one that was seeded anew.
 
@@ -27,7 +30,7 @@ class Draws(NamedTuple):
 
     env: int  # This is its first environment.
     unseeded: list[str]  # Nothing in the worker has seeded these.
-    random_start: int | None  # This is a checksum of the state that ``random`` has gone on from.
+    streams: dict[str, int]  # Workers with the same checksum here draw the same numbers from that generator.
 
 
 def _seeded_generators() -> set[str]:
@@ -45,23 +48,38 @@ def _seeded_generators() -> set[str]:
 class DrawWatch:
     """Watches the generators in a worker. It is made after the imports, and before any factory runs."""
 
-    def __init__(self, env: int, send: Callable[[Draws], None]) -> None:
+    def __init__(self, env: int, replaces_dummy_vec_env: bool, send: Callable[[Draws], None]) -> None:
         self._env = env
+        self._replaces_dummy_vec_env = replaces_dummy_vec_env
         self._send = send
         self._untouched = global_generators.save()  # A generator is dropped from this once it has been used.
 
     def look(self) -> None:
         """Tell the trainer of each generator that has been used since the last look."""
-        now = global_generators.save()
-        used = {name: state for name, state in self._untouched.items() if now[name] != state}
-        for name in used:
-            del self._untouched[name]
-        unseeded = [name for name in used if name in _NAMES and name not in _seeded_generators()]
-        random_start = None
-        if "random" in used and _has_gone_on_from(used["random"]):
-            random_start = zlib.crc32(repr(used["random"]).encode())
-        if unseeded or random_start is not None:
-            self._send(Draws(self._env, unseeded, random_start))
+        used = {name: self._untouched.pop(name) for name in global_generators.drawn_from_since(self._untouched)}
+        seeded = _seeded_generators()
+        unseeded = [name for name in used if name != "random" and name not in seeded]
+        streams = {}
+        is_random_as_it_began = "random" in used and _has_gone_on_from(used["random"])
+        if is_random_as_it_began:
+            streams["random"] = _checksum(used["random"])
+        if self._replaces_dummy_vec_env:
+            streams = {**_present_blocks(used), **streams}
+            if is_random_as_it_began and "numpy" not in seeded:  # A worker's seed would have reached both.
+                unseeded.append("random")
+        if unseeded or streams:
+            self._send(Draws(self._env, unseeded, streams))
+
+
+def _present_blocks(generators: Collection[str]) -> dict[str, int]:
+    """Return a checksum of the block of numbers that each of these Mersenne Twisters is drawing from."""
+    states = global_generators.save()
+    blocks = {"random": states["random"][1][:-1], "numpy": states["numpy"][0]["state"].get("key")}
+    return {name: _checksum(block) for name, block in blocks.items() if name in generators and block is not None}
+
+
+def _checksum(state: object) -> int:
+    return zlib.crc32(repr(state).encode())
 
 
 def _has_gone_on_from(state: tuple[object, ...]) -> bool:
@@ -84,26 +102,26 @@ class SeedCheck:
 
     def __init__(self, checks_seeds: bool) -> None:
         self._checks_seeds = checks_seeds
-        self._first_to_draw: dict[int, int] = {}  # For each starting state of ``random``, this has an environment.
+        self._first_to_draw: dict[tuple[str, int], int] = {}  # For each generator's stream, this has an environment.
 
     def warnings(self, draws: Draws) -> Iterator[tuple[str, str]]:
         """Yield the topic and the text of each warning that these draws deserve."""
         # This is asked only now, since a learner may seed after the start, as PPO does.
         seeded = _seeded_generators() if self._checks_seeds else set()
+        if "numpy" in seeded:  # `random` cannot be asked, and is seeded along with numpy by SB3 and most scripts.
+            seeded.add("random")
         for name in seeded.intersection(draws.unseeded):
             text = (
                 f"environment {draws.env} draws from {_NAMES[name]}, which is seeded in the trainer alone. "
                 "This run will therefore not repeat. Pass the option seed=, or draw from self.np_random."
             )
             yield f"unseeded {name}", text
-        if draws.random_start is None:
-            return
-        other = self._first_to_draw.setdefault(draws.random_start, draws.env)
-        if other != draws.env:
-            first, second = sorted([other, draws.env])
-            text = (
-                f"environments {first} and {second} draw the same numbers from `random`, "
-                "since each worker runs the top level that seeds it. Move that call into the script's "
-                "`if __name__ == '__main__':` block and pass the option seed=, or draw from self.np_random."
-            )
-            yield "same draws", text
+        for name, stream in draws.streams.items():
+            first, second = sorted([self._first_to_draw.setdefault((name, stream), draws.env), draws.env])
+            if first != second:
+                text = (
+                    f"environments {first} and {second} draw the same numbers from {_NAMES[name]}, since each worker "
+                    "runs the code that seeds it. Move that call into the script's `if __name__ == '__main__':` block "
+                    "and pass the option seed=, or draw from self.np_random."
+                )
+                yield f"same draws from {name}", text

@@ -40,6 +40,7 @@ class _Mark(NamedTuple):
 
     checksum: int
     items: int | None = None  # If the checksum is only of a dict's first items, there are so many of them.
+    is_unset: bool = False  # A module's or a class's None or False may be set just once, at its first use.
 
 
 class DataWatch:
@@ -69,11 +70,14 @@ class DataWatch:
         changed = []
         for path in [each for each in self._marks if each in values]:
             found = values[path]
-            if _mark(path, found, self._marks[path].items).checksum != self._marks[path].checksum:
+            mark = self._marks[path]
+            if not mark.is_unset and _mark(path, found, mark.items).checksum != mark.checksum:
                 changed.append(_name_in_factory(path, values) if self._is_of_a_factory else self._tracker.name_of(path))
                 del self._marks[path]
             else:
-                self._marks[path] = _mark(path, found)
+                # Once a value has been set, a None or a False is a change like any other.
+                now = _mark(path, found)
+                self._marks[path] = now._replace(is_unset=now.is_unset and mark.is_unset)
         return changed
 
 
@@ -83,8 +87,10 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     A module's or a class's dict is often a cache, which may gain keys. So only its first ``items`` keys count, with
     their single values.
     """
-    if not isinstance(found.value, dict) or set(path).isdisjoint(_INTO_A_MODULE):
+    if set(path).isdisjoint(_INTO_A_MODULE):
         return _Mark(found.checksum)
+    if not isinstance(found.value, dict):
+        return _Mark(found.checksum, is_unset=found.value is None or found.value is False)
     first = list(itertools.islice(found.value.items(), _MOST_ITEMS if items is None else items))
     summary = [(hash(key), repr(part) if type(part) in plain_data.SCALARS else None) for key, part in first]
     return _Mark(hash(tuple(summary)), len(first))
@@ -102,8 +108,7 @@ def _worth_watching(values: Values) -> Iterator[Path]:
         if any(_is_a_librarys_function(each, users_modules) for each in way):
             continue
         modules = {_home_of(value) for key, value in zip(path[1:], way, strict=True) if key in _INTO_A_MODULE}
-        is_made_on_first_use = bool(modules) and (found.value is None or found.value is False)
-        if modules <= users_modules and not is_made_on_first_use:
+        if modules <= users_modules:
             yield path
 
 

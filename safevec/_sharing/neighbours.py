@@ -75,7 +75,7 @@ class Neighbours:
             self._warn(shared, "Give each environment its own, as an argument or by its name")
 
     def _look_at_generators(self) -> None:
-        if global_generators.have_been_drawn_from_since(self._generators):
+        if global_generators.drawn_from_since(self._generators):
             self._warn("the global random generators, such as np.random, and use them", "Draw from self.np_random")
 
     def _look_at_data(self) -> None:

@@ -6,12 +6,15 @@ from a generator. ``trainers_changes.py`` watches the other direction.
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from types import ModuleType
 from typing import Any
 
-from safevec._inheritance.registry import creator_of
+from safevec._replay.state import snapshot
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
+from safevec._sharing.reach import Reach
 from safevec._system.imports import when_imported
-from safevec._worker.layers import innermost
+from safevec._worker.layers import layers_of
 from safevec._worker.monitored import MonitoredFactory
 
 
@@ -23,19 +26,22 @@ class WorkersChanges:
         self._watches: dict[int, DataWatch] = {}  # These go by the id of the factory or the class.
         self._watch(factory)
         with suppress(Exception):
-            creator = creator_of(factory.env_id)
-            if isinstance(creator, type):
-                self._watch(creator)
-            elif isinstance(creator, str):
-                module, _, name = creator.partition(":")
-                when_imported(module, lambda imported: self._watch(getattr(imported, name, None)))
+            reach = Reach(factory)
+            for cls in reach.env_classes:
+                self._watch(cls)
+            for module, name in reach.entry_points:
+                when_imported(module, partial(self._watch_in_module, name))
 
     def note_built(self, env: Any) -> None:
-        """Watch the environment's class, if only the build has shown which that is."""
-        self._watch(type(innermost(env)))
+        """Watch the classes of the environment and of its wrappers, of which only the build may have shown some."""
+        for layer in layers_of(env):
+            self._watch(type(layer))
+
+    def _watch_in_module(self, name: str, module: ModuleType) -> None:
+        self._watch(getattr(module, name, None))
 
     def _watch(self, holder: Any) -> None:
-        if id(holder) not in self._watches:
+        if id(holder) not in self._watches and not snapshot.is_stock(holder):
             with suppress(Exception):
                 self._watches[id(holder)] = DataWatch(Captured(holder))
 
@@ -46,7 +52,7 @@ class WorkersChanges:
             self._warn_once(
                 "data that DummyVecEnv shares",
                 f"environment 0 has changed {names}. SB3's make_vec_env would let the trainer and the other "
-                "environments see this, but safevec's runs them in workers, each with a copy of its own. Take a rank "
-                "from env_context().index, draw from self.np_random, and return results in the info. If a copy is what "
-                "you want, pass vec_env_cls=SafeSubprocVecEnv, which turns this warning off.",
+                "environments see this, but safevec's runs them in workers, each with a copy of its own. Read an "
+                "environment with get_attr, take a rank from env_context().index, and draw from self.np_random. If "
+                "nothing else reads this data, pass vec_env_cls=SafeSubprocVecEnv, which turns this warning off.",
             )

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import random
 import warnings
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -61,6 +63,28 @@ def test_a_rank_that_the_factory_takes_from_a_counter_is_named():
         play(make_vec_env(lambda: Holder(next(ranks)), vec_env_kwargs=NO_SPARES))
 
 
+def test_the_trainers_change_to_a_methods_object_or_a_built_environment_is_named():
+    class Trainer:
+        def __init__(self):
+            self.settings = {"level": 1}
+            self.steps = 0
+
+        def make_env(self):
+            return Holder(self.settings)
+
+        def go_on(self):
+            self.settings["level"] += 1
+            self.steps += 1
+
+    trainer = Trainer()
+    with pytest.warns(UserWarning, match=r"the trainer has changed self.settings\['level'\] since"):
+        play(make_vec_env(trainer.make_env, vec_env_kwargs=NO_SPARES), trainer.go_on)
+    env = gymnasium.make("CartPole-v1")
+    with pytest.warns(UserWarning) as caught:
+        play(make_vec_env(lambda: env, vec_env_kwargs=NO_SPARES), lambda: env.set_wrapper_attr("gravity", 1.6))
+    assert any("the trainer has changed env's CartPoleEnv.gravity since" in str(each.message) for each in caught)
+
+
 def test_packed_environments_are_told_that_they_share_an_argument():
     packed = {"n_workers": 1, **NO_SPARES}
     arguments = {"levels": [1, 2]}
@@ -108,6 +132,8 @@ from tests.envs import Echo
 
 LEVEL = 1
 LENGTH = 5
+BEST = None
+TABLE = None
 env = None
 
 
@@ -121,7 +147,7 @@ class Task(Echo):
 
     def __init__(self):
         super().__init__(LENGTH)
-        Task.built += 1
+        Task.built += COUNTED
         self.env = Maze
 
     def step(self, action):
@@ -129,9 +155,17 @@ class Task(Echo):
         return observation, reward() + self.noise, *rest
 
 
+class Best(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        global BEST, TABLE
+        BEST = (BEST or 0) + 1
+        TABLE = TABLE or [1, 2]
+        return reward
+
+
 if __name__ == "__main__":
     gymnasium.register("Task-v0", Task, disable_env_checker=True)
-    env = make_vec_env("Task-v0", vec_env_kwargs={"spares": 0})
+    env = make_vec_env(lambda: gymnasium.make("Task-v0"), wrapper_class=Best, vec_env_kwargs={"spares": 0})
     env.reset()
     LEVEL = 2
     LENGTH = 6
@@ -139,15 +173,17 @@ if __name__ == "__main__":
     config.WALLS = 4
     progress.STEPS = 1
     env.step(np.zeros(1, int))
+    env.step(np.zeros(1, int))
     env.close()
 """
 
 
-def test_a_script_is_told_of_just_those_variables_that_its_environments_can_read(tmp_path):
+@pytest.mark.parametrize(("counted", "changed_by_worker"), [("1", "Task.built"), ("0", "BEST")])
+def test_a_script_is_told_of_just_those_variables_that_would_be_shared(tmp_path, counted, changed_by_worker):
     write_modules(tmp_path, config="WALLS = 3", maze="import config\nclass Maze: ...", progress="STEPS = 0")
-    stderr = run_script(tmp_path, CURRICULUM).stderr
+    stderr = run_script(tmp_path, CURRICULUM.replace("COUNTED", counted)).stderr
     assert "the trainer has changed LEVEL, Task.noise, config.WALLS since" in stderr
-    assert "environment 0 has changed Task.built. SB3" in stderr
+    assert f"environment 0 has changed {changed_by_worker}. SB3" in stderr
 
 
 COUNTING = """
@@ -175,3 +211,13 @@ make_vec_env("Maze-v0", vec_env_kwargs={"spares": 0}).close()
 def test_a_counter_in_a_module_that_only_the_worker_imports_is_named(tmp_path):
     write_modules(tmp_path, maze=COUNTING)
     assert "environment 0 has changed RANKS. SB3" in run_script(tmp_path, BY_ENTRY_POINT).stderr
+
+
+@pytest.mark.parametrize(("generator", "name"), [(np.random, "np.random"), (random, "`random`")])
+def test_environments_that_seed_a_global_generator_alike_are_told_that_they_draw_the_same(generator, name):
+    def make():
+        generator.seed(42)
+        return Holder(generator, lambda module: module.random())
+
+    with pytest.warns(UserWarning, match=f"environments 0 and 1 draw the same numbers from {name}"):
+        play(make_vec_env(make, n_envs=2, seed=0, vec_env_kwargs=NO_SPARES))

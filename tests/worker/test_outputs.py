@@ -1,9 +1,11 @@
 """A new environment loses nothing that its predecessor wrote or said."""
 
+import dbm.dumb
 import functools
 import gc
 import gzip
 import os
+import shelve
 import shutil
 import tempfile
 import time
@@ -110,6 +112,19 @@ def test_a_later_life_may_delete_its_own_files_and_rewrite_a_scene_with_no_warni
         (tmp_path / "results").write_text("the trainer's")
         venv.step(np.array([Echo.CRASH]))
     assert {path.name for path in tmp_path.iterdir()} == {"scene", "results"}
+    assert not [each for each in recwarn if "deletes" in str(each.message)]
+
+
+def test_a_later_life_may_save_a_shelf_with_no_warning(tmp_path, recwarn):
+    def make():
+        for episode in "01":
+            with shelve.Shelf(dbm.dumb.open(str(tmp_path / "shelf"))) as shelf:
+                shelf[episode] = 1
+        return Echo(1)
+
+    with SafeSubprocVecEnv([make], spares=0) as venv:
+        venv.reset()
+        venv.step(np.array([Echo.CRASH]))
     assert not [each for each in recwarn if "deletes" in str(each.message)]
 
 
