@@ -30,7 +30,9 @@ class Captured:
         if isinstance(factory, type):
             self.__base__ = factory  # Under this name, a snapshot looks into a class and into its module.
         elif isinstance(factory, MonitoredFactory):
-            self.factory: Any = SimpleNamespace(**vars(factory))  # It does not look into safevec's own objects.
+            # It does not look into safevec's own objects. A checksum of the class ``Monitor`` would import torch.
+            fields = {name: part for name, part in vars(factory).items() if not isinstance(part, type)}
+            self.factory: Any = SimpleNamespace(**fields)
         else:
             self.factory = factory
 

@@ -64,7 +64,9 @@ def test_make_vec_env_matches_sb3s_without_torch(tmp_path):
         tables.append(
             (draws, files, load_results(str(tmp_path / make.__module__))[["r", "l", "steps"]].values.tolist())
         )
-    assert tables[0] == tables[1] and len(tables[0][2]) == 4 and has_torch == [False, False]
+    assert tables[0] == tables[1]
+    assert len(tables[0][2]) == 4
+    assert has_torch == [False, False]
 
 
 def test_monitor_files_keep_their_rows_even_if_the_rebuild_crashes_too(tmp_path):
