@@ -75,6 +75,7 @@ def _start(
         if len(build.envs) > 1:
             neighbours.note_ready()
             looks.add(neighbours.look)
+            looks.add_after_calls(neighbours.look)  # The next environment's call may undo a change.
         return Loop(endpoints, parent, build, {**serve, Operation.STEP: looks.around(serve[Operation.STEP])})
     except BaseException as error:
         parent.report(error)
@@ -117,6 +118,7 @@ def _build(
     if changes is not None:
         changes.note_built(environments.envs[0])
         looks.add(changes.look)
+        looks.add_after_calls(changes.pass_over_changes)
     comparison.report_after_build()
     looks.add(comparison.report_what_was_filled)
     if copy_keeper is not None:

@@ -90,6 +90,8 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         """Reset every environment, and return the first observations. A step in flight is dropped."""
         self._supervisor.require_open("reset")
         self.waiting = False
+        if self._trainers_changes is not None:
+            self._trainers_changes.look()
         seeds = self._rows.gather_seeds(self._seeds)
         all_options = self._rows.gather(self._options, "options")
         arguments = {
@@ -125,7 +127,7 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             if self._steps.never_reset():
                 raise MisuseError("cannot step before the first reset. Call reset().")
         if self._trainers_changes is not None:
-            self._trainers_changes.look()
+            self._trainers_changes.look_now_and_then()
         self._ticket = self._steps.begin_step(self._action_columns(actions) if self._action_layout.nested else actions)
         self.waiting = True
 
@@ -225,6 +227,8 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         """Close every environment, and end the workers and all that they have started."""
         self.waiting = False
         WorkerOwner.close(self)
+        if self._trainers_changes is not None:
+            self._trainers_changes.look_if_owed()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         """Return a frame of each environment. One whose rendering keeps crashing gives a black frame."""

@@ -3,10 +3,11 @@
 import logging
 import sys
 from collections.abc import Collection
+from types import ModuleType
 from typing import Any
 
 from safevec._inheritance.running_script import Script
-from safevec._inheritance.script_analysis import FOR_DISPLAY, Effect, concerns_workers, lies_in, package_of
+from safevec._inheritance.script_analysis import FAMILIAR, FOR_DISPLAY, Effect, concerns_workers, lies_in, package_of
 from safevec._inheritance.setting_finder import SettingFinder, changes_a_singleton
 from safevec._inheritance.users_modules import UsersModules, lies_in_own_module, split_at_module
 from safevec._inheritance.values import stored_at
@@ -33,7 +34,7 @@ def find_lost_effects(
 
 
 def _matters(effect: Effect, needed: Collection[str]) -> bool:
-    if _sets_a_loggers_switch(effect):
+    if _sets_a_loggers_switch(effect) or _calls_a_familiar_library_through_a_module(effect):
         return False
     if lies_in(effect.path, FOR_DISPLAY):
         return (effect.certain or effect.is_likely) and package_of(effect.path) in needed
@@ -50,6 +51,13 @@ def _sets_a_loggers_switch(effect: Effect) -> bool:
     """Return whether this is like ``simulator.log.propagate = False``, which is carried to the workers."""
     holder, _, name = effect.path.rpartition(".")
     return name in ("propagate", "disabled") and issubclass(type(_value_at(holder)), logging.Logger)
+
+
+def _calls_a_familiar_library_through_a_module(effect: Effect) -> bool:
+    """Return whether this is like ``np.seterr(...)`` after ``from common import *``, and so no setter of the user's."""
+    holder = _value_at(effect.path.rpartition(".")[0])
+    is_familiar = type(holder) is ModuleType and package_of(holder.__name__) in FAMILIAR
+    return effect.is_call and is_familiar and lies_in_own_module(effect.path)
 
 
 def _changes_a_librarys_container(effect: Effect) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from safevec._inheritance.comparison import Difference, Scope, TrainersValues
 from safevec._inheritance.modules import can_inherit
-from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, lies_in
+from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, lies_in, package_of
 from safevec._inheritance.values import CACHED, CLOSURE, stands_for_nothing
 from safevec._inheritance.volatile import as_dotted, volatile_names
 
@@ -49,7 +49,7 @@ class LostSettings:
         volatile = {module: volatile_names(module) for module in {each.module for each in differences}}
         for each in differences:
             holder = each.name.partition("[")[0]  # The script's line may have named the dict that the value is in.
-            is_named = each.name in self._named or lies_in(holder, self._named)
+            is_named = each.name in self._named or lies_in(holder, self._named) or self._has_another_name(each)
             path = as_dotted(each.name.removeprefix(f"{each.module}."))
             # A cache may be filled in one process only. If both have an entry, those must agree.
             is_unfilled = stands_for_nothing(each.trainers) or stands_for_nothing(each.workers)
@@ -58,6 +58,12 @@ class LostSettings:
             if not (is_named or is_cached or volatile[each.module].is_from_a_source(path)):
                 self._differences.append(each)
                 self._named.add(each.name)
+
+    def _has_another_name(self, difference: Difference) -> bool:
+        """Return whether a library's value has been named already, through a package that imports it."""
+        inside = difference.name.removeprefix(difference.module)
+        in_that_library = [name for name in self._named if package_of(name) == package_of(difference.module)]
+        return difference.module not in self._own and any(name.endswith(inside) for name in in_that_library)
 
     def take_warning(self) -> str:
         """Return one warning for all that has been added since the last, or "" if there is nothing."""

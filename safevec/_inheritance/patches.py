@@ -1,12 +1,16 @@
 """Finds the places in installed modules that any code of the user's may assign, as ``AcrobotEnv.LINK_MASS_2 = 3`` does.
 
 The source cannot tell whether a method, a callback or a command has run. So workers compare the values at these places
-with the trainer's, and a line that never ran gets no warning.
+with the trainer's, and a line that never ran gets no warning. The constants of Gymnasium's own environments are patched
+so often, and in so many ways, that they are always compared.
 """
 
 import ast
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
+
+import gymnasium
 
 from safevec._inheritance.script_analysis import FOR_DISPLAY, concerns_workers, lies_in, package_of
 from safevec._inheritance.users_modules import lies_in_own_module, split_at_module
@@ -19,7 +23,7 @@ _ALWAYS_IMPORTED = frozenset({"numpy", *sys.stdlib_module_names})
 
 def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
     """For each installed module that the trainer has, return the dotted names in it that these files may assign."""
-    places: dict[str, list[str]] = {}
+    places = _gymnasiums_constants()
     for path in sorted({path for statements in files for path in _assigned_paths(statements)}):
         place = split_at_module(path)
         if place is None or lies_in_own_module(path) or package_of(path) in _ALWAYS_IMPORTED:
@@ -28,6 +32,22 @@ def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
             module, dotted = place
             places.setdefault(module, []).extend(_names_meant(module, dotted))
     return places
+
+
+def _gymnasiums_constants() -> dict[str, list[str]]:
+    """Return the names in capitals in each module of Gymnasium's that has an environment, and in its class."""
+    places = {}
+    for name, module in list(sys.modules.items()):
+        variables = attributes(module) if name.startswith("gymnasium.envs.") else {}
+        classes = [each for each in variables.values() if _is_an_env_class(each) and each.__module__ == name]
+        in_classes = [f"{cls.__name__}.{key}" for cls in classes for key in attributes(cls) if key.isupper()]
+        if classes:
+            places[name] = [*filter(str.isupper, variables), *in_classes]
+    return places
+
+
+def _is_an_env_class(value: Any) -> bool:
+    return type(value) is type and issubclass(value, gymnasium.Env)
 
 
 def _names_meant(module: str, dotted: str) -> list[str]:
@@ -52,8 +72,10 @@ def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
                 origins.update({each.asname or each.name: f"{module}.{each.name}" for each in aliases})
             case ast.Attribute(ctx=ast.Store()):
                 targets.append(node)
-            case ast.Call(ast.Name("setattr"), [holder, *_]):
-                targets.append(ast.Attribute(holder, _ANY))
+            case ast.Call(ast.Name("setattr"), [holder, *_]) | ast.Call(ast.Attribute(_, "object"), [holder, *_]):
+                targets.append(ast.Attribute(holder, _ANY))  # The second is ``mock.patch.object``.
+            case ast.Call(ast.Name("patch") | ast.Attribute(_, "patch"), [ast.Constant(str(path)), *_]):
+                yield path
             case ast.Subscript(holder, ctx=ast.Store()) | ast.Call(ast.Attribute(holder, "update")):
                 targets.append(holder)
     for target in targets:

@@ -31,6 +31,7 @@ from typing import Any
 
 from safevec._errors import MisuseError
 from safevec._inheritance import databases, per_process
+from safevec._inheritance.command_line import TrainersLists
 from safevec._inheritance.file_locks import passing_trainers_locks
 from safevec._inheritance.statements import Statement, TopLevel
 from safevec._system.imports import when_imported
@@ -133,10 +134,12 @@ def run_statements(
     environ = dict(os.environ)
     problems = []
     missing = []
+    lists = TrainersLists()
+    if top_level.arguments is not None:
+        sys.argv[1:] = top_level.arguments
     with _holding_back(warn_once, trainers_pid):
         for statement in top_level.statements:
-            keeping = per_process.keeping_its_settings if statement.is_per_process else keeping_surroundings
-            with keeping(environ), _refusals_of_one_statement():
+            with _keeping(statement, environ, lists), _refusals_of_one_statement():
                 problem = _run_statement(statement, names, top_level.trainers_values, trainers_pid)
             if problem is None:
                 continue
@@ -145,6 +148,8 @@ def run_statements(
             if not is_made_good:
                 missing.append(statement)
                 problems.append(f"line {statement.line}: {problem}")
+    if not _is_rerunning:  # Otherwise this is a helper, and the statements after its import may need its changes.
+        lists.put_back()
     if names.get("print") is _print_nothing:
         del names["print"]
     if not all(statement.only_assigns for statement in missing):
@@ -155,6 +160,17 @@ def run_statements(
             "`if __name__ == '__main__':` block, and what they do need into the factory.",
         )
     return missing
+
+
+@contextmanager
+def _keeping(statement: Statement, environ: dict[str, str], lists: TrainersLists) -> Iterator[None]:
+    """Keep the trainer's surroundings through this statement, or its own if it is per-process."""
+    if statement.is_per_process:
+        with per_process.keeping_its_settings(environ), lists.giving_up_what_changes():
+            yield
+    else:
+        with keeping_surroundings(environ):
+            yield
 
 
 def _take_trainers_values(wanted: tuple[str, ...], names: dict[str, Any], trainers_values: dict[str, bytes]) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable
 
+from safevec._inheritance.command_line import arguments_as_typed
 from safevec._inheritance.harmless import makes_no_setting
 from safevec._inheritance.helper_modules import Helpers
 from safevec._inheritance.lost_effects import find_lost_effects
@@ -100,7 +101,8 @@ def _top_level_to_rerun(script: Script, per_process: PerProcess, finder: Setting
     asking = [node for node in statements if _only_asks(node, script.findings, finder)]
     answered = [node for node in asking if has_plain_values(node, shared, script.variables)]
     path = os.path.abspath(script.name)
-    return compile_top_level(statements, path, script.variables, per_process.statements, shared, answered)
+    top_level = compile_top_level(statements, path, script.variables, per_process.statements, shared, answered)
+    return top_level._replace(arguments=arguments_as_typed(script.variables))
 
 
 def _imported_by_factories(script: Script, at_top_level: list[str]) -> list[str]:

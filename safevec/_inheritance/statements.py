@@ -33,10 +33,11 @@ class TopLevel(NamedTuple):
     package: str | None
     statements: list[Statement]
     trainers_values: dict[str, bytes]  # These are its plain variables, pickled.
+    arguments: list[str] | None = None  # The script found these on its command line.
 
     def plain(self) -> tuple[Any, ...]:
         """Return this as a recording keeps it. The variables are left out, since they may be secrets."""
-        return self.path, self.package, list(map(tuple, self.statements)), {}
+        return self.path, self.package, list(map(tuple, self.statements)), {}, self.arguments
 
     @classmethod
     def read(cls, plain: tuple[Any, ...]) -> "TopLevel":
@@ -45,8 +46,8 @@ class TopLevel(NamedTuple):
         if isinstance(statements, dict):
             needed = {*rest[0], *(key for keys in rest[1].values() for key in keys)}
             return cls(path, package, [Statement(key[0], statements[key]) for key in sorted(needed)], {})
-        # An older recording's statements may lack the last fields, which then have their defaults.
-        return cls(path, package, [Statement(*each) for each in statements], rest[0])
+        # An older recording, and its statements, may lack the last fields, which then have their defaults.
+        return cls(path, package, [Statement(*each) for each in statements], *rest)
 
 
 def compile_top_level(

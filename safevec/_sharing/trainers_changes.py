@@ -31,13 +31,26 @@ class TrainersChanges:
         self._warn = warn
         self._first = self._fingerprints()
         self._next_look = time.monotonic() - _HEAD_START
+        self._is_look_owed = False
         self._has_warned = False
 
+    def look_now_and_then(self) -> None:
+        """Look if there is time to spare for it. This is cheap enough to be called at every step."""
+        self._is_look_owed = True
+        if time.monotonic() >= self._next_look:
+            self.look()
+
+    def look_if_owed(self) -> None:
+        """Look if there has been a step since the last look."""
+        if self._is_look_owed:
+            self.look()
+
     def look(self) -> None:
-        """Warn, once, if something has changed. This is cheap enough to be called at every step."""
-        began = time.monotonic()
-        if self._has_warned or began < self._next_look:
+        """Warn, once, if something has changed."""
+        self._is_look_owed = False
+        if self._has_warned:
             return
+        began = time.monotonic()
         now = self._fingerprints()
         self._next_look += _PAUSE_PER_LOOK * (time.monotonic() - began)
         # Texts are compared, since a NaN differs from itself.

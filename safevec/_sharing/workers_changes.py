@@ -33,9 +33,11 @@ class WorkersChanges:
                 when_imported(module, partial(self._watch_in_module, name))
 
     def note_built(self, env: Any) -> None:
-        """Watch the classes of the environment and of its wrappers, of which only the build may have shown some."""
+        """Warn of what the build has changed, and watch the classes that only the build has shown."""
         for layer in layers_of(env):
             self._watch(type(layer))
+        with suppress(Exception):
+            self.look()
 
     def _watch_in_module(self, name: str, module: ModuleType) -> None:
         self._watch(getattr(module, name, None))
@@ -44,6 +46,11 @@ class WorkersChanges:
         if id(holder) not in self._watches and not snapshot.is_stock(holder):
             with suppress(Exception):
                 self._watches[id(holder)] = DataWatch(Captured(holder))
+
+    def pass_over_changes(self) -> None:
+        """Stop watching what a call has just changed, since a call is the right way to send a new value."""
+        for watch in self._watches.values():
+            watch.take_changes()
 
     def look(self) -> None:
         """Warn of what has changed since the last look."""

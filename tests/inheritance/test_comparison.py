@@ -222,3 +222,26 @@ def test_a_change_by_setattr_to_a_cached_result_or_a_librarys_class_gets_a_warni
         "config.get_settings.<cached>.gravity",
         "gymnasium.envs.classic_control.AcrobotEnv.dt",
     ]
+
+
+def test_gymnasiums_constants_are_compared_however_they_were_patched(tmp_path):
+    source = """
+        from unittest import mock
+        import gymnasium, safevec
+
+        type(gymnasium.make("Acrobot-v1").unwrapped).LINK_MASS_2 = 3.0
+        with mock.patch("gymnasium.envs.classic_control.acrobot.AcrobotEnv.dt", 0.1):
+            safevec.SafeVectorEnv([lambda: gymnasium.make("Acrobot-v1")], spares=0).close()
+    """
+    warned = re.findall(r"AcrobotEnv\.(\w+)` is", run_script(tmp_path, source).stderr)
+    assert sorted(warned) == ["LINK_MASS_2", "dt"]
+
+
+def test_a_carried_setting_gets_no_warning_if_a_star_has_brought_its_library(tmp_path):
+    write_modules(tmp_path, common="import numpy as np\nimport safevec\nfrom tests.envs import Echo")
+    source = """
+        from common import *
+        np.seterr(all="raise")
+        safevec.SafeVectorEnv([Echo], spares=0).close()
+    """
+    assert run_script(tmp_path, source).stderr == ""

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from tests.inheritance.support import in_two_workers
-from tests.support import run_script, write_modules
+from tests.support import run_python, run_script, write_modules, write_script
 
 HARMS = """
     shutil.rmtree("out/tree")
@@ -42,7 +42,7 @@ from pathlib import Path
 import numpy as np
 import cleaner, simlib, safevec
 from tests.envs import Echo
-from tests.support import kill_and_wait
+from tests.support import run_python, write_script, kill_and_wait
 
 class Note:
     pass
@@ -147,3 +147,24 @@ os.symlink("runs.db", "latest")
     lines, errors = in_two_workers(tmp_path, top_level, "string.gravity")
     assert lines == ["1.6"] * 2
     assert "Warning" not in errors
+
+
+def test_the_top_level_finds_the_typed_arguments_and_leaves_the_trainers_lists(tmp_path):
+    source = """
+        import random, sys
+        SEED = int(sys.argv.pop(1))
+        random.seed(SEED)
+        sys.argv.append("--headless")
+        sys.path.insert(0, "first")
+
+        if __name__ == "__main__":
+            import safevec
+            from tests.envs import Echo
+
+            sys.path.insert(0, "second")
+            probe = lambda: (sys.modules["__main__"].SEED, sys.argv[1:], sys.path[:2], sys.path.count("first"))
+            with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+                print(*envs.call("run", probe))
+    """
+    done = run_python(tmp_path, "-u", write_script(tmp_path, source), 7)
+    assert done.stdout.strip() == "(7, ['--headless'], ['second', 'first'], 1)"

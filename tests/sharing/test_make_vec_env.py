@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from safevec import SafeSubprocVecEnv, make_vec_env
-from tests.sharing.envs import Holder
+from tests.sharing.envs import Gravity, Holder
 from tests.support import run_script, write_modules
 
 NO_SPARES = {"spares": 0}
@@ -98,6 +98,26 @@ def test_packed_environments_are_told_that_they_share_an_argument():
                 vec_env_kwargs=packed,
             )
         )
+
+
+@pytest.mark.parametrize("ending", ["reset", "close"])
+def test_a_change_in_the_last_steps_of_a_long_run_is_named(ending):
+    data = np.ones(100_000)  # Looking at so much is slow, and is therefore soon done only rarely.
+    with make_vec_env(Holder, env_kwargs={"data": data}, vec_env_kwargs=NO_SPARES) as venv:
+        venv.reset()
+        for _ in range(200):
+            venv.step(np.zeros(1, int))
+        data.fill(0)
+        with pytest.warns(UserWarning, match="the trainer has changed"):
+            venv.step(np.zeros(1, int))
+            getattr(venv, ending)()
+
+
+def test_a_value_that_a_call_sends_gets_no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        venv = make_vec_env(Gravity, env_kwargs={"settings": {"gravity": 9.8}}, vec_env_kwargs=NO_SPARES)
+        play(venv, lambda: venv.env_method("set_wrapper_attr", "gravity", 1.6))
 
 
 def test_naming_the_class_turns_both_warnings_off():
