@@ -1,14 +1,31 @@
 """Looks after ``sys.argv`` and ``sys.path`` while a top level runs again.
 
-A worker starts with both as the trainer had left them. The top level must find the command line as it was typed, since
-it may take its own arguments out. And what it adds to either list, the trainer has added already.
+A worker starts with both as the trainer had left them. A top level that takes its own arguments out must find the
+command line as it was typed. And what it adds to either list, the trainer has added already.
 """
 
+import ast
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from safevec._inheritance.script_analysis import executed
+
+_CHANGES_ARGV = re.compile(r"(\w+\.)?argv\.(append|extend|insert|pop|remove|clear)")
+
+
+def changes_the_arguments(top_level: list[ast.stmt]) -> bool:
+    """Return whether these statements change ``sys.argv``."""
+    for node in executed(top_level):
+        is_target = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if is_target and re.match(r"(\w+\.)?argv\b", ast.unparse(node)):
+            return True
+        if isinstance(node, ast.Call) and _CHANGES_ARGV.fullmatch(ast.unparse(node.func)):
+            return True
+    return False
 
 
 def arguments_as_typed(variables: dict[str, Any]) -> list[str] | None:

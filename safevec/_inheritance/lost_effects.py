@@ -1,15 +1,26 @@
 """Finds the lines that have changed an imported module in the trainer, and that no worker runs again."""
 
+import ast
 import logging
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any
 
+import gymnasium
+
 from safevec._inheritance.running_script import Script
-from safevec._inheritance.script_analysis import FAMILIAR, FOR_DISPLAY, Effect, concerns_workers, lies_in, package_of
+from safevec._inheritance.script_analysis import (
+    FAMILIAR,
+    FOR_DISPLAY,
+    Effect,
+    concerns_workers,
+    executed,
+    lies_in,
+    package_of,
+)
 from safevec._inheritance.setting_finder import SettingFinder, changes_a_singleton
-from safevec._inheritance.users_modules import UsersModules, lies_in_own_module, split_at_module
+from safevec._inheritance.users_modules import UsersModules, lies_in_own_module, own_source, split_at_module
 from safevec._inheritance.values import stored_at
 
 _CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
@@ -25,6 +36,8 @@ def find_lost_effects(
     """
     not_rerun = [each for each in script.effects_so_far() if each.guarded or "__main__" not in rerun]
     lost = [(script.name, each) for each in not_rerun if _matters(each, needed) and not finder.only_seeds(each)]
+    if "__main__" not in rerun:
+        lost += [(script.name, each) for each in _classes_that_are_looked_for(script, needed)]
     behind = [pair for call in not_rerun if not call.certain for pair in finder.effects_behind(call)]
     lost += [(name, each) for name, each in behind if _matters(each, needed) and not _is_compared(each)]
     for name in modules.imported_with(script.all_imports()):
@@ -38,8 +51,26 @@ def _matters(effect: Effect, needed: Collection[str]) -> bool:
         return False
     if lies_in(effect.path, FOR_DISPLAY):
         return (effect.certain or effect.is_likely) and package_of(effect.path) in needed
-    is_likely = effect.is_likely or changes_a_singleton(effect)
+    is_likely = effect.is_likely or changes_a_singleton(effect) or _registers_a_function(effect)
     return effect.certain or _changes_a_librarys_container(effect) or (is_likely and package_of(effect.path) in needed)
+
+
+def _registers_a_function(effect: Effect) -> bool:
+    """Return whether this is a decorator such as ``@rewards.register``, from a module of the user's."""
+    is_decorator = not (effect.is_call or effect.is_for_its_effect)
+    return is_decorator and effect.path.rpartition(".")[2].startswith("register") and lies_in_own_module(effect.path)
+
+
+def _classes_that_are_looked_for(script: Script, needed: Collection[str]) -> Iterator[Effect]:
+    """Yield the script's classes that an environment's module would find among the subclasses of one of its own."""
+    for node in executed(script.statements_so_far()):
+        cls = script.variables.get(node.name) if isinstance(node, ast.ClassDef) else None
+        if isinstance(node, ast.ClassDef) and isinstance(cls, type) and not issubclass(cls, gymnasium.Env):
+            homes = [base.__module__ for base in cls.__mro__ if base.__module__ in needed]
+            if any("__subclasses__" in own_source(home) for home in homes):
+                yield Effect(
+                    node.lineno, f"class {node.name}", certain=True, guarded=False, path=f"__main__.{node.name}"
+                )
 
 
 def _is_compared(effect: Effect) -> bool:

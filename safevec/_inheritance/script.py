@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable
 
-from safevec._inheritance.command_line import arguments_as_typed
+from safevec._inheritance.command_line import arguments_as_typed, changes_the_arguments
 from safevec._inheritance.harmless import makes_no_setting
 from safevec._inheritance.helper_modules import Helpers
 from safevec._inheritance.lost_effects import find_lost_effects
@@ -18,7 +18,13 @@ from safevec._inheritance.repeated_imports import warn_of_repeated_imports
 from safevec._inheritance.running_script import Script, read_script, whole_script
 from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, package_of
 from safevec._inheritance.setting_finder import SettingFinder, defines_a_class_that_is_looked_for
-from safevec._inheritance.statements import TopLevel, bound_once, compile_top_level, has_plain_values
+from safevec._inheritance.statements import (
+    TopLevel,
+    bound_once,
+    compile_top_level,
+    has_plain_values,
+    without_main_block,
+)
 from safevec._inheritance.users_modules import UsersModules, is_being_imported, is_own_module, loaded
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
@@ -102,6 +108,8 @@ def _top_level_to_rerun(script: Script, per_process: PerProcess, finder: Setting
     answered = [node for node in asking if has_plain_values(node, shared, script.variables)]
     path = os.path.abspath(script.name)
     top_level = compile_top_level(statements, path, script.variables, per_process.statements, shared, answered)
+    if not changes_the_arguments(without_main_block(statements)):
+        return top_level  # It sees what a sweep in the main block has put there, as under ``SubprocVecEnv``.
     return top_level._replace(arguments=arguments_as_typed(script.variables))
 
 

@@ -33,7 +33,7 @@ class TopLevel(NamedTuple):
     package: str | None
     statements: list[Statement]
     trainers_values: dict[str, bytes]  # These are its plain variables, pickled.
-    arguments: list[str] | None = None  # The script found these on its command line.
+    arguments: list[str] | None = None  # If the script changes ``sys.argv``, it has found these there.
 
     def plain(self) -> tuple[Any, ...]:
         """Return this as a recording keeps it. The variables are left out, since they may be secrets."""

@@ -200,6 +200,8 @@ def _library_objects_state(value: Any) -> str:
             return _text([vars(value).get(name) for name in ("low", "high", "n", "nvec")], 1)
         if "pandas.NDFrame" in classes:
             return _tables_state(value)
+        if "stable_baselines3.BaseAlgorithm" in classes:
+            return _library_objects_state(value.policy)
         # A network's first weights are random, so its changes are counted instead.
         if "torch.Module" in classes:
             changes = [(each.shape, each._version) for each in (*value.parameters(), *value.buffers())]

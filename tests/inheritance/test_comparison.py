@@ -245,3 +245,30 @@ def test_a_carried_setting_gets_no_warning_if_a_star_has_brought_its_library(tmp
         safevec.SafeVectorEnv([Echo], spares=0).close()
     """
     assert run_script(tmp_path, source).stderr == ""
+
+
+def test_what_a_script_without_a_guard_registers_with_an_environments_module_gets_a_warning(tmp_path):
+    world = """
+        import functools
+        class Term: ...
+        def reward():
+            return sum(each.weight for each in Term.__subclasses__())
+        @functools.singledispatch
+        def shape(value):
+            return value
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+
+        class Speed(world.Term):
+            weight = 5
+
+        @world.shape.register
+        def _(value: int):
+            return 10 * value
+
+        safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+    """
+    assert re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr) == ["world.shape.register", "class Speed"]

@@ -168,3 +168,20 @@ def test_the_top_level_finds_the_typed_arguments_and_leaves_the_trainers_lists(t
     """
     done = run_python(tmp_path, "-u", write_script(tmp_path, source), 7)
     assert done.stdout.strip() == "(7, ['--headless'], ['second', 'first'], 1)"
+
+
+def test_a_top_level_that_only_reads_the_arguments_finds_those_of_the_main_block(tmp_path):
+    source = """
+        import random, sys
+        ARGUMENTS = sys.argv[1:]
+        random.seed(0)
+
+        if __name__ == "__main__":
+            import safevec
+            from tests.envs import Echo
+
+            sys.argv[1:] = ["--gravity", "5"]
+            with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+                print(*envs.call("run", lambda: sys.modules["__main__"].ARGUMENTS))
+    """
+    assert run_script(tmp_path, source).stdout.strip() == "['--gravity', '5']"

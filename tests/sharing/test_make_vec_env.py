@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
+from stable_baselines3 import PPO
 
 from safevec import SafeSubprocVecEnv, make_vec_env
 from tests.sharing.envs import Gravity, Holder
@@ -38,6 +39,14 @@ def test_the_trainers_change_to_an_argument_is_named(data, change, name):
     venv = make_vec_env(Holder, env_kwargs={"data": data}, vec_env_kwargs=NO_SPARES)
     with pytest.warns(UserWarning, match=rf"the trainer has changed env_kwargs\['data'\]{name} since"):
         play(venv, lambda: change(data))
+
+
+@pytest.mark.long
+def test_an_opponent_that_the_trainer_updates_is_named():
+    opponent = PPO("MlpPolicy", "CartPole-v1")
+    venv = make_vec_env(Holder, env_kwargs={"data": opponent}, vec_env_kwargs=NO_SPARES)
+    with pytest.warns(UserWarning, match=r"the trainer has changed env_kwargs\['data'\] since"):
+        play(venv, lambda: opponent.set_parameters(opponent.get_parameters()))
 
 
 def test_the_trainers_change_to_what_a_factory_captures_is_named():
