@@ -12,14 +12,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from safevec._inheritance.script_analysis import executed
+from safevec._inheritance.script_analysis import called_name, executed
 
 _CHANGES_ARGV = re.compile(r"(\w+\.)?argv\.(append|extend|insert|pop|remove|clear)")
 
 
 def changes_the_arguments(top_level: list[ast.stmt]) -> bool:
-    """Return whether these statements change ``sys.argv``."""
-    for node in executed(top_level):
+    """Return whether these statements change ``sys.argv``, or call one of their functions that does."""
+    nodes = list(executed(top_level))
+    called = {called_name(node) for node in nodes if isinstance(node, ast.Call)}
+    bodies = [node.body for node in nodes if isinstance(node, ast.FunctionDef) and node.name in called]
+    for node in [*nodes, *(node for body in bodies for node in executed(body))]:
         is_target = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
         if is_target and re.match(r"(\w+\.)?argv\b", ast.unparse(node)):
             return True
@@ -34,7 +37,7 @@ def arguments_as_typed(variables: dict[str, Any]) -> list[str] | None:
     Return None if another program has started it, since that may have given it other arguments.
     """
     for position, word in enumerate(sys.orig_argv[1:], start=1):
-        if not word.startswith("-"):
+        if not word.startswith("-") and sys.orig_argv[position - 1] not in ("-X", "-W"):
             module = getattr(variables.get("__spec__"), "name", "").removesuffix(".__main__")
             is_the_script = word == module or os.path.basename(word) == os.path.basename(variables["__file__"])
             return sys.orig_argv[position + 1 :] if is_the_script else None

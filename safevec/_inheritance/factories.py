@@ -14,6 +14,7 @@ from gymnasium.utils import EzPickle
 from safevec._errors import BadTypeError
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.script import in_import_order
+from safevec._inheritance.split_objects import warn_of_split_objects
 from safevec._inheritance.values import is_mapped
 from safevec._system.process.spawn import as_if_spawning, spawning_reducers
 from safevec._transport.code_pickler import CodePickler
@@ -34,8 +35,14 @@ class _CannotCrossError(Exception):
 class _Pickler(CodePickler):
     """Refuses a lock that only a fork could use, and warns of what else would work only in a fork."""
 
+    def __init__(self, *args: Any, functions: list[types.FunctionType], **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self._functions = functions  # This collects the script's.
+
     def reducer_override(self, value: Any) -> Any:
         """See the class."""
+        if isinstance(value, types.FunctionType) and value.__module__ == "__main__":
+            self._functions.append(value)
         lock = vars(value).get("_semlock") if type(value).__module__.endswith(".synchronize") else None
         if lock is not None and lock.name is None:  # It was made for a fork, so no other process can open it.
             raise _CannotCrossError
@@ -78,6 +85,7 @@ class PickledFactories:
         self._passes_descriptors = passes_descriptors
         self._arrays: dict[tuple[int, int], tuple[slice, memoryview]] = {}  # These go by address and size.
         self._end = 0
+        self._functions: list[types.FunctionType] = []
         known: dict[tuple[int, ...], Factories] = {}
         keys = [tuple(id(factories[index]) for index in group) for group in groups]
         with as_if_spawning() as self.descriptors:
@@ -85,7 +93,10 @@ class PickledFactories:
                 if key not in known:
                     known[key] = self._pickle(group)
         self.by_worker = [known[key] for key in keys]
-        self._factories = ()  # A bound method among them would keep its owner alive.
+        warn_of_split_objects(self._functions)
+        # A bound method or a closure among these would keep its owner alive.
+        self._factories = ()
+        self._functions = []
 
     def imports(self) -> set[str]:
         """Return the modules that any worker imports before it unpickles its factories."""
@@ -114,7 +125,14 @@ class PickledFactories:
 
         modules: dict[str, None] = {}
         try:
-            pickler = _Pickler(file, keep_in_band, refresh=True, reducers=spawning_reducers(), modules=modules)
+            pickler = _Pickler(
+                file,
+                keep_in_band,
+                functions=self._functions,
+                refresh=True,
+                reducers=spawning_reducers(),
+                modules=modules,
+            )
             before = len(self.descriptors)
             pickler.dump([self._factories[index] for index in group])
             if len(self.descriptors) > before and not self._passes_descriptors:

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from safevec._inheritance.copies import keep_copy_unless_large
+from safevec._inheritance.dropped_writes import DroppedWrites
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 
@@ -46,6 +47,7 @@ class _Guard:
         self._created: set[tuple[int, int]] = set()
         self._muted: dict[int, tuple[str, tuple[int, int]]] = {}  # A descriptor has its path and its stand-in.
         self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._dropped = DroppedWrites(warn_once)
         self._trusted = False
         self._os_open = os.open
 
@@ -74,7 +76,7 @@ class _Guard:
             self._note_created(fd)
             return fd
         if flags & (os.O_TRUNC | os.O_APPEND) and os.stat(path, dir_fd=dir_fd).st_size:
-            return self._stand_in(path)
+            return self._stand_in(path, overwrites=bool(flags & os.O_TRUNC))
         self._trusted = True  # This may be a lock file, which must be the real one.
         try:
             return real(path, flags & ~os.O_TRUNC, mode, dir_fd=dir_fd)
@@ -83,8 +85,10 @@ class _Guard:
 
     def open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """Open a scratch file in place of an old one. One that is also to be read is the real one, with writing off."""
-        if isinstance(file, int) or not set(mode) & set("wax+"):
+        if isinstance(file, int):
             return real(file, mode, *args, **kwargs)
+        if not set(mode) & set("wax+"):
+            return self._open_to_read(real, file, mode, *args, **kwargs)
         if not self.is_old(file, follow=True):
             opened = real(file, mode, *args, **kwargs)
             self._note_created(opened.fileno())
@@ -98,7 +102,8 @@ class _Guard:
                 opened.writelines = list
                 opened.truncate = lambda size=0: size
             else:
-                opened = real(file, mode, *args, **{**kwargs, "opener": lambda path, flags: self._stand_in(path)})
+                kwargs["opener"] = lambda path, flags: self._stand_in(path, overwrites="w" in mode)
+                opened = real(file, mode, *args, **kwargs)
             if "b" in mode:
                 self._binary[opened] = mode
             elif "r" in mode:
@@ -107,15 +112,26 @@ class _Guard:
         finally:
             self._trusted = False
 
-    def _stand_in(self, path: Any) -> int:
-        import tempfile
+    def _open_to_read(self, real: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Give the code back what it has written to this file, though that was dropped."""
+        if file in self._dropped:
+            with self._paused():
+                fd = self._dropped.read_back(file)
+            if fd is not None:
+                kwargs["opener"] = lambda path, flags: fd
+        return real(file, *args, **kwargs)
 
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
         self.active = False
         try:
-            with tempfile.TemporaryFile() as scratch:
-                fd = os.dup(scratch.fileno())
+            yield
         finally:
             self.active = True
+
+    def _stand_in(self, path: Any, overwrites: bool) -> int:
+        with self._paused():
+            fd = self._dropped.stand_in(path, overwrites)
         self._muted[fd] = os.path.abspath(path), _identity(os.fstat(fd))
         self._created.add(self._muted[fd][1])
         return fd
@@ -188,6 +204,7 @@ class _Guard:
     def end(self) -> None:
         """Stop protecting. A file that is still open, such as a log, appends to the real file from now on."""
         self.active = False
+        self._dropped.close()
         for file, mode in self._binary.items():
             # An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file. So a binary
             # file goes on only if it was opened to append, and has no header that was dropped.

@@ -23,7 +23,7 @@ from safevec._inheritance.setting_finder import SettingFinder, changes_a_singlet
 from safevec._inheritance.users_modules import UsersModules, lies_in_own_module, own_source, split_at_module
 from safevec._inheritance.values import stored_at
 
-_CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
+CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
 
 
 def find_lost_effects(
@@ -95,7 +95,7 @@ def _changes_a_librarys_container(effect: Effect) -> bool:
     """Return whether this is like ``simlib.DEFAULTS.update(...)``. The user's own modules are compared instead."""
     holder, _, method = effect.path.rpartition(".")
     is_installed = not lies_in_own_module(holder)
-    is_change = method in _CHANGING_METHODS and type(_value_at(holder)) in (dict, list, set)
+    is_change = method in CHANGING_METHODS and type(_value_at(holder)) in (dict, list, set)
     return is_change and is_installed and concerns_workers(effect.path)
 
 

@@ -43,6 +43,8 @@ def checked_modules(given: Collection[str | types.ModuleType]) -> list[str]:
     for name in names:
         if name == "__main__":
             raise BadValueError("inherit: leave out '__main__'. What a factory uses of the script travels with it.")
+        if name == "sys":
+            raise BadValueError("inherit: leave out 'sys', which is each process's own. Set it up in the factory.")
         try:
             importlib.import_module(name)
         except (ImportError, TypeError, ValueError) as error:
@@ -60,6 +62,8 @@ def module_setting(name: str, own: Collection[str]) -> Setting:
 def can_inherit(module: str, path: str, is_call: bool, own: Collection[str]) -> bool:
     """Return whether ``inherit=[module]`` would carry what is assigned at this dotted path, or set by calling it."""
     if is_call and lies_in(module, LEARNERS_AND_TOOLS):  # torch keeps its settings in native code.
+        return False
+    if module == "sys":
         return False
     if module not in sys.modules or path == module:  # The line does not show what it sets, as with ``setattr``.
         return True

@@ -11,7 +11,7 @@ import torch
 from gymnasium.utils import EzPickle
 
 from safevec._inheritance.factories import PickledFactories
-from tests.support import run_script
+from tests.support import run_script, write_modules
 
 
 def capture(data):
@@ -108,3 +108,25 @@ def test_a_single_dispatch_function_of_the_script_reaches_the_workers(tmp_path):
             print(*envs.get_attr("length"))
     """
     assert run_script(tmp_path, source).stdout.split() == ["2"]
+
+
+def test_a_modules_object_that_the_scripts_factory_changes_gets_a_warning(tmp_path):
+    write_modules(tmp_path, config="CHANGED, READ, SHADOWED, PREPARED, WALL = {}, {}, {}, {}, object()")
+    source = """
+        import safevec
+        from config import CHANGED, PREPARED, READ, SHADOWED, WALL
+        from tests.envs import Echo
+
+        def make(SHADOWED=None):
+            CHANGED["gravity"] = READ.get("gravity", PREPARED)
+            if SHADOWED is WALL:
+                SHADOWED.clear()
+            return Echo()
+
+        def main():
+            PREPARED["gravity"] = 1.6
+            safevec.SafeVectorEnv([make], spares=0).close()
+
+        main()
+    """
+    assert re.findall(r"changes `(\w+)`, or", run_script(tmp_path, source).stderr) == ["CHANGED", "WALL"]

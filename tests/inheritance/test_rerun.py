@@ -152,9 +152,10 @@ os.symlink("runs.db", "latest")
 def test_the_top_level_finds_the_typed_arguments_and_leaves_the_trainers_lists(tmp_path):
     source = """
         import random, sys
-        SEED = int(sys.argv.pop(1))
+        def take_argument():
+            return sys.argv.pop(1)
+        SEED = int(take_argument())
         random.seed(SEED)
-        sys.argv.append("--headless")
         sys.path.insert(0, "first")
 
         if __name__ == "__main__":
@@ -166,7 +167,7 @@ def test_the_top_level_finds_the_typed_arguments_and_leaves_the_trainers_lists(t
             with safevec.SafeVectorEnv([Echo], spares=0) as envs:
                 print(*envs.call("run", probe))
     """
-    done = run_python(tmp_path, "-u", write_script(tmp_path, source), 7)
+    done = run_python(tmp_path, "-X", "utf8", write_script(tmp_path, source), 7, "--headless")
     assert done.stdout.strip() == "(7, ['--headless'], ['second', 'first'], 1)"
 
 
@@ -185,3 +186,25 @@ def test_a_top_level_that_only_reads_the_arguments_finds_those_of_the_main_block
                 print(*envs.call("run", lambda: sys.modules["__main__"].ARGUMENTS))
     """
     assert run_script(tmp_path, source).stdout.strip() == "['--gravity', '5']"
+
+
+SCRATCH = """
+import os, pathlib, sys
+def build(text):
+    pathlib.Path("scratch").write_text(text)
+    return {read}
+MODELS = [build("moon"), build("the earth")]
+"""
+
+
+def test_a_top_level_reads_back_what_it_has_written_to_a_scratch_file(tmp_path):
+    top_level = SCRATCH.format(read="pathlib.Path('scratch').read_text()")
+    outputs, stderr = in_two_workers(tmp_path, top_level, "sys.modules['__main__'].MODELS")
+    assert outputs == ["['moon', 'the earth']"] * 2
+    assert (tmp_path / "scratch").read_text() == "the earth"
+    assert "several times" not in stderr
+
+
+def test_a_scratch_file_that_native_code_may_read_gets_a_warning(tmp_path):
+    _, stderr = in_two_workers(tmp_path, SCRATCH.format(read="os.path.getsize('scratch')"), "None")
+    assert "scratch several times" in stderr

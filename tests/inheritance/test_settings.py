@@ -136,7 +136,7 @@ def test_configuring_a_library_is_warned_of_if_the_environments_import_it(tmp_pa
     assert ("`simlib.config.update(...)`" in run_script(tmp_path, source).stderr) is is_warned
 
 
-@pytest.mark.parametrize("inherit", ["config", ["no_such_module"], ["__main__"], [3]])
+@pytest.mark.parametrize("inherit", ["config", ["no_such_module"], ["__main__"], ["sys"], [3]])
 def test_inherit_takes_modules(inherit):
     with pytest.raises(SafeVecError, match="inherit"):
         SafeVectorEnv([Counter], inherit=inherit)
