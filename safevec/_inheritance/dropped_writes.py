@@ -11,6 +11,8 @@ from typing import IO, Any
 
 _MOST_FILES = 32  # Each takes a descriptor, so only the latest are remembered.
 _CHUNK = 1 << 20
+# Such files are read through Python's ``open``, if at all. Any other may be read by a native library, unseen.
+_READ_BY_PYTHON = (".json", ".yaml", ".yml", ".toml", ".pkl", ".pickle", ".log")
 
 
 class DroppedWrites:
@@ -19,35 +21,37 @@ class DroppedWrites:
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self._warn_once = warn_once
         self._scratch: dict[str, IO[bytes]] = {}  # These go by the real file's path.
-        self._read_back: set[str] = set()
 
     def __contains__(self, path: Any) -> bool:
         return _key(path) in self._scratch
 
     def stand_in(self, path: Any, overwrites: bool) -> int:
-        """Return the descriptor of a new scratch file, which takes the writes that are meant for this one."""
+        """Return the descriptor of a scratch file, which takes the writes that are meant for this one."""
         key = _key(path)
-        if overwrites and key in self._scratch and key not in self._read_back and self._differs(key):
+        if overwrites:
+            self._warn_if_rewritten(key)
+            self._forget(key)
+            self._scratch[key] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (``_forget`` closes it.)
+        if key not in self._scratch:  # This only appends, as the trainer has done to the real file.
+            with tempfile.TemporaryFile() as unread:
+                return os.dup(unread.fileno())
+        if len(self._scratch) > _MOST_FILES:
+            self._forget(next(iter(self._scratch)))
+        return os.dup(self._scratch[key].fileno())
+
+    def _warn_if_rewritten(self, key: str) -> None:
+        has_content = key in self._scratch and self._scratch[key].tell() > 0
+        if has_content and not key.endswith(_READ_BY_PYTHON) and self._differs(key):
             self._warn_once(
                 f"rewritten {key}",
                 f"a top level writes {key} several times. A worker runs it again, but may not change that file, so a "
-                "native library that reads it there gets what the trainer wrote last. If one does, give each version "
-                "a name of its own.",
+                "library such as MuJoCo that reads it there gets what the trainer wrote last. If one does, give each "
+                "version a name of its own, or write it inside the factory.",
             )
-        self._forget(key)
-        scratch = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (``_forget`` closes it.)
-        self._scratch[key] = scratch
-        fd = os.dup(scratch.fileno())
-        if not overwrites:  # It lacks what was in the file before.
-            self._forget(key)
-        if len(self._scratch) > _MOST_FILES:
-            self._forget(next(iter(self._scratch)))
-        return fd
 
     def read_back(self, path: Any) -> int | None:
         """Return a descriptor from which to read what was written, or None if the real file has the same."""
         key = _key(path)
-        self._read_back.add(key)
         if not self._differs(key):
             return None
         with tempfile.TemporaryFile(buffering=0) as copy:
@@ -76,7 +80,6 @@ class DroppedWrites:
             scratch.seek(0, os.SEEK_END)  # A writer that is still open shares this position.
 
     def _forget(self, key: str) -> None:
-        self._read_back.discard(key)
         if key in self._scratch:
             self._scratch.pop(key).close()
 

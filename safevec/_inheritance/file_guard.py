@@ -11,7 +11,7 @@ import gc
 import io
 import os
 import pathlib
-import shutil  # noqa: F401  (It must look at the real functions when it is imported.)
+import shutil  # It must be imported before the guard is on, since it looks at the real functions then.
 import stat
 import sys
 import weakref
@@ -25,6 +25,7 @@ from safevec._inheritance.copies import keep_copy_unless_large
 from safevec._inheritance.dropped_writes import DroppedWrites
 
 _WRITING = os.O_WRONLY | os.O_RDWR
+_COMPRESSED = (".gz", ".bz2", ".xz", ".lzma")  # numpy compresses a file with such a name.
 
 
 class RefusedError(PermissionError):
@@ -150,6 +151,8 @@ class _Guard:
             if not self.is_old(dst, dst_dir_fd):
                 real(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
             elif os.path.isfile(src):
+                with open(src, "rb") as new, open(self._stand_in(dst, overwrites=True), "wb") as stand_in:
+                    shutil.copyfileobj(new, stand_in)
                 os.remove(src)
 
     def truncate(self, real: Any, path: Any, length: int) -> None:
@@ -172,6 +175,9 @@ class _Guard:
         """Write only what is new. numpy has kept the real ``open`` for this function."""
         if not (isinstance(fname, str | os.PathLike) and self.is_old(fname, follow=True)):
             real(fname, *args, **kwargs)
+        elif not os.fspath(fname).endswith(_COMPRESSED):
+            with open(self._stand_in(fname, overwrites=True), "wb") as stand_in:
+                real(stand_in, *args, **kwargs)
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Refuse a change that has come by some way other than the replaced functions."""

@@ -8,18 +8,22 @@ import ast
 import enum
 import linecache
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from safevec._inheritance.lost_effects import CHANGING_METHODS
-from safevec._inheritance.users_modules import absolute, parse
+from safevec._inheritance.own_modules import own_modules
+from safevec._inheritance.users_modules import absolute, is_own_module, own_source, parse
 from safevec._system.imports import module_of
 from safevec._warnings import warn
 
 # These are the same object in a worker too, or cannot be changed.
 _NEVER_SPLIT = (type, types.ModuleType, types.FunctionType, enum.Enum, int, float, str, tuple, type(None))
+_CHANGES = (*CHANGING_METHODS, "seed", "set", "load")  # A method that changes its object begins with one of these.
 _SAME_AFTER_A_PICKLE = ("logging", "absl", "multiprocess")  # These are the modules of loggers, flags and proxies.
 
 
@@ -30,30 +34,47 @@ def warn_of_split_objects(functions: list[types.FunctionType]) -> None:
         tree = parse("".join(linecache.getlines(path)))
         if tree is None:
             continue
-        homes = dict(_imported_objects(tree, in_file[0].__globals__))
+        variables = {name: value for each in in_file for name, value in _variables_of(each).items()}
+        origins = dict(_imported_objects(tree, variables))
         lines = {each.__code__.co_firstlineno for each in in_file}
         definitions = [node for node in ast.walk(tree) if _first_line(node) in lines]
         used = {name for node in definitions for name in _changed_or_identified(node)}
-        for name in sorted(used & homes.keys()):
-            warn(
-                f"the environments' code in {path} changes `{name}`, or compares it with `is`. In a worker that is a "
-                f"copy, and `{homes[name]}` keeps an object of its own. Import the module, and write "
-                f"`{homes[name]}.{name}`."
-            )
+        for name in sorted(used & origins.keys()):
+            home, name_there = origins[name]
+            if _is_used_outside_the_script(home, name_there):
+                warn(
+                    f"the environments' code in {path} changes `{name}`, or compares it with `is`. In a worker that is "
+                    f"a copy, and `{home}` keeps an object of its own. Import the module, and write "
+                    f"`{home}.{name_there}`."
+                )
 
 
-def _imported_objects(tree: ast.Module, variables: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield the name and the module of each variable that still is the object which it was imported as."""
-    for node in tree.body:
-        if not isinstance(node, ast.ImportFrom):
-            continue
+def _variables_of(function: types.FunctionType) -> dict[str, Any]:
+    """Return a function's global variables, and those that it encloses."""
+    variables = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The cell is empty.
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def _imported_objects(tree: ast.Module, variables: dict[str, Any]) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Yield each variable that still is the object which it was imported as, with its module and its name there."""
+    for node in (each for each in ast.walk(tree) if isinstance(each, ast.ImportFrom)):
         for home in absolute(["." * node.level + (node.module or "")], variables.get("__package__")):
             theirs = getattr(sys.modules.get(home), "__dict__", {})
-            names = theirs if node.names[0].name == "*" else [each.name for each in node.names]
-            for name in names:
-                is_theirs = name in theirs and name in variables and variables[name] is theirs[name]
-                if is_theirs and _may_be_split(type(theirs[name])):
-                    yield name, home
+            aliases = map(ast.alias, list(theirs)) if node.names[0].name == "*" else node.names
+            for alias in aliases:
+                name = alias.asname or alias.name
+                is_theirs = alias.name in theirs and name in variables and variables[name] is theirs[alias.name]
+                if is_theirs and _may_be_split(type(variables[name])):
+                    yield name, (home, alias.name)
+
+
+def _is_used_outside_the_script(home: str, name: str) -> bool:
+    """Return whether the object is a library's, or the user's modules mention it beside the line that makes it."""
+    sources = "\n".join(map(own_source, own_modules()))
+    return not is_own_module(home) or len(re.findall(rf"\b{name}\b", sources)) > 1
 
 
 def _may_be_split(kind: type) -> bool:
@@ -77,7 +98,9 @@ def _changed_or_identified(function: ast.AST) -> Iterator[str]:
         match node:
             case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
                 holders = [_outermost_holder(node)]
-            case ast.Call(ast.Attribute(holder, method)) if method in (*CHANGING_METHODS, "seed"):
+            case ast.Call(ast.Name("setattr"), [holder, *_]):
+                holders = [_outermost_holder(holder)]
+            case ast.Expr(ast.Call(ast.Attribute(holder, method))) if method.startswith(_CHANGES):
                 holders = [_outermost_holder(holder)]
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]) if not isinstance(right, ast.Constant):
                 holders = [left, right]

@@ -111,14 +111,20 @@ def test_a_single_dispatch_function_of_the_script_reaches_the_workers(tmp_path):
 
 
 def test_a_modules_object_that_the_scripts_factory_changes_gets_a_warning(tmp_path):
-    write_modules(tmp_path, config="CHANGED, READ, SHADOWED, PREPARED, WALL = {}, {}, {}, {}, object()")
+    config = """
+        CHANGED, READ, SHADOWED, PREPARED, ONLY_THE_SCRIPTS, WALL = {}, {}, {}, {}, {}, object()
+        def describe():
+            return CHANGED, READ, SHADOWED, PREPARED, WALL
+    """
+    write_modules(tmp_path, config=config)
     source = """
         import safevec
-        from config import CHANGED, PREPARED, READ, SHADOWED, WALL
+        from config import CHANGED as settings, ONLY_THE_SCRIPTS, PREPARED, READ, SHADOWED, WALL
         from tests.envs import Echo
 
         def make(SHADOWED=None):
-            CHANGED["gravity"] = READ.get("gravity", PREPARED)
+            settings["gravity"] = READ.get("gravity", PREPARED)
+            ONLY_THE_SCRIPTS.update(length=3)
             if SHADOWED is WALL:
                 SHADOWED.clear()
             return Echo()
@@ -129,4 +135,4 @@ def test_a_modules_object_that_the_scripts_factory_changes_gets_a_warning(tmp_pa
 
         main()
     """
-    assert re.findall(r"changes `(\w+)`, or", run_script(tmp_path, source).stderr) == ["CHANGED", "WALL"]
+    assert re.findall(r"changes `(\w+)`, or", run_script(tmp_path, source).stderr) == ["WALL", "settings"]

@@ -190,21 +190,27 @@ def test_a_top_level_that_only_reads_the_arguments_finds_those_of_the_main_block
 
 SCRATCH = """
 import os, pathlib, sys
-def build(text):
-    pathlib.Path("scratch").write_text(text)
-    return {read}
-MODELS = [build("moon"), build("the earth")]
+import numpy as np
+def build(number):
+    path = pathlib.Path("{name}")
+    {write}
+    return int(path.read_text())
+MODELS = [build(1), build(22)]
 """
+WRITERS = {
+    "at once": "path.write_text(str(number))",
+    "by appending": "path.write_text('0'); print(number, file=path.open('a'), flush=True)",
+    "by a rename": "pathlib.Path(f'{os.getpid()}').write_text(str(number)); os.replace(f'{os.getpid()}', path)",
+    "by numpy": "np.savetxt(path, [number], '%d')",
+}
 
 
-def test_a_top_level_reads_back_what_it_has_written_to_a_scratch_file(tmp_path):
-    top_level = SCRATCH.format(read="pathlib.Path('scratch').read_text()")
+@pytest.mark.parametrize(
+    ("writer", "name"), [("at once", "scratch.json"), *((each, "scratch.xml") for each in WRITERS)]
+)
+def test_a_scratch_file_is_read_back_and_gets_a_warning_if_native_code_may_read_it(tmp_path, writer, name):
+    top_level = SCRATCH.format(name=name, write=WRITERS[writer])
     outputs, stderr = in_two_workers(tmp_path, top_level, "sys.modules['__main__'].MODELS")
-    assert outputs == ["['moon', 'the earth']"] * 2
-    assert (tmp_path / "scratch").read_text() == "the earth"
-    assert "several times" not in stderr
-
-
-def test_a_scratch_file_that_native_code_may_read_gets_a_warning(tmp_path):
-    _, stderr = in_two_workers(tmp_path, SCRATCH.format(read="os.path.getsize('scratch')"), "None")
-    assert "scratch several times" in stderr
+    assert outputs == ["[1, 22]"] * 2
+    assert int((tmp_path / name).read_text()) == 22
+    assert (f"{name} several times" in stderr) == name.endswith(".xml")
