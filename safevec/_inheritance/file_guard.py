@@ -23,6 +23,7 @@ import numpy as np
 
 from safevec._inheritance.copies import keep_copy_unless_large
 from safevec._inheritance.dropped_writes import DroppedWrites
+from safevec._inheritance.new_files import NewFiles
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _COMPRESSED = (".gz", ".bz2", ".xz", ".lzma")  # numpy compresses a file with such a name.
@@ -40,7 +41,9 @@ class _Guard:
     Each method stands for the function of its name, and is given the real one first.
     """
 
-    def __init__(self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool]) -> None:
+    def __init__(
+        self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool], new_files: NewFiles
+    ) -> None:
         self.active = True
         self._is_rerunning = is_rerunning
         self._warn_once = warn_once
@@ -49,6 +52,7 @@ class _Guard:
         self._muted: dict[int, tuple[str, tuple[int, int]]] = {}  # A descriptor has its path and its stand-in.
         self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
         self._dropped = DroppedWrites(warn_once)
+        self._new_files = new_files
         self._trusted = False
         self._os_open = os.open
 
@@ -90,9 +94,11 @@ class _Guard:
             return real(file, mode, *args, **kwargs)
         if not set(mode) & set("wax+"):
             return self._open_to_read(real, file, mode, *args, **kwargs)
-        if not self.is_old(file, follow=True):
+        is_surplus = "w" in mode and not os.path.lexists(file) and self._new_files.refills_a_cleared_folder(file)
+        if not (is_surplus or self.is_old(file, follow=True)):
             opened = real(file, mode, *args, **kwargs)
             self._note_created(opened.fileno())
+            self._new_files.note_created(file)
             return opened
         self._trusted = True
         try:
@@ -142,6 +148,8 @@ class _Guard:
         if not self.is_old(path, dir_fd):
             with suppress(FileNotFoundError):  # The trainer's run has removed it.
                 real(path, dir_fd=dir_fd)
+        elif dir_fd is None:  # ``rmtree`` gives a descriptor for all but the folder itself.
+            self._new_files.note_pretended_removal(path)
 
     def rename(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         """Rename only what is new. If that would replace an old file, the new one is dropped."""
@@ -150,6 +158,7 @@ class _Guard:
         with suppress(FileNotFoundError):
             if not self.is_old(dst, dst_dir_fd):
                 real(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+                self._new_files.note_created(dst)
             elif os.path.isfile(src):
                 with open(src, "rb") as new, open(self._stand_in(dst, overwrites=True), "wb") as stand_in:
                     shutil.copyfileobj(new, stand_in)
@@ -172,12 +181,14 @@ class _Guard:
             real(src, dst, *args, dir_fd=dir_fd, **kwargs)
 
     def savetxt(self, real: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
-        """Write only what is new. numpy has kept the real ``open`` for this function."""
-        if not (isinstance(fname, str | os.PathLike) and self.is_old(fname, follow=True)):
+        """Open the file as ``open`` does. numpy has kept the real one for this function."""
+        if not isinstance(fname, str | os.PathLike):
             real(fname, *args, **kwargs)
         elif not os.fspath(fname).endswith(_COMPRESSED):
-            with open(self._stand_in(fname, overwrites=True), "wb") as stand_in:
-                real(stand_in, *args, **kwargs)
+            with open(fname, "w", encoding=kwargs.get("encoding")) as file:
+                real(file, *args, **kwargs)
+        elif not self.is_old(fname, follow=True):
+            real(fname, *args, **kwargs)
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Refuse a change that has come by some way other than the replaced functions."""
@@ -211,6 +222,8 @@ class _Guard:
         """Stop protecting. A file that is still open, such as a log, appends to the real file from now on."""
         self.active = False
         self._dropped.close()
+        with suppress(OSError):  # Another worker may remove a file meanwhile.
+            self._new_files.warn_of_those_left()
         for file, mode in self._binary.items():
             # An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file. So a binary
             # file goes on only if it was opened to append, and has no header that was dropped.
@@ -223,7 +236,7 @@ class _Guard:
             file.flush()
         for fd, path in still_open.items():
             with suppress(OSError):
-                real = self._os_open(path, os.O_RDWR | os.O_APPEND)
+                real = self._os_open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
                 os.dup2(real, fd, inheritable=False)
                 os.close(real)
 
@@ -301,14 +314,21 @@ def _guarded(real: Callable[..., Any], method: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def protecting_files(warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool]) -> Iterator[None]:
-    """Protect files for the length of a ``with`` block. ``is_rerunning`` says if a statement can safely be refused."""
+def protecting_files(
+    warn_once: Callable[[str, str], None],
+    is_rerunning: Callable[[], bool],
+    is_repeating: Callable[[], bool] = lambda: False,
+) -> Iterator[None]:
+    """Protect files for the length of a ``with`` block.
+
+    ``is_rerunning`` says if a statement can safely be refused, and ``is_repeating`` if the trainer has done the same.
+    """
     if is_protecting():
         yield
         return
     if not _guards:
         sys.addaudithook(_audit)
-    guard = _Guard(warn_once, is_rerunning)
+    guard = _Guard(warn_once, is_rerunning, NewFiles(is_repeating, warn_once))
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
     places += [(os, name, method) for name, method in _METHODS.items()]

@@ -72,12 +72,12 @@ class Helpers:
             variables["__file__"],
             variables,
             per_process=self._modules.per_process(name).statements,
-            shared_names=bound_once(statements) & _names_of_the_run(statements),
+            shared_names=bound_once(statements) & names_of_the_run(statements),
             without_settings=[node for node in statements if node.lineno not in lines_with_settings],
         )
 
 
-def _names_of_the_run(statements: list[ast.stmt]) -> set[str]:
+def names_of_the_run(statements: list[ast.stmt]) -> set[str]:
     """Return the variables that are made from a clock or from what is on the disk, as a run's folder is.
 
     A temporary folder or a random name is left out. It is meant to be one process's own, and an environment may import

@@ -193,7 +193,7 @@ def _holding_back(warn_once: WarnOnce, trainers_pid: int) -> Iterator[None]:
         return
     with (
         _rerunning(),
-        protecting_files(warn_once, is_rerunning),
+        protecting_files(warn_once, is_rerunning, _repeats_the_trainer),
         passing_trainers_locks(trainers_pid, is_rerunning),
         _staying_inside(),
         _dropping_handlers(),
@@ -284,6 +284,10 @@ def _is_the_scripts_doing() -> bool:
             return False
         frame = frame.f_back
     return frame is not None
+
+
+def _repeats_the_trainer() -> bool:
+    return _is_the_scripts_doing() and not per_process.is_running()
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

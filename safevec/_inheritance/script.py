@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from safevec._inheritance.command_line import arguments_as_typed, changes_the_arguments
 from safevec._inheritance.harmless import makes_no_setting
-from safevec._inheritance.helper_modules import Helpers
+from safevec._inheritance.helper_modules import Helpers, names_of_the_run
 from safevec._inheritance.lost_effects import find_lost_effects
 from safevec._inheritance.needed_modules import imports_anywhere, needed_modules
 from safevec._inheritance.own_modules import own_modules
@@ -16,7 +16,7 @@ from safevec._inheritance.patches import patched_places
 from safevec._inheritance.per_process import PerProcess, find_per_process
 from safevec._inheritance.repeated_imports import warn_of_repeated_imports
 from safevec._inheritance.running_script import Script, read_script, whole_script
-from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, package_of
+from safevec._inheritance.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings, called_name, package_of
 from safevec._inheritance.setting_finder import SettingFinder, defines_a_class_that_is_looked_for
 from safevec._inheritance.statements import (
     TopLevel,
@@ -104,6 +104,8 @@ def _top_level_to_rerun(script: Script, per_process: PerProcess, finder: Setting
     if not is_needed:
         return None
     shared = bound_once(script.tree.body)
+    if any(isinstance(node, ast.Call) and called_name(node) in ("globals", "exec") for node in ast.walk(script.tree)):
+        shared &= names_of_the_run(statements)  # The main block may have replaced any other, unseen.
     asking = [node for node in statements if _only_asks(node, script.findings, finder)]
     answered = [node for node in asking if has_plain_values(node, shared, script.variables)]
     path = os.path.abspath(script.name)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -24,11 +24,13 @@ _VARIABLES = ("__closure__", "__globals__", "keywords")
 
 
 class Captured:
-    """Lets a snapshot walk a factory or a class, and so all that it captures, as if an environment held it."""
+    """Lets a snapshot walk a factory, a class or a module as if an environment held it."""
 
-    def __init__(self, factory: Callable[[], Any]) -> None:
+    def __init__(self, factory: Callable[[], Any] | ModuleType) -> None:
         if isinstance(factory, type):
             self.__base__ = factory  # Under this name, a snapshot looks into a class and into its module.
+        elif isinstance(factory, ModuleType):
+            self.__globals__ = vars(factory)
         elif isinstance(factory, MonitoredFactory):
             # It does not look into safevec's own objects. A checksum of the class ``Monitor`` would import torch.
             fields = {name: part for name, part in vars(factory).items() if not isinstance(part, type)}

@@ -12,8 +12,11 @@ from typing import Any
 
 from safevec._inheritance import global_generators
 from safevec._inheritance.logs import all_loggers
+from safevec._inheritance.own_modules import own_modules
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
 from safevec._sharing.process_files import watch_files_named_by_process
+from safevec._system.imports import module_of
+from safevec._worker.layers import layers_of
 
 
 class Neighbours:
@@ -28,6 +31,8 @@ class Neighbours:
         self._envs = range(0)
         self._second_factory: DataWatch | None = None
         self._first_env: DataWatch | None = None
+        self._early_modules: set[str] = set()  # These of the user's were imported before any factory ran.
+        self._late_modules: dict[str, DataWatch] = {}  # The first factory has imported these.
         self._first_surroundings: dict[str, str] = {}
         self._generators: dict[str, Any] = {}  # These are the global generators' states after the build.
 
@@ -35,6 +40,7 @@ class Neighbours:
         """Look at the factories of these environments, before any has run. ``running`` gives a local index."""
         self._envs = envs
         if len(envs) > 1:
+            self._early_modules = set(own_modules())
             watch_files_named_by_process(running, self._warn_of_a_file)
             with suppress(Exception):
                 self._second_factory = DataWatch(Captured(factories[1]))
@@ -48,6 +54,9 @@ class Neighbours:
                 self._warn_of_data(watch.take_changes())
                 self._first_surroundings = _surroundings()
                 self._first_env = DataWatch(env)
+                watched = self._early_modules | {module_of(type(layer)) for layer in layers_of(env)}
+                late = own_modules().keys() - watched
+                self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in sorted(late)}
             elif local_index == 1 and self._first_env is not None:
                 self._look_at_surroundings()
                 self._first_env.keep_only_what_is_shared_with(env)
@@ -66,6 +75,7 @@ class Neighbours:
         """Let go of the environments, so that the files which they hold are closed with them."""
         self._first_env = None
         self._second_factory = None
+        self._late_modules = {}
 
     def _look_at_surroundings(self) -> None:
         now = _surroundings()
@@ -79,8 +89,10 @@ class Neighbours:
             self._warn("the global random generators, such as np.random, and use them", "Draw from self.np_random")
 
     def _look_at_data(self) -> None:
-        if self._first_env is not None:
-            self._warn_of_data(self._first_env.take_changes())
+        names = [] if self._first_env is None else self._first_env.take_changes()
+        for module, watch in self._late_modules.items():
+            names += [f"{module}.{name}" for name in watch.take_changes()]
+        self._warn_of_data(names)
 
     def _warn_of_data(self, names: list[str]) -> None:
         if shown := names_to_show(names):

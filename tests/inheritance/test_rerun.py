@@ -214,3 +214,40 @@ def test_a_scratch_file_is_read_back_and_gets_a_warning_if_native_code_may_read_
     assert outputs == ["[1, 22]"] * 2
     assert int((tmp_path / name).read_text()) == 22
     assert (f"{name} several times" in stderr) == name.endswith(".xml")
+
+
+def test_a_folder_that_the_top_level_clears_and_refills_has_only_the_trainers_files(tmp_path):
+    top_level = """
+import os, shutil, uuid
+import numpy as np
+shutil.rmtree("levels", ignore_errors=True)
+os.makedirs("levels")
+np.save(f"levels/{uuid.uuid4()}", [1])
+np.savetxt(f"levels/{uuid.uuid4()}", [1])
+"""
+    outputs, stderr = in_two_workers(tmp_path, top_level, "len(os.listdir('levels'))")
+    assert outputs == ["2", "2"]
+    assert "Warning" not in stderr
+
+
+def test_a_file_that_the_trainer_has_removed_and_a_restart_brings_back_gets_a_warning(tmp_path):
+    top_level = """
+import os, pathlib, tempfile
+pathlib.Path("level").write_text("held out")
+pathlib.Path(f"own-{os.getpid()}").write_text("each process has one")
+with tempfile.TemporaryDirectory(dir=".") as folder:
+    pathlib.Path(folder, "scene").write_text("scratch")
+"""
+    _, stderr = in_two_workers(tmp_path, top_level, "None", before="os.remove('level')")
+    assert f"files that the trainer does not have: {tmp_path / 'level'}. Move" in stderr
+
+
+def test_a_variable_that_the_main_block_replaces_through_globals_keeps_its_first_value_in_a_rerun(tmp_path):
+    top_level = """
+import json
+mode = "EASY".lower()
+json.mode = mode
+if __name__ == "__main__":
+    globals().update(mode="hard")
+"""
+    assert in_two_workers(tmp_path, top_level, "json.mode")[0] == ["easy", "easy"]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from tests.sharing.envs import Gravity, Holder
 from tests.support import run_script, write_modules
 
 NO_SPARES = {"spares": 0}
+IDENTITY = lambda value: value  # noqa: E731
 
 
 def play(venv, meanwhile=lambda: None):
@@ -250,3 +252,10 @@ def test_environments_that_seed_a_global_generator_alike_are_told_that_they_draw
 
     with pytest.warns(UserWarning, match=f"environments 0 and 1 draw the same numbers from {name}"):
         play(make_vec_env(make, n_envs=2, seed=0, vec_env_kwargs=NO_SPARES))
+
+
+def test_watching_a_lambda_does_not_import_its_module():
+    with make_vec_env(Holder, env_kwargs={"data": IDENTITY}, vec_env_kwargs=NO_SPARES) as venv:
+        venv.reset()
+        name = __name__
+        assert venv.env_method("run", lambda: name in sys.modules) == [False]

@@ -15,7 +15,7 @@ import pytest
 from safevec import SafeVectorEnv, env_context
 from tests.envs import Echo
 from tests.sharing.envs import Gravity
-from tests.support import run_script
+from tests.support import run_script, write_modules
 
 
 def holding(data, change):
@@ -197,3 +197,19 @@ def test_a_file_with_the_process_id_and_the_index_gets_no_warning(tmp_path):
         warnings.simplefilter("error", UserWarning)
         play(holding(lambda: None, write))
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_module_that_only_the_factories_import_is_watched(tmp_path):
+    write_modules(tmp_path, simulator="GRAVITY = 0")
+    source = """
+        import safevec
+        from tests.envs import Echo
+
+        def make():
+            import simulator
+            simulator.GRAVITY = 1 + safevec.env_context().index
+            return Echo()
+
+        safevec.SafeVectorEnv([make] * 2, n_workers=1, spares=0).close()
+    """
+    assert "share data that has changed: simulator.GRAVITY. Their" in run_script(tmp_path, source).stderr

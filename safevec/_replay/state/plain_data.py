@@ -75,6 +75,8 @@ class _PlainPickler(pickle.Pickler):
         kind = type(value)
         if isinstance(value, type):
             return NotImplemented if is_importable(value) else (_script_class, (value.__qualname__,))
+        if kind is types.FunctionType and value.__module__ not in sys.modules:
+            raise NotPlainError  # It has come by value, and pickle would import its module to look for it.
         if kind is types.FunctionType or (kind is types.BuiltinFunctionType and not _is_bound(value)):
             return NotImplemented  # It goes by its name, and pickle raises an error if it has none.
         if is_tensor(kind):
