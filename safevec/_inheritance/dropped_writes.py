@@ -13,6 +13,7 @@ _MOST_FILES = 32  # Each takes a descriptor, so only the latest are remembered.
 _CHUNK = 1 << 20
 # Such files are read through Python's ``open``, if at all. Any other may be read by a native library, unseen.
 _READ_BY_PYTHON = (".json", ".yaml", ".yml", ".toml", ".pkl", ".pickle", ".log")
+_READ_BY_SIMULATORS = (".xml", ".mjcf", ".urdf", ".sdf", ".obj", ".stl", ".wad", ".sumocfg")
 
 
 class DroppedWrites:
@@ -29,7 +30,8 @@ class DroppedWrites:
         """Return the descriptor of a scratch file, which takes the writes that are meant for this one."""
         key = _key(path)
         if overwrites:
-            self._warn_if_rewritten(key)
+            if key in self._scratch and not key.endswith(_READ_BY_PYTHON):
+                self.warn_if_stale(key)
             self._forget(key)
             self._scratch[key] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (``_forget`` closes it.)
         if key not in self._scratch:  # This only appends, as the trainer has done to the real file.
@@ -39,14 +41,15 @@ class DroppedWrites:
             self._forget(next(iter(self._scratch)))
         return os.dup(self._scratch[key].fileno())
 
-    def _warn_if_rewritten(self, key: str) -> None:
-        has_content = key in self._scratch and self._scratch[key].tell() > 0
-        if has_content and not key.endswith(_READ_BY_PYTHON) and self._differs(key):
+    def warn_if_stale(self, path: Any) -> None:
+        """Warn if the real file lacks what was written to it here, and may have been read."""
+        key = _key(path)
+        if self._scratch[key].tell() > 0 and self._differs(key):
             self._warn_once(
-                f"rewritten {key}",
-                f"a top level writes {key} several times. A worker runs it again, but may not change that file, so a "
-                "library such as MuJoCo that reads it there gets what the trainer wrote last. If one does, give each "
-                "version a name of its own, or write it inside the factory.",
+                f"stale {key}",
+                f"a top level writes {key}, which the trainer has overwritten since. A worker runs that top level "
+                "again, but may not change the file, so a library such as MuJoCo that reads it there gets what the "
+                "trainer wrote last. If one does, give each version a name of its own, or write it inside the factory.",
             )
 
     def read_back(self, path: Any) -> int | None:
@@ -61,8 +64,10 @@ class DroppedWrites:
             return os.dup(copy.fileno())
 
     def close(self) -> None:
-        """Forget all files."""
+        """Forget all files. A simulator's is taken to have been read."""
         for key in list(self._scratch):
+            if key.endswith(_READ_BY_SIMULATORS):
+                self.warn_if_stale(key)
             self._forget(key)
 
     def _differs(self, key: str) -> bool:

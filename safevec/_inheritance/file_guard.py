@@ -94,8 +94,7 @@ class _Guard:
             return real(file, mode, *args, **kwargs)
         if not set(mode) & set("wax+"):
             return self._open_to_read(real, file, mode, *args, **kwargs)
-        is_surplus = "w" in mode and not os.path.lexists(file) and self._new_files.refills_a_cleared_folder(file)
-        if not (is_surplus or self.is_old(file, follow=True)):
+        if not self.is_old(file, follow=True):
             opened = real(file, mode, *args, **kwargs)
             self._note_created(opened.fileno())
             self._new_files.note_created(file)
@@ -121,12 +120,13 @@ class _Guard:
 
     def _open_to_read(self, real: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         """Give the code back what it has written to this file, though that was dropped."""
-        if file in self._dropped:
-            with self._paused():
-                fd = self._dropped.read_back(file)
+        if file not in self._dropped:
+            return real(file, *args, **kwargs)
+        with self._paused():
+            fd = self._dropped.read_back(file)
             if fd is not None:
                 kwargs["opener"] = lambda path, flags: fd
-        return real(file, *args, **kwargs)
+            return real(file, *args, **kwargs)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -148,8 +148,6 @@ class _Guard:
         if not self.is_old(path, dir_fd):
             with suppress(FileNotFoundError):  # The trainer's run has removed it.
                 real(path, dir_fd=dir_fd)
-        elif dir_fd is None:  # ``rmtree`` gives a descriptor for all but the folder itself.
-            self._new_files.note_pretended_removal(path)
 
     def rename(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         """Rename only what is new. If that would replace an old file, the new one is dropped."""
@@ -195,6 +193,7 @@ class _Guard:
         if self._trusted:
             return
         if event == "open":
+            self._look_for_a_stale_read(arguments[0], arguments[2])
             harms = isinstance(arguments[2], int) and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int)
             harmed = harms and self.is_old(arguments[0], follow=True)
         elif event == "os.rename":
@@ -205,6 +204,12 @@ class _Guard:
             self._copy(os.fsdecode(arguments[0]))
         elif harmed:
             raise RefusedError(f"safevec does not let this change {arguments[0]!r} again in a worker")
+
+    def _look_for_a_stale_read(self, path: Any, flags: Any) -> None:
+        """Notice code that has kept the real ``open``, as ``np.loadtxt`` has, and so reads the trainer's file."""
+        if isinstance(flags, int) and not flags & _WRITING and not isinstance(path, int) and path in self._dropped:
+            with self._paused():
+                self._dropped.warn_if_stale(path)
 
     def _copy(self, path: str) -> None:
         try:
@@ -236,7 +241,7 @@ class _Guard:
             file.flush()
         for fd, path in still_open.items():
             with suppress(OSError):
-                real = self._os_open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+                real = self._os_open(path, os.O_RDWR | os.O_APPEND)
                 os.dup2(real, fd, inheritable=False)
                 os.close(real)
 

@@ -1,7 +1,8 @@
-"""Judges the files that a top level creates when it runs again in a worker.
+"""Warns of the files that a top level creates when it runs again in a worker.
 
 The trainer has run the same code, so a file is new only if its name differs each time, or if the trainer has removed it
-since. Either way, an environment that lists the folder would find more than the script meant it to.
+since. Either way, an environment that lists the folder would find more than the script meant it to. They are
+made all the same, since the top level may read them again, or hand their names to the environments.
 """
 
 import os
@@ -19,24 +20,12 @@ class NewFiles:
     def __init__(self, is_repeating: Callable[[], bool], warn_once: Callable[[str, str], None]) -> None:
         self._is_repeating = is_repeating
         self._warn_once = warn_once
-        self._cleared: set[Path] = set()
         self._created: dict[Path, None] = {}
-
-    def note_pretended_removal(self, path: Any) -> None:
-        """Note that the code believes it has cleared this folder, or the one that this file lies in."""
-        removed = _absolute(path)
-        folder = removed if removed.is_dir() else removed.parent
-        if folder not in (Path.cwd(), *Path.cwd().parents):  # Removing one old log does not clear a whole project.
-            self._cleared.add(folder)
-
-    def refills_a_cleared_folder(self, path: Any) -> bool:
-        """Return whether this file would go into such a folder, which the trainer has refilled already."""
-        return bool(self._cleared) and not self._cleared.isdisjoint(_absolute(path).parents) and self._is_repeating()
 
     def note_created(self, path: Any) -> None:
         """Note a file that has really been made."""
         if self._is_repeating():
-            self._created[_absolute(path)] = None
+            self._created[Path(os.path.abspath(os.fsdecode(path)))] = None
 
     def warn_of_those_left(self) -> None:
         """Warn of the files that are still there and have content, unless they are temporary."""
@@ -48,10 +37,6 @@ class NewFiles:
                 f"{', '.join(left[:_MOST_SHOWN])}. Move the code that writes them into the script's "
                 "`if __name__ == '__main__':` block.",
             )
-
-
-def _absolute(path: Any) -> Path:
-    return Path(os.path.abspath(os.fsdecode(path)))
 
 
 def _has_content(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """When safevec itself runs a script again, every setting holds, and no file is harmed."""
 
 import contextlib
+import re
 import sqlite3
 import textwrap
 
@@ -206,17 +207,17 @@ WRITERS = {
 
 
 @pytest.mark.parametrize(
-    ("writer", "name"), [("at once", "scratch.json"), *((each, "scratch.xml") for each in WRITERS)]
+    ("writer", "name"), [("at once", "scratch.json"), *((each, "scratch.csv") for each in WRITERS)]
 )
 def test_a_scratch_file_is_read_back_and_gets_a_warning_if_native_code_may_read_it(tmp_path, writer, name):
     top_level = SCRATCH.format(name=name, write=WRITERS[writer])
     outputs, stderr = in_two_workers(tmp_path, top_level, "sys.modules['__main__'].MODELS")
     assert outputs == ["[1, 22]"] * 2
     assert int((tmp_path / name).read_text()) == 22
-    assert (f"{name} several times" in stderr) == name.endswith(".xml")
+    assert (f"{name}, which the trainer has overwritten" in stderr) == name.endswith(".csv")
 
 
-def test_a_folder_that_the_top_level_clears_and_refills_has_only_the_trainers_files(tmp_path):
+def test_a_folder_that_the_top_level_clears_and_refills_gets_a_warning(tmp_path):
     top_level = """
 import os, shutil, uuid
 import numpy as np
@@ -225,9 +226,23 @@ os.makedirs("levels")
 np.save(f"levels/{uuid.uuid4()}", [1])
 np.savetxt(f"levels/{uuid.uuid4()}", [1])
 """
-    outputs, stderr = in_two_workers(tmp_path, top_level, "len(os.listdir('levels'))")
-    assert outputs == ["2", "2"]
-    assert "Warning" not in stderr
+    _, stderr = in_two_workers(tmp_path, top_level, "None")
+    assert re.search(r"files that the trainer does not have: \S+\.npy, \S+\. Move", stderr)
+
+
+@pytest.mark.parametrize(("name", "read"), [("weights.txt", "np.loadtxt('weights.txt')"), ("scene.xml", "")])
+def test_a_file_that_the_main_block_overwrites_gets_a_warning_if_a_library_may_have_read_it(tmp_path, name, read):
+    top_level = f"""
+import numpy as np
+for name in ("{name}", "unread.txt"):
+    np.savetxt(name, [1])
+{read}
+if __name__ == "__main__":
+    for name in ("{name}", "unread.txt"):
+        np.savetxt(name, [7])
+"""
+    _, stderr = in_two_workers(tmp_path, top_level, "None")
+    assert re.findall(r"([\w.]+), which the trainer has overwritten", stderr) == [name]
 
 
 def test_a_file_that_the_trainer_has_removed_and_a_restart_brings_back_gets_a_warning(tmp_path):
