@@ -2,7 +2,8 @@
 
 The usual functions pretend to succeed, so that the code after them still runs. Any other way is refused by an audit
 hook, except that an environment's module may overwrite a file once a copy is kept: refusing that would end the run.
-Native code and other programs are out of reach.
+Native code and other programs are out of reach. ``dropped_writes.py`` keeps what was held back, and ``new_files.py``
+warns of the files that are really made.
 """
 
 import builtins
