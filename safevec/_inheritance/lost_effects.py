@@ -63,14 +63,14 @@ def _registers_a_function(effect: Effect) -> bool:
 
 def _classes_that_are_looked_for(script: Script, needed: Collection[str]) -> Iterator[Effect]:
     """Yield the script's classes that an environment's module would find among the subclasses of one of its own."""
-    for node in executed(script.statements_so_far()):
-        cls = script.variables.get(node.name) if isinstance(node, ast.ClassDef) else None
-        if isinstance(node, ast.ClassDef) and isinstance(cls, type) and not issubclass(cls, gymnasium.Env):
-            homes = [base.__module__ for base in cls.__mro__ if base.__module__ in needed]
-            if any("__subclasses__" in own_source(home) for home in homes):
-                yield Effect(
-                    node.lineno, f"class {node.name}", certain=True, guarded=False, path=f"__main__.{node.name}"
-                )
+    definitions = [node for node in executed(script.statements_so_far()) if isinstance(node, ast.ClassDef)]
+    for node in definitions:
+        cls = script.variables.get(node.name)
+        if not isinstance(cls, type) or issubclass(cls, gymnasium.Env):
+            continue
+        homes = [base.__module__ for base in cls.__mro__ if base.__module__ in needed]
+        if any("__subclasses__" in own_source(home) for home in homes):
+            yield Effect(node.lineno, f"class {node.name}", certain=True, guarded=False, path=f"__main__.{node.name}")
 
 
 def _is_compared(effect: Effect) -> bool:

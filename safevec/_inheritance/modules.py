@@ -63,7 +63,7 @@ def can_inherit(module: str, path: str, is_call: bool, own: Collection[str]) -> 
     """Return whether ``inherit=[module]`` would carry what is assigned at this dotted path, or set by calling it."""
     if is_call and lies_in(module, LEARNERS_AND_TOOLS):  # torch keeps its settings in native code.
         return False
-    if module == "sys":
+    if module == "sys":  # ``checked_modules`` refuses it.
         return False
     if module not in sys.modules or path == module:  # The line does not show what it sets, as with ``setattr``.
         return True

@@ -15,7 +15,7 @@ _MOST_SHOWN = 3
 
 
 class NewFiles:
-    """``is_repeating`` says whether the running code only repeats what the trainer has done."""
+    """Remembers the files that are made while ``is_repeating`` says that the trainer has run the same code."""
 
     def __init__(self, is_repeating: Callable[[], bool], warn_once: Callable[[str, str], None]) -> None:
         self._is_repeating = is_repeating
@@ -44,7 +44,7 @@ def _has_content(path: Path) -> bool:
 
 
 def _is_temporary(path: Path) -> bool:
-    """A project may itself lie in the temporary folder."""
+    """Return whether this lies in the temporary folder, and not in a project that itself lies there."""
     temporary = Path(tempfile.gettempdir())
     is_in_the_project = path.is_relative_to(Path.cwd()) and temporary in Path.cwd().parents
     return path.is_relative_to(temporary) and not is_in_the_project

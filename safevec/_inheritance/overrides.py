@@ -26,7 +26,8 @@ class Overrides(NamedTuple):
         holders = [_last_part(self.module), *around]
         if around:  # Whatever holds the value may be the object that a method changes.
             holders += _OWN_OBJECT
-        return not (self.names.isdisjoint([*around, last]) and self.holders.isdisjoint(holders))
+        is_assigned = not self.names.isdisjoint([*around, last])
+        return is_assigned or not self.holders.isdisjoint(holders)
 
 
 def find_overrides(

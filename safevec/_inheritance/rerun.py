@@ -287,6 +287,7 @@ def _is_the_scripts_doing() -> bool:
 
 
 def _repeats_the_trainer() -> bool:
+    """Return whether the running code is a top level's own, and is not meant to differ by process."""
     return _is_the_scripts_doing() and not per_process.is_running()
 
 

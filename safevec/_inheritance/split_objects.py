@@ -73,8 +73,10 @@ def _imported_objects(tree: ast.Module, variables: dict[str, Any]) -> Iterator[t
 
 def _is_used_outside_the_script(home: str, name: str) -> bool:
     """Return whether the object is a library's, or the user's modules mention it beside the line that makes it."""
+    if not is_own_module(home):
+        return True
     sources = "\n".join(map(own_source, own_modules()))
-    return not is_own_module(home) or len(re.findall(rf"\b{name}\b", sources)) > 1
+    return len(re.findall(rf"\b{name}\b", sources)) > 1
 
 
 def _may_be_split(kind: type) -> bool:

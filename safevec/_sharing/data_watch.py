@@ -30,7 +30,7 @@ class Captured:
         if isinstance(factory, type):
             self.__base__ = factory  # Under this name, a snapshot looks into a class and into its module.
         elif isinstance(factory, ModuleType):
-            self.__globals__ = vars(factory)
+            self.__globals__ = vars(factory)  # Under this name, it looks into a module's variables and classes.
         elif isinstance(factory, MonitoredFactory):
             # It does not look into safevec's own objects. A checksum of the class ``Monitor`` would import torch.
             fields = {name: part for name, part in vars(factory).items() if not isinstance(part, type)}
@@ -75,14 +75,18 @@ class DataWatch:
         for path in [each for each in self._marks if each in values]:
             found = values[path]
             mark = self._marks[path]
-            if not mark.is_unset and _mark(path, found, mark.items).checksum != mark.checksum:
-                changed.append(_name_in_factory(path, values) if self._is_of_a_factory else self._tracker.name_of(path))
-                del self._marks[path]
+            if mark.is_unset:
+                self._marks[path] = _mark(path, found)
+            elif _mark(path, found, mark.items).checksum == mark.checksum:
+                # A dict's new keys count from now on. Once a value has been set, None is a value like any other.
+                self._marks[path] = _mark(path, found)._replace(is_unset=False)
             else:
-                # Once a value has been set, a None or a False is a change like any other.
-                now = _mark(path, found)
-                self._marks[path] = now._replace(is_unset=now.is_unset and mark.is_unset)
+                changed.append(self._name_of(path, values))
+                del self._marks[path]
         return changed
+
+    def _name_of(self, path: Path, values: Values) -> str:
+        return _name_in_factory(path, values) if self._is_of_a_factory else self._tracker.name_of(path)
 
 
 def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
@@ -150,4 +154,5 @@ def _name_in_factory(path: Path, values: Values) -> str:
 
 def names_to_show(names: list[str]) -> str:
     """Return the first few of these names for a warning, without those of caches. That may leave ""."""
-    return ", ".join([name for name in dict.fromkeys(names) if not CACHE_NAME.search(name)][:_MOST_SHOWN])
+    without_caches = [name for name in dict.fromkeys(names) if not CACHE_NAME.search(name)]
+    return ", ".join(without_caches[:_MOST_SHOWN])

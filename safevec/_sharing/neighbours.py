@@ -54,9 +54,7 @@ class Neighbours:
                 self._warn_of_data(watch.take_changes())
                 self._first_surroundings = _surroundings()
                 self._first_env = DataWatch(env)
-                watched = self._early_modules | {module_of(type(layer)) for layer in layers_of(env)}
-                late = own_modules().keys() - watched
-                self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in sorted(late)}
+                self._watch_late_modules(env)
             elif local_index == 1 and self._first_env is not None:
                 self._look_at_surroundings()
                 self._first_env.keep_only_what_is_shared_with(env)
@@ -76,6 +74,12 @@ class Neighbours:
         self._first_env = None
         self._second_factory = None
         self._late_modules = {}
+
+    def _watch_late_modules(self, env: Any) -> None:
+        """Watch the user's modules that the first factory has imported, unless the environment's watch reaches them."""
+        watched = self._early_modules | {module_of(type(layer)) for layer in layers_of(env)}
+        late = sorted(own_modules().keys() - watched)
+        self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in late}
 
     def _look_at_surroundings(self) -> None:
         now = _surroundings()
