@@ -12,8 +12,8 @@ from importlib import import_module
 from typing import Any
 
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
-from safevec._inheritance.comparison import Comparison, TrainersValues
-from safevec._inheritance.seeding import DrawWatch
+from safevec._inheritance.lost.comparison import Comparison, TrainersValues
+from safevec._inheritance.lost.seeding import DrawWatch
 from safevec._sharing.neighbours import Neighbours
 from safevec._sharing.workers_changes import WorkersChanges
 from safevec._system.process.as_child import name_child
@@ -84,7 +84,12 @@ def _start(
 
 def _import_what_a_restart_needs() -> None:
     """A spare has time for this while it waits. A first process may never need some of these."""
-    for name in ("_inheritance.copies", "_inheritance.file_guard", "_replay.replay", "_worker.drivers.single"):
+    for name in (
+        "_inheritance.rerun.copies",
+        "_inheritance.rerun.file_guard",
+        "_replay.replay",
+        "_worker.drivers.single",
+    ):
         import_module(f"safevec.{name}")
 
 
@@ -95,8 +100,8 @@ def _build(
     environments.provide_contexts(build)
     copy_keeper = None
     if parent.setup.run_began is not None:
-        from safevec._inheritance.copies import CopyKeeper
-        from safevec._inheritance.file_guard import is_protecting
+        from safevec._inheritance.rerun.copies import CopyKeeper
+        from safevec._inheritance.rerun.file_guard import is_protecting
 
         copy_keeper = CopyKeeper(parent.setup.run_began, is_protecting, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies, is_at_end=True)

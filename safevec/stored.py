@@ -5,16 +5,16 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _HOMES = {
-    "_inheritance.absl_flags": ("set_flags", "set_logging_flags"),
-    "_inheritance.gin_bindings": ("bind", "enter_scope", "itself", "reference"),
-    "_inheritance.modules": ("Parts", "fill_module"),
-    "_inheritance.settings": ("name_levels", "set_levels", "set_numpy_errors", "set_start_method"),
+    "_inheritance.carried.absl_flags": ("set_flags", "set_logging_flags"),
+    "_inheritance.carried.gin_bindings": ("bind", "enter_scope", "itself", "reference"),
+    "_inheritance.carried.modules": ("Parts", "fill_module"),
+    "_inheritance.carried.settings": ("name_levels", "set_levels", "set_numpy_errors", "set_start_method"),
     "_system.imports": ("when_imported",),
     "_transport.code_pickler": (
         *("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module", "register_each"),
     ),
     "_worker.monitored": ("MonitoredFactory",),
-    "_inheritance.registry": ("Parcel",),
+    "_inheritance.carried.registry": ("Parcel",),
     "_replay.state.plain_data": ("script_class", "tensor"),
 }
 

@@ -15,8 +15,8 @@ from safevec._cli.findings import Finding, show
 from safevec._cli.probing import Begin, run_probe
 from safevec._errors import BadValueError
 from safevec._inheritance.apply import Inheritance, for_another_time, load_factories, set_up
-from safevec._inheritance.copies import CopyKeeper
-from safevec._inheritance.file_guard import is_protecting
+from safevec._inheritance.rerun.copies import CopyKeeper
+from safevec._inheritance.rerun.file_guard import is_protecting
 from safevec._replay import outputs, recording_file
 from safevec._replay.episode_replay import Difference, EpisodeReplay, recipe_for
 from safevec._replay.recording import CALL, NEVER_RESET, RESET, Handover, Recording, Start

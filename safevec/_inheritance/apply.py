@@ -10,14 +10,16 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from safevec._inheritance import global_generators, helper_rerun, per_process, rerun
-from safevec._inheritance.log_forwarding import Forwarder
-from safevec._inheritance.logs import Handlers, Known
-from safevec._inheritance.main_module import TrainersMain, answer_for_the_script
+from safevec._inheritance.carried import global_generators
+from safevec._inheritance.carried.log_forwarding import Forwarder
+from safevec._inheritance.carried.logs import Handlers, Known
+from safevec._inheritance.carried.main_module import TrainersMain, answer_for_the_script
+from safevec._inheritance.carried.registry import install_registry
 from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.registry import install_registry
-from safevec._inheritance.rerun import WarnOnce
-from safevec._inheritance.statements import TopLevel
+from safevec._inheritance.rerun import helper_rerun, own_settings
+from safevec._inheritance.rerun.confinement import WarnOnce, is_rerunning
+from safevec._inheritance.rerun.top_level import keeping_surroundings, run_top_level, run_whole
+from safevec._inheritance.source.statements import TopLevel
 from safevec._system.imports import before_import, find_in_files, surrounding_imports, when_imported
 from safevec._system.memory.shared_file import SharedFile
 from safevec._transport.codec import decode
@@ -77,9 +79,9 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     with _sparing_files(setup, warn_once):
         _apply_settings(inheritance)
     if isinstance(inheritance.rerun, TopLevel):
-        rerun.run_top_level(inheritance.rerun, inheritance.known_to_trainer.pid, warn_once)
+        run_top_level(inheritance.rerun, inheritance.known_to_trainer.pid, warn_once)
     elif inheritance.rerun is not None:
-        rerun.run_whole(inheritance.rerun)
+        run_whole(inheritance.rerun)
     for name in setup.early_imports:
         with suppress(Exception):  # If the build needs this module, it will meet the same error, and report it.
             _import_for_the_factories(name, setup, warn_once)
@@ -124,7 +126,7 @@ def _import_for_the_factories(name: str, setup: Setup, warn_once: WarnOnce) -> N
     # A module that is imported for its effect may have run the script's preparations, which are done. A helper's own
     # statements see to that.
     if name in inheritance.imports and name not in inheritance.helpers:
-        with _sparing_files(setup, warn_once, always=True), rerun.keeping_surroundings(dict(os.environ)):
+        with _sparing_files(setup, warn_once, always=True), keeping_surroundings(dict(os.environ)):
             importlib.import_module(name)
     else:
         with _sparing_files(setup, warn_once):
@@ -141,16 +143,16 @@ def _apply_settings(inheritance: Inheritance) -> None:
     """This is done before the imports, which may read the settings, and after them, since they may change some."""
     for setting in decode(inheritance.settings)[0]:
         setting()
-    per_process.restore_log_levels()
+    own_settings.restore_log_levels()
 
 
 def _sparing_files(setup: Setup, warn_once: WarnOnce, always: bool = False) -> AbstractContextManager[None]:
     """In the middle of training, a module's top level must not clear a folder as it did at the start."""
     if setup.run_began is None and not always:
         return nullcontext()
-    from safevec._inheritance.file_guard import protecting_files
+    from safevec._inheritance.rerun.file_guard import protecting_files
 
-    return protecting_files(warn_once, rerun.is_rerunning)
+    return protecting_files(warn_once, is_rerunning)
 
 
 def for_another_time(inheritance: Inheritance, python: str) -> Inheritance:

@@ -4,18 +4,18 @@ import types
 from collections.abc import Collection
 from typing import NamedTuple
 
-from safevec._inheritance.absl_flags import absl_settings
 from safevec._inheritance.apply import Inheritance
-from safevec._inheritance.gin_bindings import gin_settings
-from safevec._inheritance.logs import known_to_trainer, trainers_handlers
-from safevec._inheritance.lost_settings import LostSettings
-from safevec._inheritance.main_module import describe_main
-from safevec._inheritance.modules import checked_modules, module_setting
+from safevec._inheritance.carried.absl_flags import absl_settings
+from safevec._inheritance.carried.gin_bindings import gin_settings
+from safevec._inheritance.carried.logs import known_to_trainer, trainers_handlers
+from safevec._inheritance.carried.main_module import describe_main
+from safevec._inheritance.carried.modules import checked_modules, module_setting
+from safevec._inheritance.carried.registry import encode_registry, registered_from_script, registered_modules
+from safevec._inheritance.carried.settings import standard_settings
+from safevec._inheritance.lost.lost_settings import LostSettings
+from safevec._inheritance.lost.seeding import SeedCheck
 from safevec._inheritance.own_modules import own_modules
-from safevec._inheritance.registry import encode_registry, registered_from_script, registered_modules
-from safevec._inheritance.script import plan_script
-from safevec._inheritance.seeding import SeedCheck
-from safevec._inheritance.settings import standard_settings
+from safevec._inheritance.plan import plan_script
 from safevec._transport.codec import encode
 
 

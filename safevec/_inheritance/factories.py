@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from safevec._errors import BadTypeError
+from safevec._inheritance.lost.split_objects import warn_of_split_objects
 from safevec._inheritance.own_modules import is_own
-from safevec._inheritance.script import in_import_order
-from safevec._inheritance.split_objects import warn_of_split_objects
+from safevec._inheritance.plan import in_import_order
 from safevec._inheritance.values import is_mapped
 from safevec._system.process.spawn import as_if_spawning, spawning_reducers
 from safevec._transport.code_pickler import CodePickler

@@ -4,7 +4,6 @@ It reads only what is stored. No property runs, and no lazy object, such as an `
 """
 
 import dataclasses
-import dis
 import enum
 import functools
 import inspect
@@ -22,6 +21,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from safevec._inheritance.functions import enclosed_values
 from safevec._transport.code_pickler import CACHED_FUNCTION
 
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
@@ -79,11 +79,6 @@ def stored_at(value: Any, dotted: str) -> Any:
     return value
 
 
-def rebound_globals(function: types.FunctionType) -> list[str]:
-    """Return the global variables that this function assigns."""
-    return [each.argval for each in dis.get_instructions(function) if each.opname == "STORE_GLOBAL"]
-
-
 def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: list[str] | None = None) -> Fingerprints:
     """Return a fingerprint of each value, or ``only`` of those at some dotted names, by the expression that names it.
 
@@ -135,12 +130,7 @@ def _has_its_only_result(cached: Any) -> bool:
 
 def _data_in_closure(function: types.FunctionType) -> dict[str, Any]:
     """Return the single values that a function was made with, and its dicts, in which a decorator keeps a singleton."""
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The cell is empty.
-            if type(cell.cell_contents) is dict or _is_atom(cell.cell_contents):
-                found[name] = cell.cell_contents
-    return found
+    return {name: value for name, value in enclosed_values(function).items() if type(value) is dict or _is_atom(value)}
 
 
 def _name_of(module: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import MutableMapping
 from contextlib import suppress
 from typing import Any
 
+from safevec._inheritance.functions import cells_of
 from safevec._transport.code_pickler import came_by_value
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
@@ -42,7 +43,7 @@ def move_to_cpu(*roots: Any) -> None:
         elif isinstance(value, types.FunctionType):
             if "__spec__" not in value.__globals__:  # It came by value, with globals of its own.
                 visit(value.__globals__)
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            for name, cell in cells_of(value).items():
                 with suppress(ValueError):  # The cell may be empty.
                     own = {name: cell.cell_contents}
                     visit(own)

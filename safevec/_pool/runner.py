@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safevec._inheritance import global_generators
+from safevec._inheritance.carried import global_generators
 from safevec._pool import heartbeat
 from safevec._pool.actors import Actor, ModelPolicy
 from safevec._pool.devices import move_to_cpu

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from safevec._inheritance import global_generators
+from safevec._inheritance.carried import global_generators
 from safevec._replay import outputs
 from safevec._replay.player import Player
 from safevec._replay.recording import CALL, Origin, Recording, Snapshot, Start

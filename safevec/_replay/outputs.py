@@ -12,7 +12,7 @@ from typing import Any
 
 from gymnasium.wrappers import RecordVideo
 
-from safevec._inheritance import copies
+from safevec._inheritance.rerun import copies
 from safevec._worker import wrapper_state
 from safevec._worker.layers import all_layers
 

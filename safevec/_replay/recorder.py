@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium
 
-from safevec._inheritance import global_generators
+from safevec._inheritance.carried import global_generators
 from safevec._replay import outputs
 from safevec._replay.recording import NOT_RECORDED, FirstReset, Path, Snapshot
 from safevec._replay.state import snapshot

@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 from typing import Any
 
-from safevec._inheritance import global_generators
+from safevec._inheritance.carried import global_generators
 from safevec._replay import outputs
 from safevec._replay.episode_replay import Difference, EpisodeReplay
 from safevec._replay.recorder import GLOBALS

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from safevec._inheritance import global_generators
-from safevec._inheritance.logs import all_loggers
+from safevec._inheritance.carried import global_generators
+from safevec._inheritance.carried.logs import all_loggers
 from safevec._inheritance.own_modules import own_modules
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
 from safevec._sharing.process_files import watch_files_named_by_process

@@ -1,16 +1,16 @@
 """Finds the variables, classes and modules that the code behind one of ``make_vec_env``'s factories can reach."""
 
-import dis
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import gymnasium
 
-from safevec._inheritance.registry import entry_point_of
+from safevec._inheritance.carried.registry import entry_point_of
+from safevec._inheritance.functions import cells_of, instructions_of
 from safevec._inheritance.values import attributes
 from safevec._system.imports import module_of
 from safevec._transport.code_pickler import is_importable
@@ -109,9 +109,9 @@ class Reach:
         if is_importable(function):
             self.modules.add(function.__module__)
             return
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in cells_of(function).items():
             self._add(name, functools.partial(getattr, cell, "cell_contents"), runs_later)
-        for instruction in _instructions_of(function.__code__):
+        for instruction in instructions_of(function.__code__):
             name = instruction.argval
             if instruction.opname == "LOAD_GLOBAL":
                 self._add(name, functools.partial(function.__globals__.__getitem__, name), runs_later)
@@ -137,11 +137,3 @@ def _constant(value: Any) -> Reader:
 def _as_namespace(layer: gymnasium.Env) -> types.SimpleNamespace:
     """Return a layer's attributes in an object that ``fingerprints`` looks into, even if its class is a library's."""
     return types.SimpleNamespace(**{name: part for name, part in attributes(layer).items() if name != "env"})
-
-
-def _instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Yield this code's instructions, and those of the functions and comprehensions inside it."""
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _instructions_of(inner)

@@ -9,9 +9,9 @@ import time
 import types
 from collections.abc import Callable
 
-from safevec._inheritance.needed_modules import needed_modules
 from safevec._inheritance.own_modules import own_modules
-from safevec._inheritance.users_modules import UsersModules, is_own_module
+from safevec._inheritance.source.needed_modules import needed_modules
+from safevec._inheritance.source.users_modules import UsersModules, is_own_module
 from safevec._inheritance.values import Fingerprints, fingerprints
 from safevec._sharing.data_watch import names_to_show
 from safevec._sharing.reach import Reach

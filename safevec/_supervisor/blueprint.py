@@ -13,9 +13,9 @@ from safevec._backends.interface import Placement
 from safevec._errors import BadTypeError, BadValueError
 from safevec._inheritance.capture import capture
 from safevec._inheritance.factories import PickledFactories
-from safevec._inheritance.late_binding import warn_of_late_binding
-from safevec._inheritance.rerun import refuse_if_rerunning
-from safevec._inheritance.script import in_import_order
+from safevec._inheritance.lost.late_binding import warn_of_late_binding
+from safevec._inheritance.plan import in_import_order
+from safevec._inheritance.rerun.confinement import refuse_if_rerunning
 from safevec._options import Options
 from safevec._supervisor.policy import derive_seed
 from safevec._supervisor.worker import SPARE

@@ -11,9 +11,9 @@ from typing import Any
 
 from safevec._backends.interface import Backend, Death, Link
 from safevec._errors import SafeVecError
-from safevec._inheritance.comparison import Differences
-from safevec._inheritance.logs import Logged, handle_in_trainer
-from safevec._inheritance.seeding import Draws
+from safevec._inheritance.carried.logs import Logged, handle_in_trainer
+from safevec._inheritance.lost.comparison import Differences
+from safevec._inheritance.lost.seeding import Draws
 from safevec._options import Options
 from safevec._reports import faults
 from safevec._reports.faults import Bug, Fault

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.save_util import recursive_getattr
 
-from safevec._inheritance import global_generators
+from safevec._inheritance.carried import global_generators
 from safevec._training.attributes import Attributes, Saved
 from safevec._training.replay_buffer import SavedBuffer
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from safevec._errors import BadValueError
-from safevec._inheritance import global_generators
+from safevec._inheritance.carried import global_generators
 from safevec._inheritance.own_modules import own_modules
 from safevec._system.process.status import LOCAL_INDEX, StatusPage
 from safevec._transport.messages import Build, Built, Call, Identity, Limit, WrapperState

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from safevec._inheritance.setting_finder import SettingFinder
-from safevec._inheritance.users_modules import UsersModules
+from safevec._inheritance.source.setting_finder import SettingFinder
+from safevec._inheritance.source.users_modules import UsersModules
 from tests.inheritance.support import in_two_workers
 from tests.support import run_python, run_script, write_modules
 

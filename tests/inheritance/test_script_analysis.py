@@ -2,8 +2,8 @@ import ast
 
 import pytest
 
-from safevec._inheritance.harmless import makes_no_setting
-from safevec._inheritance.script_analysis import analyse
+from safevec._inheritance.source.harmless import makes_no_setting
+from safevec._inheritance.source.script_analysis import analyse
 
 IMPORTS = "import os, sys, torch, simlib\nimport numpy as np\nimport gymnasium as gym\nfrom simlib import config\n"
 

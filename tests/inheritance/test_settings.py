@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from safevec import EpisodePool, SafeVecError, SafeVectorEnv, env_context, make_vec_env
-from safevec._inheritance.late_binding import warn_of_late_binding
+from safevec._inheritance.lost.late_binding import warn_of_late_binding
 from tests.envs import Counter, Echo
 from tests.support import ROOT, kill_and_wait, run_python, run_script, write_modules, write_script
 

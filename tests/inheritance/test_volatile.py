@@ -6,7 +6,7 @@ from types import ModuleType
 
 import pytest
 
-from safevec._inheritance.volatile import volatile_names
+from safevec._inheritance.lost.volatile import volatile_names
 from tests.support import run_script, write_modules
 
 DATACLASS = "@dataclass\nclass Settings:\n    size: int = 1\n    seed: float = time.time()\n"

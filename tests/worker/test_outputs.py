@@ -18,7 +18,7 @@ import pytest
 from stable_baselines3.common.monitor import Monitor, load_results
 
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVectorEnv, env_context
-from safevec._inheritance import copies
+from safevec._inheritance.rerun import copies
 from tests.envs import Counter, Echo, Fault, LeavesArchivesOpen
 from tests.support import kill_and_wait, long, run_script
 

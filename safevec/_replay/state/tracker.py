@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from safevec._inheritance import global_generators
+from safevec._inheritance.carried import global_generators
 from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data, snapshot
 from safevec._replay.state.outside import has_outside_name, is_made_on_first_use

@@ -1,0 +1,39 @@
+"""Reads which variables a compiled function uses, without calling it."""
+
+import dis
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+
+def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Yield this code's instructions, and those of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from instructions_of(inner)
+
+
+def read_globals(code: types.CodeType) -> list[str]:
+    """Return the global variables and builtins that this code reads, also in the functions inside it."""
+    return [each.argval for each in instructions_of(code) if each.opname == "LOAD_GLOBAL"]
+
+
+def rebound_globals(function: types.FunctionType) -> list[str]:
+    """Return the global variables that this function assigns."""
+    return [each.argval for each in dis.get_instructions(function) if each.opname == "STORE_GLOBAL"]
+
+
+def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    """Return the cell of each variable that this function takes from the functions around it."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def enclosed_values(function: types.FunctionType) -> dict[str, Any]:
+    """Return the values in this function's cells, by their variables' names."""
+    values = {}
+    for name, cell in cells_of(function).items():
+        with suppress(ValueError):  # The variable has no value yet.
+            values[name] = cell.cell_contents
+    return values

@@ -1,0 +1,353 @@
+"""While it is on, Python code cannot delete, truncate or replace a file that was there before.
+
+The usual functions pretend to succeed, so that the code after them still runs. Any other way is refused by an audit
+hook, except that an environment's module may overwrite a file once a copy is kept: refusing that would end the run.
+Native code and other programs are out of reach. ``dropped_writes.py`` keeps what was held back, and ``new_files.py``
+warns of the files that are really made.
+"""
+
+import builtins
+import functools
+import gc
+import io
+import os
+import pathlib
+import shutil  # It must be imported before the guard is on, since it looks at the real functions then.
+import stat
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from safevec._inheritance.rerun.copies import keep_copy_unless_large
+from safevec._inheritance.rerun.dropped_writes import DroppedWrites
+from safevec._inheritance.rerun.new_files import NewFiles
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_COMPRESSED = (".gz", ".bz2", ".xz", ".lzma")  # numpy compresses a file with such a name.
+
+
+class RefusedError(PermissionError):
+    """Code has tried to change an old file in a way that cannot be pretended."""
+
+    pass
+
+
+class _Guard:
+    """One stretch of protection. A file is *old* unless it was created during this stretch.
+
+    Each method stands for the function of its name, and is given the real one first.
+    """
+
+    def __init__(
+        self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool], new_files: NewFiles
+    ) -> None:
+        self.active = True
+        self._is_rerunning = is_rerunning
+        self._warn_once = warn_once
+        self._binary: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Each file has its mode.
+        self._created: set[tuple[int, int]] = set()
+        self._muted: dict[int, tuple[str, tuple[int, int]]] = {}  # A descriptor has its path and its stand-in.
+        self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._dropped = DroppedWrites(warn_once)
+        self._new_files = new_files
+        self._trusted = False
+        self._os_open = os.open
+
+    def is_old(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> bool:
+        """Return whether this exists, and was not created under this guard.
+
+        With ``follow``, only a regular file counts.
+        """
+        try:
+            if "__pycache__" in str(path):
+                return False
+            found = os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd, follow_symlinks=follow)
+        except (OSError, ValueError):
+            return False
+        return _identity(found) not in self._created and (not follow or stat.S_ISREG(found.st_mode))
+
+    def _note_created(self, path: Any, dir_fd: int | None = None) -> None:
+        self._created.add(_identity(os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd)))
+
+    def os_open(self, real: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        """Open a scratch file in place of an old one that would be truncated or appended to."""
+        if not flags & _WRITING:
+            return real(path, flags, mode, dir_fd=dir_fd)
+        if not self.is_old(path, dir_fd, follow=True):
+            fd = real(path, flags, mode, dir_fd=dir_fd)
+            self._note_created(fd)
+            return fd
+        if flags & (os.O_TRUNC | os.O_APPEND) and os.stat(path, dir_fd=dir_fd).st_size:
+            return self._stand_in(path, overwrites=bool(flags & os.O_TRUNC))
+        self._trusted = True  # This may be a lock file, which must be the real one.
+        try:
+            return real(path, flags & ~os.O_TRUNC, mode, dir_fd=dir_fd)
+        finally:
+            self._trusted = False
+
+    def open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """Open a scratch file in place of an old one. One that is also to be read is the real one, with writing off."""
+        if isinstance(file, int):
+            return real(file, mode, *args, **kwargs)
+        if not set(mode) & set("wax+"):
+            return self._open_to_read(real, file, mode, *args, **kwargs)
+        if not self.is_old(file, follow=True):
+            opened = real(file, mode, *args, **kwargs)
+            self._note_created(opened.fileno())
+            self._new_files.note_created(file)
+            return opened
+        self._trusted = True
+        try:
+            if "r" in mode:
+                opened = real(file, mode, *args, **kwargs)
+                # These three take the same arguments as the methods, and change nothing.
+                opened.write = len
+                opened.writelines = list
+                opened.truncate = lambda size=0: size
+            else:
+                kwargs["opener"] = lambda path, flags: self._stand_in(path, overwrites="w" in mode)
+                opened = real(file, mode, *args, **kwargs)
+            if "b" in mode:
+                self._binary[opened] = mode
+            elif "r" in mode:
+                self._updating.add(opened)
+            return opened
+        finally:
+            self._trusted = False
+
+    def _open_to_read(self, real: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Give the code back what it has written to this file, though that was dropped."""
+        if file not in self._dropped:
+            return real(file, *args, **kwargs)
+        with self._paused():
+            fd = self._dropped.read_back(file)
+            if fd is not None:
+                kwargs["opener"] = lambda path, flags: fd
+            return real(file, *args, **kwargs)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self.active = False
+        try:
+            yield
+        finally:
+            self.active = True
+
+    def _stand_in(self, path: Any, overwrites: bool) -> int:
+        with self._paused():
+            fd = self._dropped.stand_in(path, overwrites)
+        self._muted[fd] = os.path.abspath(path), _identity(os.fstat(fd))
+        self._created.add(self._muted[fd][1])
+        return fd
+
+    def remove(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
+        """Remove only what is new."""
+        if not self.is_old(path, dir_fd):
+            with suppress(FileNotFoundError):  # The trainer's run has removed it.
+                real(path, dir_fd=dir_fd)
+
+    def rename(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
+        """Rename only what is new. If that would replace an old file, the new one is dropped."""
+        if self.is_old(src, src_dir_fd):
+            return
+        with suppress(FileNotFoundError):
+            if not self.is_old(dst, dst_dir_fd):
+                real(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+                self._new_files.note_created(dst)
+            elif os.path.isfile(src):
+                with open(src, "rb") as new, open(self._stand_in(dst, overwrites=True), "wb") as stand_in:
+                    shutil.copyfileobj(new, stand_in)
+                os.remove(src)
+
+    def truncate(self, real: Any, path: Any, length: int) -> None:
+        """Truncate only what is new."""
+        if not self.is_old(path, follow=True):
+            real(path, length)
+
+    def mkdir(self, real: Any, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        """Make a folder, unless it is an old one, which the code may believe that it has removed."""
+        if not (self.is_old(path, dir_fd) and os.path.isdir(path)):
+            real(path, mode, dir_fd=dir_fd)
+            self._note_created(path, dir_fd)
+
+    def symlink(self, real: Any, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+        """Make a link, unless an old one is there, which the code may believe that it has removed."""
+        if not self.is_old(dst, dir_fd):
+            real(src, dst, *args, dir_fd=dir_fd, **kwargs)
+
+    def savetxt(self, real: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
+        """Open the file as ``open`` does. numpy has kept the real one for this function."""
+        if not isinstance(fname, str | os.PathLike):
+            real(fname, *args, **kwargs)
+        elif not os.fspath(fname).endswith(_COMPRESSED):
+            with open(fname, "w", encoding=kwargs.get("encoding")) as file:
+                real(file, *args, **kwargs)
+        elif not self.is_old(fname, follow=True):
+            real(fname, *args, **kwargs)
+
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Refuse a change that has come by some way other than the replaced functions."""
+        if self._trusted:
+            return
+        if event == "open":
+            self._look_for_a_stale_read(arguments[0], arguments[2])
+            harms = isinstance(arguments[2], int) and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int)
+            harmed = harms and self.is_old(arguments[0], follow=True)
+        elif event == "os.rename":
+            harmed = self.is_old(arguments[0], _fd(arguments[2])) or self.is_old(arguments[1], _fd(arguments[3]))
+        else:
+            harmed = self.is_old(arguments[0], None if event == "os.truncate" else _fd(arguments[1]))
+        if harmed and event == "open" and not self._is_rerunning():
+            self._copy(os.fsdecode(arguments[0]))
+        elif harmed:
+            raise RefusedError(f"safevec does not let this change {arguments[0]!r} again in a worker")
+
+    def _look_for_a_stale_read(self, path: Any, flags: Any) -> None:
+        """Notice code that has kept the real ``open``, as ``np.loadtxt`` has, and so reads the trainer's file."""
+        if isinstance(flags, int) and not flags & _WRITING and not isinstance(path, int) and path in self._dropped:
+            with self._paused():
+                self._dropped.warn_if_stale(path)
+
+    def _copy(self, path: str) -> None:
+        try:
+            keep_copy_unless_large(path)
+            outcome = "What was there is kept beside it, as *.before-restart-N."
+        except OSError as error:
+            outcome = f"No copy is kept: {error}."
+        self._warn_once(
+            f"copy {path}",
+            f"a module overwrites {path} when a worker imports it again. {outcome} Write that file in a function that "
+            "only the trainer calls.",
+        )
+
+    def end(self) -> None:
+        """Stop protecting. A file that is still open, such as a log, appends to the real file from now on."""
+        self.active = False
+        self._dropped.close()
+        with suppress(OSError):  # Another worker may remove a file meanwhile.
+            self._new_files.warn_of_those_left()
+        for file, mode in self._binary.items():
+            # An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file. So a binary
+            # file goes on only if it was opened to append, and has no header that was dropped.
+            if not file.closed and ("a" not in mode or "+" in mode or file.tell()):
+                self._keep_muted(file)
+        for file in self._updating:
+            del file.write, file.writelines, file.truncate
+        still_open = {fd: path for fd, (path, stand_in) in self._muted.items() if _is_open_as(fd, stand_in)}
+        for file in _open_files(still_open):
+            file.flush()
+        for fd, path in still_open.items():
+            with suppress(OSError):
+                real = self._os_open(path, os.O_RDWR | os.O_APPEND)
+                os.dup2(real, fd, inheritable=False)
+                os.close(real)
+
+    def _keep_muted(self, file: Any) -> None:
+        self._muted.pop(file.fileno(), None)
+        path = file.name
+
+        def drop(data: Any) -> int:
+            if not sys.is_finalizing():
+                self._warn_once(
+                    f"muted {path}",
+                    f"what an environment writes to {path} is dropped. The script or one of its modules has opened "
+                    "that file in the trainer too, and two writers would ruin it. Open it in the factory, with "
+                    "env_context().index in its name.",
+                )
+            return memoryview(data).nbytes
+
+        file.write = drop
+
+
+def _identity(found: os.stat_result) -> tuple[int, int]:
+    return found.st_dev, found.st_ino
+
+
+def _fd(number: int | None) -> int | None:
+    return None if number is None or number < 0 else number
+
+
+def _is_open_as(fd: int, identity: tuple[int, int]) -> bool:
+    with suppress(OSError):
+        return _identity(os.fstat(fd)) == identity
+    return False
+
+
+def _open_files(fds: dict[int, str]) -> Iterator[Any]:
+    """Yield the file objects with these descriptors, whose buffers hold what was written to the stand-ins."""
+    for file in gc.get_objects() if fds else ():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                if file.fileno() in fds:
+                    yield file
+
+
+_guards: list[_Guard] = []  # This has the latest guard, once there has been one.
+_AUDITED = frozenset({"open", "os.remove", "os.rmdir", "os.rename", "os.truncate"})
+# For each function of ``os`` that is replaced, this has the guard's method.
+_METHODS = {
+    "open": "os_open",
+    "mkdir": "mkdir",
+    "symlink": "symlink",
+    **dict.fromkeys(("truncate", "ftruncate"), "truncate"),
+    **dict.fromkeys(("remove", "unlink", "rmdir"), "remove"),
+    **dict.fromkeys(("rename", "replace"), "rename"),
+}
+
+
+def is_protecting() -> bool:
+    """Return whether files are being protected."""
+    return bool(_guards) and _guards[0].active
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _AUDITED and is_protecting():
+        _guards[0].audit(event, arguments)
+
+
+def _guarded(real: Callable[..., Any], method: str) -> Callable[..., Any]:
+    """Return the replacement for a function. A module may keep it, and afterwards it does what the real one does."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return getattr(_guards[0], method)(real, *args, **kwargs) if _guards[0].active else real(*args, **kwargs)
+
+    # A plain function would bind itself if a class kept it.
+    return functools.update_wrapper(functools.partial(guarded), real)
+
+
+@contextmanager
+def protecting_files(
+    warn_once: Callable[[str, str], None],
+    is_rerunning: Callable[[], bool],
+    is_repeating: Callable[[], bool] = lambda: False,
+) -> Iterator[None]:
+    """Protect files for the length of a ``with`` block.
+
+    ``is_rerunning`` says if a statement can safely be refused, and ``is_repeating`` if the trainer has done the same.
+    """
+    if is_protecting():
+        yield
+        return
+    if not _guards:
+        sys.addaudithook(_audit)
+    guard = _Guard(warn_once, is_rerunning, NewFiles(is_repeating, warn_once))
+    _guards[:] = [guard]
+    places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
+    places += [(os, name, method) for name, method in _METHODS.items()]
+    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
+        places += [
+            (accessor, name, method) for name, method in {**_METHODS, "open": "open"}.items() if name in vars(accessor)
+        ]
+    originals = [getattr(holder, name) for holder, name, _ in places]
+    for (holder, name, method), real in zip(places, originals, strict=True):
+        setattr(holder, name, _guarded(real, method))
+    try:
+        yield
+    finally:
+        for (holder, name, _), real in zip(places, originals, strict=True):
+            setattr(holder, name, real)
+        guard.end()

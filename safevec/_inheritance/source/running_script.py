@@ -1,0 +1,109 @@
+"""Finds the script that is running, and reads its source."""
+
+import ast
+import dataclasses
+import linecache
+import os
+import sys
+import threading
+from typing import Any
+
+from safevec._errors import BadValueError
+from safevec._inheritance.own_modules import is_own
+from safevec._inheritance.source.script_analysis import Effect, Findings, analyse
+from safevec._inheritance.source.syntax import without_main_block
+from safevec._inheritance.source.users_modules import loaded, parse
+
+
+@dataclasses.dataclass
+class Script:
+    """The user's script, at the moment when it makes the environments."""
+
+    name: str  # This is its path, or what to call it if it is no file.
+    is_file: bool
+    variables: dict[str, Any]
+    line: int | None  # Its top level has reached this line. A notebook has none.
+    tree: ast.Module
+    findings: Findings
+
+    @property
+    def package(self) -> str | None:
+        """The package that it lies in, if it was started by ``python -m``."""
+        return self.variables.get("__package__")
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether it makes the environments in its main block."""
+        return any(self.line is None or self.line in guard for guard in self.findings.guards)
+
+    def statements_so_far(self) -> list[ast.stmt]:
+        """Return the top-level statements that have begun."""
+        return [node for node in self.tree.body if self.line is None or node.lineno <= self.line]
+
+    def effects_so_far(self) -> list[Effect]:
+        """Return the changes that it has made to imported things."""
+        return [each for each in self.findings.effects if self.line is None or each.line <= self.line]
+
+    def all_imports(self) -> list[str]:
+        """Return the modules that it has imported, with those of its main block."""
+        return self._loaded(self.findings.imports)
+
+    def imports_outside_main_block(self) -> list[str]:
+        """Return the modules that it has imported so far, without those of its main block."""
+        top_level = ast.Module(without_main_block(self.statements_so_far()), [])
+        return self._loaded(analyse(top_level).imports)
+
+    def _loaded(self, imports: list[str]) -> list[str]:
+        own_package = [self.package] if self.package else []  # `python -m` has imported it before the script.
+        return loaded([*own_package, *imports], self.package)
+
+
+def read_script() -> Script | None:
+    """Return None if the source cannot be read, or is a launcher's such as pytest's, and not the user's."""
+    variables, line = _top_level_frame()
+    path = variables.get("__file__") or ""
+    is_file = os.path.isfile(path)
+    name, source = (path, "".join(linecache.getlines(path))) if is_file else _source_without_a_file(variables)
+    tree = parse(source)
+    if tree is None or (is_file and not is_own(path)):
+        return None
+    return Script(name, is_file, variables, line if is_file else None, tree, analyse(tree))
+
+
+def whole_script() -> dict[str, str]:
+    """Return what tells ``multiprocess`` to run the script as the stock classes do."""
+    variables, _ = _top_level_frame()
+    path = variables.get("__file__") or ""
+    if not os.path.isfile(path):
+        raise BadValueError("rerun_main=True needs a script file, and this is a notebook, a prompt or stdin.")
+    name = getattr(variables.get("__spec__"), "name", None)
+    if name is None or (name == "__main__" and not variables.get("__package__")):  # A profiler gives it that name.
+        return {"init_main_from_path": os.path.abspath(path)}
+    return {"init_main_from_name": name}
+
+
+def _top_level_frame() -> tuple[dict[str, Any], int | None]:
+    """Return the script's globals, and the line that its top level has reached.
+
+    Under a profiler it is not ``__main__``.
+    """
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    found = []
+    while frame is not None:
+        names = frame.f_globals
+        file = frame.f_code.co_filename
+        is_top_level = frame.f_code.co_name == "<module>" and names.get("__name__") == "__main__"
+        # A debugger runs code of its own in the script's globals.
+        if is_top_level and is_own(file) and os.path.basename(names.get("__file__") or file) == os.path.basename(file):
+            found.append((names, frame.f_lineno))
+        frame = frame.f_back
+    main = vars(sys.modules["__main__"])
+    return found[-1] if found and "_ih" not in main else (main, None)
+
+
+def _source_without_a_file(variables: dict[str, Any]) -> tuple[str, str]:
+    """Return what to call the script, and its source."""
+    if "_ih" not in variables and "-c" in sys.orig_argv[:-1] and sys.argv[:1] == ["-c"]:
+        return "<string>", sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    # IPython keeps the cells that have run, in ``_ih``. A prompt and stdin keep nothing.
+    return "<the notebook's cells>", "\n".join(filter(parse, variables.get("_ih", ())))

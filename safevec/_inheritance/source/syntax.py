@@ -1,0 +1,65 @@
+"""Answers small questions about a syntax tree, and about the dotted paths that its names stand for."""
+
+import ast
+from collections.abc import Iterable, Iterator
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+def executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield, in order, the nodes that run now in this scope. A function's or a class's body is left out."""
+    for node in nodes:
+        yield node
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield from executed(node.decorator_list)
+        elif not isinstance(node, _DEFINITIONS):
+            yield from executed(ast.iter_child_nodes(node))
+
+
+def called_name(call: ast.Call) -> str | None:
+    """Return the last name of what is called, such as ``getpid`` for ``os.getpid()``."""
+    return call.func.id if isinstance(call.func, ast.Name) else getattr(call.func, "attr", None)
+
+
+def is_guard(test: ast.expr) -> bool:
+    """Return whether this condition holds only in the script's own process."""
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return any(map(is_guard, test.values))
+    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+def without_main_block(nodes: list[ast.stmt]) -> list[ast.stmt]:
+    """Return these statements, with what stands under a main guard's ``else`` in place of the guard."""
+    kept = []
+    for node in nodes:
+        kept += node.orelse if isinstance(node, ast.If) and is_guard(node.test) else [node]
+    return kept
+
+
+def names_bound_by(nodes: Iterable[ast.AST]) -> list[str]:
+    """Return the variables that these nodes assign, each as often as it is assigned."""
+    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def imported_paths(node: ast.Import | ast.ImportFrom) -> dict[str, str]:
+    """Return the dotted path that each name of this import stands for. A relative one keeps its leading dots."""
+    paths = {}
+    for alias in node.names:
+        if isinstance(node, ast.ImportFrom):
+            home = f"{node.module}." if node.module else ""
+            paths[alias.asname or alias.name] = "." * node.level + home + alias.name
+        elif alias.asname:
+            paths[alias.asname] = alias.name
+        else:  # ``import a.b`` binds only ``a``.
+            paths[package_of(alias.name)] = package_of(alias.name)
+    return paths
+
+
+def lies_in(path: str, places: Iterable[str]) -> bool:
+    """Return whether a dotted path is one of these, or lies inside one."""
+    return any(f"{path}.".startswith(f"{place}.") for place in places)
+
+
+def package_of(path: str) -> str:
+    """Return the first part of a dotted path."""
+    return path.partition(".")[0]
