@@ -129,7 +129,7 @@ def _is_in_trainer(path: str) -> bool:
 def _only_asks(statement: ast.stmt, findings: Findings, finder: SettingFinder) -> bool:
     """Return whether this is like ``COMMIT = git_hash()``, which reaches only Python's library and harmless code."""
     effects = [each for each in findings.effects if each.statement_line == statement.lineno]
-    return isinstance(statement, ast.Assign) and all(map(finder.is_harmless_call, effects))
+    return isinstance(statement, ast.Assign | ast.Try) and all(map(finder.is_harmless_call, effects))
 
 
 def _plan_helpers(plan: ScriptPlan, helpers: Helpers, scripts_imports: list[str]) -> None:

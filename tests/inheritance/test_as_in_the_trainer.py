@@ -64,7 +64,8 @@ log = gzip.open("log.gz", "wt")
 numbers = np.memmap("numbers", mode="r+")
 numbers[:] = 0
 try:
-    has_tool = subprocess.call([sys.executable, "-c", ""]) == 0
+    subprocess.check_call([sys.executable, "-c", ""])
+    has_tool = True
 except OSError:
     has_tool = False
 """

@@ -32,11 +32,14 @@ HARMS = """
     np.save("out/array.npy", np.zeros(2))
     logging.basicConfig(filename="out/log", filemode="w")
 """
-NAMES = "tree/deep removed unlinked written opened updated appended low cut moved replaced copied array.npy log"
+NAMES = (
+    "tree/deep cache/old removed unlinked written opened updated appended low cut moved replaced copied array.npy log"
+)
 
 
 def test_python_code_that_is_run_again_harms_no_file_and_its_settings_hold(tmp_path):
-    write_modules(tmp_path, simlib="G = LOG = None", cleaner="import shutil; shutil.rmtree('out', ignore_errors=True)")
+    cleaner = "import shutil; shutil.rmtree('out/cache', ignore_errors=True)"
+    write_modules(tmp_path, simlib="G = LOG = None", cleaner=cleaner)
     source = f"""
 import io, logging, os, pickle, shutil, tempfile
 from pathlib import Path
@@ -50,6 +53,7 @@ class Note:
 
 def fill():
     os.makedirs("out/tree", exist_ok=True)
+    os.makedirs("out/cache", exist_ok=True)
     for name in {NAMES.split()} + ["raw", "kept open"]:
         Path("out", name).write_text("precious")
 
@@ -266,3 +270,100 @@ if __name__ == "__main__":
     globals().update(mode="hard")
 """
     assert in_two_workers(tmp_path, top_level, "json.mode")[0] == ["easy", "easy"]
+
+
+CACHE = """
+import glob, os, pathlib, shutil, subprocess, sys
+import numpy as np
+def can_open(path):
+    try:
+        open(path).close()
+    except FileNotFoundError:
+        return False
+    return True
+def look():
+    folder = pathlib.Path("cache")
+    file = folder / "maps" / "one.txt"
+    walked = [name for _, _, names in os.walk(folder) for name in names]
+    tests = [os.path.exists(folder), file.exists(), os.path.isfile(file), can_open(file)]
+    return [*tests, walked, len(glob.glob("cache/*/*")), "cache" in os.listdir()]
+def fill():
+    os.makedirs("cache/maps", exist_ok=True)
+    with open("cache/maps/one.txt", "a") as file:
+        file.write("1")
+"""
+GONE = [False, False, False, False, [], 0, False]
+EMPTY = [True, False, False, False, [], 0, True]
+FILLED = [True, True, True, True, ["one.txt"], 1, True]
+
+
+@pytest.mark.parametrize(
+    ("removal", "found"),
+    [
+        ("shutil.rmtree('cache')", GONE),
+        ("os.rename('cache', 'earlier')", GONE),
+        ("os.remove('cache/maps/one.txt')", EMPTY),
+    ],
+)
+def test_what_the_top_level_removes_is_gone_for_it_until_it_is_written_again(tmp_path, removal, found):
+    (tmp_path / "cache/maps").mkdir(parents=True)
+    (tmp_path / "cache/maps/one.txt").write_text("stale")
+    top_level = f"""{CACHE}
+{removal}
+SEEN = [look()]
+fill()
+SEEN += [look(), pathlib.Path("cache/maps/one.txt").read_text()]
+"""
+    outputs, stderr = in_two_workers(tmp_path, top_level, "(sys.modules['__main__'].SEEN, look())")
+    assert outputs == [str(([found, FILLED, "1"], FILLED))] * 2
+    assert (tmp_path / "cache/maps/one.txt").read_text() == "1"
+    assert "Warning" not in stderr
+
+
+REFILLS = {
+    "by a program": "subprocess.run([sys.executable, '-c', 'import maker; maker.fill()'])",
+    "by a rename": "os.rename('built', 'cache')",
+    "by a copy": "shutil.copytree('built', 'cache', symlinks=True)",
+}
+
+
+@pytest.mark.parametrize("refill", REFILLS)
+def test_a_removed_folder_is_found_again_however_it_is_refilled(tmp_path, refill):
+    write_modules(tmp_path, maker=CACHE)
+    (tmp_path / "built/maps").mkdir(parents=True)
+    (tmp_path / "built/maps/one.txt").write_text("1")
+    top_level = f"""{CACHE}
+shutil.rmtree("cache", ignore_errors=True)
+{REFILLS[refill]}
+SEEN = look()
+"""
+    outputs, stderr = in_two_workers(tmp_path, top_level, "sys.modules['__main__'].SEEN")
+    assert outputs == [str(FILLED)] * 2
+    assert "Warning" not in stderr
+
+
+def test_a_removed_file_is_found_again_once_native_code_has_written_it(tmp_path):
+    top_level = f"""{CACHE}
+import ctypes
+fill()
+os.remove("cache/maps/one.txt")
+native = ctypes.cdll.msvcrt if os.name == "nt" else ctypes.CDLL(None)
+native.fopen.restype = ctypes.c_void_p
+native.fclose(ctypes.c_void_p(native.fopen(b"cache/maps/one.txt", b"w")))
+SEEN = look()
+"""
+    assert in_two_workers(tmp_path, top_level, "sys.modules['__main__'].SEEN")[0] == [str(FILLED)] * 2
+
+
+def test_a_program_that_is_asked_in_a_try_gives_the_trainers_answer_with_no_warning(tmp_path):
+    top_level = """
+import string, subprocess, sys
+try:
+    COMMIT = subprocess.check_output([sys.executable, "-c", "print(7, end='')"], text=True)
+except Exception:
+    COMMIT = "unknown"
+string.commit = COMMIT
+"""
+    outputs, stderr = in_two_workers(tmp_path, top_level, "string.commit")
+    assert outputs == ["7"] * 2
+    assert "Warning" not in stderr

@@ -128,10 +128,18 @@ def holding_back(warn_once: WarnOnce, trainers_pid: int) -> Iterator[None]:
 
 def run_confined(code: types.CodeType, names: dict[str, Any]) -> list[str]:
     """Run one statement inside ``holding_back``. Return the refusals that it has caught, and gone on from."""
+    from safevec._inheritance.rerun.file_guard import show_removed_files
+
     outer = list(_refusals)  # A statement may import a helper module, whose own statements then run in its middle.
     _refusals.clear()
     try:
         exec(code, names)
+    except BaseException:
+        show_removed_files()
+        raise
+    else:
+        if _refusals:
+            show_removed_files()
         return list(_refusals)
     finally:
         _refusals[:] = outer

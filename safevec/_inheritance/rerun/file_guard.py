@@ -2,22 +2,24 @@
 
 The usual functions pretend to succeed, so that the code after them still runs. Any other way is refused by an audit
 hook, except that an environment's module may overwrite a file once a copy is kept: refusing that would end the run.
-Native code and other programs are out of reach. ``dropped_writes.py`` keeps what was held back, and ``new_files.py``
-warns of the files that are really made.
+Native code and other programs are out of reach. ``dropped_writes.py`` keeps what was held back,
+``removed_files.py`` hides what was to be removed, and ``new_files.py`` warns of the files that are really made.
 """
 
 import builtins
 import functools
 import gc
 import io
+import operator
 import os
 import pathlib
-import shutil  # It must be imported before the guard is on, since it looks at the real functions then.
+import shutil
 import stat
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from os import stat as real_stat  # The guard's own ``os.stat`` finds no removed file.
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ import numpy as np
 from safevec._inheritance.rerun.copies import keep_copy_unless_large
 from safevec._inheritance.rerun.dropped_writes import DroppedWrites
 from safevec._inheritance.rerun.new_files import NewFiles
+from safevec._inheritance.rerun.removed_files import RemovedFiles
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _COMPRESSED = (".gz", ".bz2", ".xz", ".lzma")  # numpy compresses a file with such a name.
@@ -46,6 +49,7 @@ class _Guard:
         self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool], new_files: NewFiles
     ) -> None:
         self.active = True
+        self.removed = RemovedFiles(is_rerunning)
         self._is_rerunning = is_rerunning
         self._warn_once = warn_once
         self._binary: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Each file has its mode.
@@ -65,7 +69,7 @@ class _Guard:
         try:
             if "__pycache__" in str(path):
                 return False
-            found = os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd, follow_symlinks=follow)
+            found = os.fstat(path) if isinstance(path, int) else real_stat(path, dir_fd=dir_fd, follow_symlinks=follow)
         except (OSError, ValueError):
             return False
         return _identity(found) not in self._created and (not follow or stat.S_ISREG(found.st_mode))
@@ -81,8 +85,10 @@ class _Guard:
             fd = real(path, flags, mode, dir_fd=dir_fd)
             self._note_created(fd)
             return fd
+        overwrites = bool(flags & os.O_TRUNC) or self.removed.is_hidden(path, dir_fd)
+        self.removed.show(path, dir_fd)
         if flags & (os.O_TRUNC | os.O_APPEND) and os.stat(path, dir_fd=dir_fd).st_size:
-            return self._stand_in(path, overwrites=bool(flags & os.O_TRUNC))
+            return self._stand_in(path, overwrites)
         self._trusted = True  # This may be a lock file, which must be the real one.
         try:
             return real(path, flags & ~os.O_TRUNC, mode, dir_fd=dir_fd)
@@ -93,6 +99,8 @@ class _Guard:
         """Open a scratch file in place of an old one. One that is also to be read is the real one, with writing off."""
         if isinstance(file, int):
             return real(file, mode, *args, **kwargs)
+        if not set(mode) & set("wax"):
+            self.removed.require_shown(file)
         if not set(mode) & set("wax+"):
             return self._open_to_read(real, file, mode, *args, **kwargs)
         if not self.is_old(file, follow=True):
@@ -100,6 +108,8 @@ class _Guard:
             self._note_created(opened.fileno())
             self._new_files.note_created(file)
             return opened
+        overwrites = "w" in mode or self.removed.is_hidden(file)
+        self.removed.show(file)
         self._trusted = True
         try:
             if "r" in mode:
@@ -109,7 +119,7 @@ class _Guard:
                 opened.writelines = list
                 opened.truncate = lambda size=0: size
             else:
-                kwargs["opener"] = lambda path, flags: self._stand_in(path, overwrites="w" in mode)
+                kwargs["opener"] = lambda path, flags: self._stand_in(path, overwrites)
                 opened = real(file, mode, *args, **kwargs)
             if "b" in mode:
                 self._binary[opened] = mode
@@ -146,13 +156,17 @@ class _Guard:
 
     def remove(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
         """Remove only what is new."""
-        if not self.is_old(path, dir_fd):
+        if self.is_old(path, dir_fd):
+            self.removed.hide(path, dir_fd)
+        else:
             with suppress(FileNotFoundError):  # The trainer's run has removed it.
                 real(path, dir_fd=dir_fd)
 
     def rename(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         """Rename only what is new. If that would replace an old file, the new one is dropped."""
+        self.removed.show_with_content(dst, dst_dir_fd)
         if self.is_old(src, src_dir_fd):
+            self.removed.hide(src, src_dir_fd)
             return
         with suppress(FileNotFoundError):
             if not self.is_old(dst, dst_dir_fd):
@@ -170,12 +184,14 @@ class _Guard:
 
     def mkdir(self, real: Any, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         """Make a folder, unless it is an old one, which the code may believe that it has removed."""
+        self.removed.show(path, dir_fd)
         if not (self.is_old(path, dir_fd) and os.path.isdir(path)):
             real(path, mode, dir_fd=dir_fd)
             self._note_created(path, dir_fd)
 
     def symlink(self, real: Any, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
         """Make a link, unless an old one is there, which the code may believe that it has removed."""
+        self.removed.show(dst, dir_fd)
         if not self.is_old(dst, dir_fd):
             real(src, dst, *args, dir_fd=dir_fd, **kwargs)
 
@@ -186,7 +202,9 @@ class _Guard:
         elif not os.fspath(fname).endswith(_COMPRESSED):
             with open(fname, "w", encoding=kwargs.get("encoding")) as file:
                 real(file, *args, **kwargs)
-        elif not self.is_old(fname, follow=True):
+        elif self.is_old(fname, follow=True):
+            self.removed.show(fname)
+        else:
             real(fname, *args, **kwargs)
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -296,6 +314,9 @@ _METHODS = {
     **dict.fromkeys(("truncate", "ftruncate"), "truncate"),
     **dict.fromkeys(("remove", "unlink", "rmdir"), "remove"),
     **dict.fromkeys(("rename", "replace"), "rename"),
+    **dict.fromkeys(("stat", "lstat"), "removed.stat"),
+    "listdir": "removed.listdir",
+    "scandir": "removed.scandir",
 }
 
 
@@ -304,7 +325,15 @@ def is_protecting() -> bool:
     return bool(_guards) and _guards[0].active
 
 
+def show_removed_files() -> None:
+    """Stop hiding files, since a program or a statement that was cut short may have been meant to make them again."""
+    if is_protecting():
+        _guards[0].removed.show_all()
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in ("subprocess.Popen", "os.system"):
+        show_removed_files()
     if event in _AUDITED and is_protecting():
         _guards[0].audit(event, arguments)
 
@@ -313,10 +342,16 @@ def _guarded(real: Callable[..., Any], method: str) -> Callable[..., Any]:
     """Return the replacement for a function. A module may keep it, and afterwards it does what the real one does."""
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        return getattr(_guards[0], method)(real, *args, **kwargs) if _guards[0].active else real(*args, **kwargs)
+        if not _guards[0].active:
+            return real(*args, **kwargs)
+        return operator.attrgetter(method)(_guards[0])(real, *args, **kwargs)
 
     # A plain function would bind itself if a class kept it.
-    return functools.update_wrapper(functools.partial(guarded), real)
+    replacement = functools.update_wrapper(functools.partial(guarded), real)
+    for supporting in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):  # ``shutil`` looks at these.
+        if real in supporting:
+            supporting.add(replacement)
+    return replacement
 
 
 @contextmanager
@@ -338,6 +373,7 @@ def protecting_files(
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
     places += [(os, name, method) for name, method in _METHODS.items()]
+    places += [(os.path, name, "removed.exists") for name in ("exists", "lexists", "isfile", "isdir")]
     if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
         places += [
             (accessor, name, method) for name, method in {**_METHODS, "open": "open"}.items() if name in vars(accessor)

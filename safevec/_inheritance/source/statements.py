@@ -89,8 +89,8 @@ def compile_top_level(
 
 
 def bound_once(statements: list[ast.stmt]) -> set[str]:
-    """Return the variables that are assigned in just one place."""
-    times = Counter(names_bound_by(node for statement in statements for node in ast.walk(statement)))
+    """Return the variables that just one of these statements assigns, as a ``try`` does in both its branches."""
+    times = Counter(name for statement in statements for name in set(names_bound_by(ast.walk(statement))))
     return {name for name in times if times[name] == 1}
 
 
