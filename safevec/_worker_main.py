@@ -65,7 +65,7 @@ def _start(
         if parent.setup.run_began is not None:
             _import_what_a_restart_needs()
         build: Build = parent.receive(Build)  # A spare waits here.
-        name_child(build.worker)
+        name_child(build.process_identity)
         parent.send(Milestone.BUILDING)
         with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
             _build(endpoints, parent, environments, build, neighbours, looks)

@@ -3,6 +3,7 @@
 It reads only what is stored. No property runs, and no lazy object, such as an ``.npz`` file or a memory map, is read.
 """
 
+import contextvars
 import dataclasses
 import enum
 import functools
@@ -30,6 +31,7 @@ CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 # In a value's name, these lead into a function.
 CLOSURE = ".<closure>"
 CACHED = ".<cached>"
+ATTRIBUTES = ".<attributes>"
 # The mappings of these libraries are no dicts, but hold only settings.
 _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "configparser")
 # These keep what they were fitted to in plain attributes.
@@ -105,6 +107,7 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
                 parts = {f"{name}.{key}": part for key, part in attributes(value).items()}
             elif kind is types.FunctionType and own(value.__globals__.get("__name__", "")):
                 parts = {f"{name}{CLOSURE}.{key}": part for key, part in _data_in_closure(value).items()}
+                parts.update({f"{name}{ATTRIBUTES}.{key}": part for key, part in attributes(value).items()})
             elif kind is CACHED_FUNCTION and own(value.__module__) and _has_its_only_result(value):
                 parts = {f"{name}{CACHED}": value()}
             elif kind is types.MethodType and is_settings_object(value.__self__, own):
@@ -186,6 +189,8 @@ def _library_objects_state(value: Any) -> str:
     with suppress(Exception):  # Such as a tensor that counts no changes, or a numpy that keeps no seed.
         if not classes.isdisjoint(_SHOWN_WHOLE):
             return repr(value)
+        if type(value) is contextvars.ContextVar:
+            return _text(contextvars.copy_context().get(value), 2)
         if "gymnasium.Space" in classes:
             return _text([vars(value).get(name) for name in ("low", "high", "n", "nvec")], 1)
         if "pandas.NDFrame" in classes:

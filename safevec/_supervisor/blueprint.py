@@ -21,6 +21,7 @@ from safevec._supervisor.policy import derive_seed
 from safevec._supervisor.worker import SPARE
 from safevec._system.affinity import homes
 from safevec._system.host import portable
+from safevec._system.process.as_child import next_child_identity
 from safevec._system.process.spawn import Surroundings
 from safevec._transport.codec import encode
 from safevec._transport.messages import Build, Built, Identity, Limit, Setup
@@ -84,6 +85,7 @@ class Blueprint:
         self.placement = Placement(groups, len(groups), self._factories.descriptors)
         self._options = options.plain()
         self._for_pool = for_pool
+        self._process_identities = [next_child_identity() for _ in groups]
         self._homes = homes(len(groups)) if is_local else None
         self._seeds = [_first_seed(factories[envs.start], envs.start, options.seed) for envs in groups]
         # Python hashes strings differently in each interpreter, and so a set of strings has another order. Workers
@@ -165,6 +167,7 @@ class Blueprint:
             limits=frozenset(self.limits),
             home=None if self._homes is None else self._homes[worker],
             replay_seconds=options.start_timeout or math.inf,
+            process_identity=self._process_identities[worker],
         )
         return encode(build)
 

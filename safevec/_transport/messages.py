@@ -110,6 +110,7 @@ class Build(NamedTuple):
     limits: frozenset[Limit] = frozenset()
     home: Home | None = None
     replay_seconds: float = float("inf")
+    process_identity: tuple[int, ...] = ()  # See ``next_child_identity``.
 
     @property
     def envs(self) -> range:

@@ -260,7 +260,7 @@ def test_a_log_that_is_named_by_the_process_id_gets_that_processs_records(tmp_pa
 def test_a_crash_is_reported_though_logging_was_configured_from_a_dict(tmp_path):
     configure = "import logging.config; logging.config.dictConfig({'version': 1})"
     _, errors = in_two_workers(tmp_path, "", "1", before=configure)
-    assert "SIGKILL" in errors
+    assert "environment 0 crashed" in errors
 
 
 def test_a_crash_gets_a_warning_if_a_later_configuration_has_disabled_our_logger(tmp_path):

@@ -272,3 +272,32 @@ def test_what_a_script_without_a_guard_registers_with_an_environments_module_get
         safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
     """
     assert re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr) == ["world.shape.register", "class Speed"]
+
+
+@pytest.mark.parametrize(("level", "is_warned"), [("hard", True), ("easy", False)])
+def test_a_functions_attribute_and_a_context_variable_are_compared(tmp_path, level, is_warned):
+    config = """
+        import contextvars
+        MODE = contextvars.ContextVar("mode")
+        MODE.set("easy")
+        def load(level="easy"):
+            if not hasattr(load, "level"):
+                load.level = level
+        def load_table():
+            load_table.table = [1]
+        def choose(level):
+            load(level)
+            load_table()
+            MODE.set(level)
+    """
+    write_modules(tmp_path, config=config)
+    source = f"""
+        import config, safevec
+        from tests.envs import Echo
+        getattr(config, "choose")("{level}")
+        safevec.SafeVectorEnv([lambda: config.load() or Echo()], spares=0).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert ("`config.load.<attributes>.level` differs" in errors) is is_warned
+    assert ("`config.MODE` differs" in errors) is is_warned
+    assert "load_table" not in errors

@@ -567,3 +567,25 @@ logging.getLogger("c").addHandler(logging.FileHandler(f"{os.getpid()}.log", mode
         safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
     """
     assert re.findall(r"world, line (\d): this empties a log", run_script(tmp_path, source).stderr) == ["2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "is_warned"),
+    [
+        ("@atexit.register\ndef finish(): open('results', 'w').write('1')", True),
+        ("def finish(): open('results', 'w').write('1')\natexit.register(finish)", True),
+        ("atexit.register(shutil.rmtree, 'scratch', True)", True),
+        ("class Tracker:\n    def __del__(self): self.save()\n    def save(self): ...\nTRACKER = Tracker()", True),
+        ("class Tracker:\n    def __del__(self): self.save()", False),
+        ("atexit.register(print)", False),
+        ("FOLDER = tempfile.mkdtemp()\natexit.register(shutil.rmtree, FOLDER)", False),
+    ],
+)
+def test_an_environments_module_that_changes_files_at_the_exit_gets_a_warning(tmp_path, exit_code, is_warned):
+    write_modules(tmp_path, world=f"import atexit, shutil, tempfile\n{exit_code}")
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+        safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+    """
+    assert ("saves or deletes files at the exit" in run_script(tmp_path, source).stderr) is is_warned

@@ -158,6 +158,7 @@ def test_a_function_that_sets_up_logging_holds_in_workers_with_no_warning(tmp_pa
     assert "detail" in (tmp_path / "own.log").read_text()
 
 
+@pytest.mark.posix  # Windows throws away what is in a dead process's socket.
 def test_the_records_that_wait_for_a_busy_trainer_outlive_a_crash(caplog):
     def step(action):
         for number in range(2000):

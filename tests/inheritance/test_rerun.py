@@ -1,6 +1,7 @@
 """When safevec itself runs a script again, every setting holds, and no file is harmed."""
 
 import contextlib
+import os
 import re
 import sqlite3
 import textwrap
@@ -323,7 +324,9 @@ SEEN += [look(), pathlib.Path("cache/maps/one.txt").read_text()]
 REFILLS = {
     "by a program": "subprocess.run([sys.executable, '-c', 'import maker; maker.fill()'])",
     "by a rename": "os.rename('built', 'cache')",
-    "by a copy": "shutil.copytree('built', 'cache', symlinks=True)",
+    "by a copy": "shutil.copytree('built', 'cache', copy_function=shutil.copy)",
+    "by links": "shutil.copytree('built', 'cache', copy_function=os.link)",
+    "by a staging folder": "shutil.copytree('built', 'new', copy_function=shutil.copy); os.rename('new', 'cache')",
 }
 
 
@@ -339,7 +342,21 @@ SEEN = look()
 """
     outputs, stderr = in_two_workers(tmp_path, top_level, "sys.modules['__main__'].SEEN")
     assert outputs == [str(FILLED)] * 2
+    assert not (tmp_path / "new").exists()
     assert "Warning" not in stderr
+
+
+def test_a_copy_in_a_rerun_changes_neither_the_content_nor_the_mode_nor_the_time_of_a_file(tmp_path):
+    (tmp_path / "template").write_text("blank")
+    (tmp_path / "template").chmod(0o444)
+    active = tmp_path / "active"
+    active.write_text("precious")
+    os.utime(active, (1e9, 1e9))
+    before = active.stat()
+    in_two_workers(tmp_path, "import shutil\nif __name__ != '__main__': shutil.copy2('template', 'active')", "None")
+    assert active.read_text() == "precious"
+    assert active.stat().st_mode == before.st_mode
+    assert active.stat().st_mtime == before.st_mtime
 
 
 def test_a_removed_file_is_found_again_once_native_code_has_written_it(tmp_path):

@@ -503,3 +503,21 @@ def test_the_users_shared_memory_outlives_a_worker_and_a_workers_own_does_not():
         envs.reset(), envs.step([Echo.CRASH])
     assert os.path.exists(f"/dev/shm/{block.name}") and not os.path.exists(f"/dev/shm/{own}")
     block.close(), block.unlink()
+
+
+def test_the_numbers_of_workers_go_on_through_all_vectors_and_outlive_a_restart(tmp_path):
+    source = """
+        import multiprocessing, safevec
+        from tests.envs import Echo
+
+        def look():
+            return multiprocessing.current_process().name, multiprocessing.current_process()._identity
+
+        for count in (2, 1):
+            with safevec.SafeVectorEnv([Echo] * count, spares=0) as envs:
+                envs.reset()
+                envs.step([Echo.CRASH] * count)
+                print(*envs.call("run", look), sep="\\n")
+    """
+    expected = [str((f"SafevecWorker-{number}", (number,))) for number in (1, 2, 3)]
+    assert run_script(tmp_path, source).stdout.splitlines() == expected

@@ -16,6 +16,7 @@ from safevec import SafeSubprocVecEnv, make_vec_env
 from tests.sharing.envs import Gravity, Holder
 from tests.support import run_script, write_modules
 
+NEEDS_A_PICKLED_COUNT = pytest.mark.skipif(sys.version_info >= (3, 14), reason="itertools no longer pickles")
 NO_SPARES = {"spares": 0}
 IDENTITY = lambda value: value  # noqa: E731
 
@@ -68,6 +69,7 @@ def test_an_environments_change_to_an_argument_is_named(data, change):
         play(make_vec_env(Holder, env_kwargs={"data": data, "change": change}, vec_env_kwargs=NO_SPARES))
 
 
+@NEEDS_A_PICKLED_COUNT
 def test_a_rank_that_the_factory_takes_from_a_counter_is_named():
     ranks = itertools.count()
     with pytest.warns(UserWarning, match=r"environment 0 has changed ranks\. SB3"):
@@ -239,6 +241,7 @@ make_vec_env("Maze-v0", vec_env_kwargs={"spares": 0}).close()
 """
 
 
+@NEEDS_A_PICKLED_COUNT
 def test_a_counter_in_a_module_that_only_the_worker_imports_is_named(tmp_path):
     write_modules(tmp_path, maze=COUNTING)
     assert "environment 0 has changed RANKS. SB3" in run_script(tmp_path, BY_ENTRY_POINT).stderr

@@ -8,7 +8,7 @@ from safevec._inheritance.lost.comparison import Difference, Scope, TrainersValu
 from safevec._inheritance.lost.volatile import as_dotted, volatile_names
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effect
 from safevec._inheritance.source.syntax import lies_in, package_of
-from safevec._inheritance.values import CACHED, CLOSURE, stands_for_nothing
+from safevec._inheritance.values import ATTRIBUTES, CACHED, CLOSURE, stands_for_nothing
 
 _MOST_SHOWN = 12
 
@@ -54,7 +54,7 @@ class LostSettings:
             path = as_dotted(each.name.removeprefix(f"{each.module}."))
             # A cache may be filled in one process only. If both have an entry, those must agree.
             is_unfilled = stands_for_nothing(each.trainers) or stands_for_nothing(each.workers)
-            is_in_a_function = CLOSURE in path or CACHED in path
+            is_in_a_function = any(part in path for part in (CLOSURE, CACHED, ATTRIBUTES))
             is_cached = is_unfilled and (is_in_a_function or lies_in(path, volatile[each.module].caches))
             if not (is_named or is_cached or volatile[each.module].is_from_a_source(path)):
                 self._differences.append(each)

@@ -7,9 +7,9 @@ import ast
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from safevec._inheritance.lost.volatile import CLOCKS
+from safevec._inheritance.lost.volatile import CLOCKS, UNIQUE_NAMES
 from safevec._inheritance.source.syntax import called_name, executed, names_bound_by
 from safevec._inheritance.source.users_modules import UsersModules, is_own_module
 from safevec._warnings import warn
@@ -17,6 +17,7 @@ from safevec._warnings import warn
 _IN_A_DATABASE = ("execute", "executescript")
 _EXECUTORS = (*_IN_A_DATABASE, "system", "run", "call", "check_call", "Popen")
 _DESTRUCTIVE = re.compile(r"\s*(drop table|delete from|rm( |$))", re.IGNORECASE)
+_CHANGES_A_FILE = re.compile(r"rmtree|remove|unlink|dump|save\w*|write\w*|to_csv")  # These are functions' names.
 
 
 def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> None:
@@ -30,6 +31,7 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
             *_variables_that_are_put_back(statements),
             *_timed_folders(in_every_process),
             *_emptied_logs(in_every_process),
+            *_files_changed_at_the_exit(in_every_process),
         ]
         for line, problem in problems:
             warn(f"{name}, line {line}: {problem}")
@@ -97,6 +99,47 @@ def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
                 "block, or open the log to append."
             )
             yield node.lineno, problem
+
+
+def _files_changed_at_the_exit(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
+    """Find the exit code that saves or deletes files. A stock worker that is forked ends without running it."""
+    calls = {called_name(node) for node in executed(statements) if isinstance(node, ast.Call)}
+    if not calls.isdisjoint(UNIQUE_NAMES):  # Each process may be tidying a folder of its own.
+        return
+    definitions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    for statement in statements:
+        for handler in _exit_code(statement, definitions):
+            mentioned = _names_in(handler)
+            in_its_functions = [_names_in(definitions[name]) for name in mentioned & definitions.keys()]
+            if any(map(_CHANGES_A_FILE.fullmatch, mentioned.union(*in_its_functions))):
+                problem = (
+                    "this saves or deletes files at the exit. The environments import the module, so each worker does "
+                    "that too when it ends, with its own data. Do it in the script's `if __name__ == '__main__':` "
+                    "block, or in the environment's close."
+                )
+                yield statement.lineno, problem
+                return
+
+
+def _exit_code(statement: ast.stmt, definitions: Mapping[str, ast.stmt]) -> Iterator[ast.AST]:
+    """Yield what this statement leaves for the exit, by itself or through a function or a class that it calls."""
+    nodes = list(executed([statement]))
+    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    nodes += [node for name in called & definitions.keys() for node in ast.walk(definitions[name])]
+    for node in nodes:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "atexit.register":
+            yield node
+        elif isinstance(node, ast.FunctionDef):
+            is_registered = "atexit.register" in map(ast.unparse, node.decorator_list)
+            if is_registered or node.name == "__del__":
+                yield node
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    """Return the variables and the attributes that this code mentions."""
+    nodes = list(ast.walk(tree))
+    variables = {node.id for node in nodes if isinstance(node, ast.Name)}
+    return variables | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
 
 def _variables_that_are_put_back(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:

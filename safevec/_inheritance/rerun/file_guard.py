@@ -26,6 +26,7 @@ import numpy as np
 
 from safevec._inheritance.rerun.copies import keep_copy_unless_large
 from safevec._inheritance.rerun.dropped_writes import DroppedWrites
+from safevec._inheritance.rerun.native_writers import copy_files_through_python
 from safevec._inheritance.rerun.new_files import NewFiles
 from safevec._inheritance.rerun.removed_files import RemovedFiles
 
@@ -176,6 +177,8 @@ class _Guard:
                 with open(src, "rb") as new, open(self._stand_in(dst, overwrites=True), "wb") as stand_in:
                     shutil.copyfileobj(new, stand_in)
                 os.remove(src)
+            elif os.path.isdir(src):
+                shutil.rmtree(src, ignore_errors=True)  # Another worker may be filling it just now.
 
     def truncate(self, real: Any, path: Any, length: int) -> None:
         """Truncate only what is new."""
@@ -189,11 +192,18 @@ class _Guard:
             real(path, mode, dir_fd=dir_fd)
             self._note_created(path, dir_fd)
 
-    def symlink(self, real: Any, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+    def link(self, real: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         """Make a link, unless an old one is there, which the code may believe that it has removed."""
+        dir_fd = kwargs.get("dir_fd", kwargs.get("dst_dir_fd"))
         self.removed.show(dst, dir_fd)
         if not self.is_old(dst, dir_fd):
-            real(src, dst, *args, dir_fd=dir_fd, **kwargs)
+            real(src, dst, *args, **kwargs)
+
+    def change_status(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Change the mode or the time only of what is new. ``Path.touch`` sets the time to make a file."""
+        self.removed.show(path, kwargs.get("dir_fd"))
+        if not self.is_old(path, kwargs.get("dir_fd")):
+            real(path, *args, **kwargs)
 
     def savetxt(self, real: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
         """Open the file as ``open`` does. numpy has kept the real one for this function."""
@@ -310,7 +320,8 @@ _AUDITED = frozenset({"open", "os.remove", "os.rmdir", "os.rename", "os.truncate
 _METHODS = {
     "open": "os_open",
     "mkdir": "mkdir",
-    "symlink": "symlink",
+    **dict.fromkeys(("link", "symlink"), "link"),
+    **dict.fromkeys(("chmod", "utime"), "change_status"),
     **dict.fromkeys(("truncate", "ftruncate"), "truncate"),
     **dict.fromkeys(("remove", "unlink", "rmdir"), "remove"),
     **dict.fromkeys(("rename", "replace"), "rename"),
@@ -369,6 +380,7 @@ def protecting_files(
         return
     if not _guards:
         sys.addaudithook(_audit)
+        copy_files_through_python()
     guard = _Guard(warn_once, is_rerunning, NewFiles(is_repeating, warn_once))
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]

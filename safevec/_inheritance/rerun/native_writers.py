@@ -17,6 +17,15 @@ def watch_native_writers(listener: Listener) -> None:
     when_imported("cv2", functools.partial(_watch_opencv, listener))
     when_imported("h5py", functools.partial(_watch_h5py, listener))
     sys.addaudithook(functools.partial(_watch_ffmpeg, listener))
+    copy_files_through_python()
+
+
+def copy_files_through_python() -> None:
+    """Make ``shutil.copy2`` use ``open`` from now on. On Windows it prefers a native copy, which no hook sees."""
+    if sys.platform == "win32":
+        import _winapi
+
+        vars(_winapi).pop("CopyFile2", None)
 
 
 def _watch_torch(listener: Listener, torch: Any) -> None:

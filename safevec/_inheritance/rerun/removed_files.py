@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 
 class _Version(NamedTuple):
-    """A file as it is now, by whatever path it is reached."""
+    """A folder's entry as it is now, by whatever path it is reached. A hard link to its file is another entry."""
 
-    device: int
-    inode: int
+    folder: tuple[int, int]  # This is the folder's device and its inode.
+    name: str
     modified: int | None  # A folder has None, since other workers may change its time.
 
 
@@ -36,7 +36,8 @@ class RemovedFiles:
 
     def show(self, path: Any, dir_fd: int | None = None) -> None:
         """Show a file or a folder that has been made again. What was in the folder stays hidden."""
-        self._hidden.discard(_version_of(path, dir_fd))
+        if self._hidden and not isinstance(path, int):
+            self._hidden.discard(_version_of(path, dir_fd))
 
     def show_with_content(self, path: Any, dir_fd: int | None = None) -> None:
         """Show a file, or a folder with all that is in it."""
@@ -103,10 +104,13 @@ class _Entries(AbstractContextManager["_Entries"], Iterator[Any]):
 def _version_of(path: Any, dir_fd: int | None) -> _Version | None:
     """Return None if there is no such file."""
     try:
+        parent, name = os.path.split(os.path.normpath(os.fsdecode(path)))
+        folder = real_stat(parent or os.curdir, dir_fd=dir_fd)
         found = real_stat(path, dir_fd=dir_fd, follow_symlinks=False)
     except (OSError, ValueError):
         return None
-    return _Version(found.st_dev, found.st_ino, None if stat.S_ISDIR(found.st_mode) else found.st_mtime_ns)
+    modified = None if stat.S_ISDIR(found.st_mode) else found.st_mtime_ns
+    return _Version((folder.st_dev, folder.st_ino), os.path.normcase(name), modified)
 
 
 def _versions_under(path: Any, dir_fd: int | None) -> Iterator[_Version]:

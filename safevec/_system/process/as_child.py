@@ -37,13 +37,24 @@ def _become_child(trainer: int, authkey: bytes, library: Any) -> None:
     library.current_process().authkey = authkey
 
 
-def name_child(worker: int) -> None:
-    """Give this process its number, by which libraries such as tqdm tell workers apart."""
+def next_child_identity() -> tuple[int, ...]:
+    """In the trainer, take the numbers that ``multiprocessing`` would give its next child.
+
+    They go on counting through all vectors, so that a file which is named after its process is that one's alone.
+    """
+    import multiprocessing
+
+    never_started: Any = multiprocessing.Process()
+    return never_started._identity
+
+
+def name_child(identity: tuple[int, ...]) -> None:
+    """Give this process its numbers, by which libraries such as tqdm tell workers apart."""
 
     def name(library: Any) -> None:
         process = library.current_process()
-        process.name = f"{WORKER_NAME}-{worker + 1}"
-        process._identity = (worker + 1,)
+        process.name = f"{WORKER_NAME}-{':'.join(map(str, identity))}"
+        process._identity = identity
 
     for library in _LIBRARIES:
         when_imported(library, name)
