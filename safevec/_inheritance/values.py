@@ -210,7 +210,7 @@ def _library_objects_state(value: Any) -> str:
         if "numpy.RandomState" in classes:
             return _text(value.get_state()[1], 0)
         if "numpy.Generator" in classes:
-            return str(value.bit_generator.seed_seq.entropy)
+            return str(value.bit_generator.state)
     return ""
 
 

@@ -123,6 +123,6 @@ def _surroundings() -> dict[str, str]:
     found = {"the working directory": os.getcwd(), "sys.stdout": str(id(sys.stdout))}
     found.update({f"the variable {name}": text for name, text in os.environ.items()})
     for logger in all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []:
-        if files := {each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")}:
+        if files := [each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")]:
             found[f"the files of the logger {logger.name!r}"] = str(sorted(files))
     return found

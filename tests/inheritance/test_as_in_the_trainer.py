@@ -335,10 +335,9 @@ def test_a_change_to_a_table_or_a_generator_is_warned_of_and_what_nobody_changed
         GAPS = pd.Series([1.0, np.nan, *range(5000)])
         NAMED = pd.Series([1], ['a'])
         def load():
-            global RNG
             NAMED.index = ['b']
             GAPS.fillna(0, inplace=True)
-            RNG = np.random.default_rng(7)
+            RNG.random()
             PRICES.query("year < 2021", inplace=True)
     """
     paths = "import os, uuid\nSESSION = uuid.uuid4().hex\ndef setup_dirs(name): os.makedirs(name)"

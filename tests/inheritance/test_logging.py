@@ -274,3 +274,43 @@ log = logging.getLogger("world")
 """
     in_two_workers(tmp_path, top_level, "log.warning('plain')")
     assert [(tmp_path / name).read_text().splitlines()[0] for name in ("written", "appended")] == expected
+
+
+@pytest.mark.parametrize(
+    ("in_script", "in_environment"),
+    [("world.log.propagate = True", "None"), ("pass", "setattr(world.log, 'propagate', True)")],
+)
+def test_a_logger_that_its_module_keeps_from_the_root_can_be_heard_again(tmp_path, in_script, in_environment):
+    write_modules(tmp_path, world="import logging\nlog = logging.getLogger('world')\nlog.propagate = False")
+    source = f"""
+        import logging, safevec, world
+        from tests.envs import Echo
+
+        logging.basicConfig(filename="train.log", format="%(message)s")
+        {in_script}
+        with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
+            envs.call("run", lambda: ({in_environment}, world.log.warning("heard")))
+    """
+    run_script(tmp_path, source)
+    assert (tmp_path / "train.log").read_text() == "heard\n"
+
+
+@pytest.mark.parametrize(
+    ("logged", "arrived"),
+    [
+        (("step %d of %s", 3, "easy"), ("step %d of %s", (3, "easy"))),
+        (("step %(step)d", {"step": 3}), ("step %(step)d", {"step": 3})),
+        (("%d in %s", 3, range(5)), ("%d in %s", (3, "range(0, 5)"))),
+        (("100%% of %r", range(5)), ("100% of range(0, 5)", ())),
+    ],
+)
+def test_a_record_keeps_its_arguments_if_they_give_the_same_text(shared_envs, caplog, logged, arrived):
+    shared_envs.call("run", lambda: logging.getLogger("simulator").warning(*logged))
+    [record] = caplog.records
+    assert (record.msg, record.args) == arrived
+
+
+def test_a_filter_that_fails_in_the_trainer_is_shown_and_ends_no_run(shared_envs, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("picky"), "filters", [lambda record: record.args[0] > 2])
+    assert shared_envs.call("run", lambda: logging.getLogger("picky").warning("nothing") or "done") == ("done",)
+    assert "IndexError" in capsys.readouterr().err

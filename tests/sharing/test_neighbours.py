@@ -182,6 +182,15 @@ def test_an_output_and_a_log_file_that_each_factory_sets_are_named(tmp_path):
         play(make)
 
 
+def test_a_log_file_that_each_factory_adds_again_is_named(tmp_path):
+    def make():
+        logging.getLogger("world").addHandler(logging.FileHandler(tmp_path / "all.log"))
+        return Echo()
+
+    with pytest.warns(UserWarning, match="share the files of the logger 'world', which the second"):
+        play(make)
+
+
 @pytest.mark.parametrize("name", [os.getpid, lambda: multiprocessing.current_process().name], ids=["id", "name"])
 def test_a_file_that_only_the_process_names_gets_a_warning(tmp_path, name):
     with pytest.warns(UserWarning, match=r"same process id and name, and so several of them write to .*\d\.csv"):

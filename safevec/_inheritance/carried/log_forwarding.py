@@ -16,6 +16,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from safevec._inheritance.carried.logs import (
@@ -35,6 +36,7 @@ from safevec._inheritance.rerun.confinement import is_rerunning
 
 _PLAIN = (str, int, float, bool, type(None))
 _DEEPEST = 8
+_LARGEST_ARGUMENT = 1000  # numpy too shortens the text of an array with more numbers.
 # With one of these at the root, the user brings the records to the trainer.
 _FORWARDING_HANDLERS = ("QueueHandler", "SocketHandler")
 
@@ -173,16 +175,28 @@ def _module_being_imported() -> str | None:
 
 def _fields(logging: Any, record: Any) -> dict[str, Any]:
     """Return a record as plain data, so that nothing fails to be pickled, and the trainer imports nothing."""
-    try:
-        is_structured = type(record.msg) in (dict, list) and not record.args  # A formatter may write it as JSON.
-        message = record.msg if is_structured else record.getMessage()
-    except Exception as error:  # ``logging`` never raises an error for a bad format.
-        message = f"{_text_of(record.msg)} % {_text_of(record.args)} ({_text_of(error)})"
+    message, arguments = _message_and_arguments(record)
     text = record.exc_text
     if record.exc_info and not text:
         text = logging.Formatter().formatException(record.exc_info)
-    fields = {**vars(record), "msg": message, "args": None, "exc_info": None, "exc_text": text}
+    fields = {**vars(record), "msg": message, "args": arguments, "exc_info": None, "exc_text": text}
     return {_text_of(name): _plain(value) for name, value in fields.items()}
+
+
+def _message_and_arguments(record: Any) -> tuple[Any, Any]:
+    """Return ``msg`` and ``args``, which a filter may read. If plain ones would give another text, return the text."""
+    if type(record.msg) in (dict, list) and not record.args:  # A formatter may write it as JSON.
+        return record.msg, ()
+    try:
+        text = record.getMessage()
+    except Exception as error:  # ``logging`` never raises an error for a bad format.
+        return f"{_text_of(record.msg)} % {_text_of(record.args)} ({_text_of(error)})", ()
+    with suppress(Exception):
+        arguments = _plain(record.args)
+        is_small = all(getattr(each, "size", 0) <= _LARGEST_ARGUMENT for each in arguments)
+        if arguments and is_small and str(record.msg) % arguments == text:
+            return str(record.msg), arguments
+    return text, ()
 
 
 def _exception_of(record: Any) -> tuple[str, str, str] | None:

@@ -63,6 +63,12 @@ def reached_by(logger: Any) -> Iterator[Any]:
         logger = logger.parent if logger.propagate else None
 
 
+def _with_ancestors(logger: Any) -> Iterator[Any]:
+    while logger is not None:
+        yield logger
+        logger = logger.parent
+
+
 def depth_of(logger: Any) -> int:
     """Return how many parts a logger's name has. The root has none."""
     return 0 if logger.parent is None else logger.name.count(".") + 1
@@ -103,18 +109,25 @@ def _can_be_shared(handler: Any) -> bool:
 
 
 def handle_in_trainer(logged: Logged) -> None:
-    """Give a record to the trainer's handlers. It has passed its logger's level in the worker."""
+    """Give a record to the trainer's handlers. The worker has applied its logger's level and ``propagate``."""
     import logging
 
     record = logging.makeLogRecord(logged.fields)
     if logged.exception is not None:
         record.exc_info = _stand_in_for_exception(*logged.exception, record.exc_text or "")
+    try:
+        _filter_and_handle(logging, record, logged)
+    except Exception:  # A filter may fail on a value that has become text, which must not end the run.
+        logging.Handler().handleError(record)
+
+
+def _filter_and_handle(logging: Any, record: Any, logged: Logged) -> None:
     logger = logging.getLogger(record.name)
     filterer = logging.Filterer()
     filterer.filters = [each for each in logger.filters if name_of_filter(each) not in logged.filters]
     if logger.disabled or not filterer.filter(record):
         return
-    reached = [each for each in reached_by(logger) if depth_of(each) >= logged.top_depth]
+    reached = [each for each in _with_ancestors(logger) if depth_of(each) >= logged.top_depth]
     handlers = [(each.name, handler) for each in reached for handler in each.handlers]
     for name, handler in handlers:
         if record.levelno >= handler.level and (name, key_of(handler)) not in logged.handled:

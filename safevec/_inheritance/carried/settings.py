@@ -16,6 +16,8 @@ from safevec._transport.codec import decode, encode
 from safevec.stored import _stored
 
 Setting = Callable[[], object]
+_LoggersState = tuple[int, bool, bool]  # This is its level, whether it propagates, and whether it is disabled.
+_AS_MADE = (0, True, False)
 
 
 def standard_settings() -> Iterator[Setting]:
@@ -26,8 +28,7 @@ def standard_settings() -> Iterator[Setting]:
         yield partial(_set_start_method, method)
     if (logging := sys.modules.get("logging")) is not None:
         levels = {own.name: (own.level, own.propagate, own.disabled) for own in all_loggers(logging)}
-        changed = {name: state for name, state in levels.items() if state != (logging.NOTSET, True, False)}
-        yield partial(when_imported, "logging", partial(_set_levels, changed, logging.root.manager.disable))
+        yield partial(when_imported, "logging", partial(_set_levels, levels, logging.root.manager.disable))
         yield partial(when_imported, "logging", partial(_name_levels, dict(logging._levelToName)))
         if getattr(warnings.showwarning, "__module__", None) == "logging":
             yield partial(logging.captureWarnings, True)
@@ -51,10 +52,17 @@ def _name_levels(names: dict[int, str], logging: Any) -> None:
 
 
 @_stored
-def _set_levels(levels: dict[str, tuple[int, bool, bool]], disabled_up_to: int, logging: Any) -> None:
+def _set_levels(levels: dict[str, _LoggersState], disabled_up_to: int, logging: Any) -> None:
+    # An import may have turned off what the trainer has turned on again. A level that it has set stays, since that may
+    # be meant for workers alone.
+    for own in all_loggers(logging):
+        if levels.get(own.name) == _AS_MADE:
+            own.propagate = True
+    waiting = {name: state for name, state in levels.items() if state != _AS_MADE}
+
     def apply(own: Any) -> Any:
-        for name in [name for name in levels if f"{own.name}.".startswith(f"{name}.")]:  # This includes its ancestors.
-            state = levels.pop(name, None)
+        for name in [name for name in waiting if f"{own.name}.".startswith(f"{name}.")]:  # This includes its ancestors.
+            state = waiting.pop(name, None)
             each = logging.getLogger(name)
             if state is not None:
                 each.setLevel(state[0])
