@@ -8,7 +8,8 @@ _HOMES = {
     "_inheritance.carried.absl_flags": ("set_flags", "set_logging_flags"),
     "_inheritance.carried.gin_bindings": ("bind", "enter_scope", "itself", "reference"),
     "_inheritance.carried.modules": ("Parts", "fill_module"),
-    "_inheritance.carried.settings": ("name_levels", "set_levels", "set_numpy_errors", "set_start_method"),
+    "_inheritance.carried.settings": ("set_numpy_errors", "set_start_method"),
+    "_inheritance.carried.log_levels": ("name_levels", "set_levels"),
     "_system.imports": ("when_imported",),
     "_transport.code_pickler": (
         *("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module", "register_each"),

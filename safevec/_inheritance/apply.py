@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 from safevec._inheritance.carried import global_generators
 from safevec._inheritance.carried.log_forwarding import Forwarder
+from safevec._inheritance.carried.log_levels import LoggerState, keep_states_through_imports
 from safevec._inheritance.carried.logs import Handlers, Known
 from safevec._inheritance.carried.main_module import TrainersMain, answer_for_the_script
-from safevec._inheritance.carried.registry import install_registry
+from safevec._inheritance.carried.registry import install_registry, registered_modules
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
 from safevec._inheritance.rerun.confinement import WarnOnce, is_rerunning
 from safevec._inheritance.rerun.top_level import keeping_surroundings, run_top_level, run_whole
 from safevec._inheritance.source.statements import TopLevel
+from safevec._inheritance.source.syntax import package_of
 from safevec._system.imports import before_import, find_in_files, surrounding_imports, when_imported
 from safevec._system.memory.shared_file import SharedFile
 from safevec._transport.codec import decode
@@ -40,6 +42,7 @@ class Inheritance(NamedTuple):
     known_to_trainer: Known = Known()
     helpers: Mapping[str, TopLevel] = {}  # The script imports these modules of the user's, and no environment does.
     main: TrainersMain = TrainersMain()
+    logger_states: Mapping[str, LoggerState] = {}
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps."""
@@ -47,16 +50,14 @@ class Inheritance(NamedTuple):
         if isinstance(self.rerun, TopLevel):
             plain["rerun"] = self.rerun.plain()
         plain["helpers"] = {name: top_level.plain() for name, top_level in self.helpers.items()}
-        for name in ("logging_is_configured", "known_to_trainer", "main"):
+        for name in ("logging_is_configured", "known_to_trainer", "main", "logger_states"):
             del plain[name]  # A replay has no trainer to take its records and warnings.
         return plain
 
     @classmethod
     def read(cls, plain: Any) -> "Inheritance":
         """Undo ``plain``. A recording of version 1 has a tuple."""
-        found = (
-            cls(**plain) if isinstance(plain, dict) else cls._make([*plain, {}, {}, False, Known(), {}, TrainersMain()])
-        )
+        found = cls(**plain) if isinstance(plain, dict) else cls(*plain, imports_before={}, log_handlers={})  # type: ignore[misc]
         script = TopLevel.read(found.rerun) if isinstance(found.rerun, tuple) else found.rerun
         helpers = {name: TopLevel.read(top_level) for name, top_level in found.helpers.items()}
         return found._replace(rerun=script, helpers=helpers)
@@ -111,7 +112,14 @@ def load_factories(
         answer_for_the_script(script_objects, inheritance.main, warn_once)
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
+    keep_states_through_imports(_what_a_factory_may_import_again(inheritance), inheritance.logger_states)
     return loaded
+
+
+def _what_a_factory_may_import_again(inheritance: Inheritance) -> set[str]:
+    """Return the user's modules and the packages of entry points, if the trainer has imported them."""
+    packages = map(package_of, registered_modules())
+    return {*inheritance.module_files, *packages} & inheritance.known_to_trainer.modules
 
 
 def sparing_files_in_imports(setup: Setup, warn_once: WarnOnce) -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from safevec._inheritance.apply import Inheritance
 from safevec._inheritance.carried.absl_flags import absl_settings
 from safevec._inheritance.carried.gin_bindings import gin_settings
+from safevec._inheritance.carried.log_levels import level_settings, logger_states
 from safevec._inheritance.carried.logs import known_to_trainer, trainers_handlers
 from safevec._inheritance.carried.main_module import describe_main
 from safevec._inheritance.carried.modules import checked_modules, module_setting
@@ -36,7 +37,7 @@ def capture(
     inherited = checked_modules(inherit)
     plan = plan_script(rerun_main, [*needed, *inherited, *registered_modules()])
     own = own_modules()
-    settings = [*standard_settings(), *absl_settings(), *gin_settings()]
+    settings = [*standard_settings(), *level_settings(), *absl_settings(), *gin_settings()]
     settings += [module_setting(name, own) for name in inherited]
     inheritance = Inheritance(
         rerun=plan.rerun,
@@ -50,6 +51,7 @@ def capture(
         known_to_trainer=known_to_trainer(),
         helpers=plan.helpers,
         main=describe_main(),
+        logger_states=logger_states(),
     )
     compared = [] if rerun_main is False else list(own)
     if plan.rerun is not None and registered_from_script():

@@ -295,6 +295,34 @@ def test_a_logger_that_its_module_keeps_from_the_root_can_be_heard_again(tmp_pat
     assert (tmp_path / "train.log").read_text() == "heard\n"
 
 
+def test_the_scripts_level_wins_over_that_of_a_module_which_an_entry_point_imports(tmp_path):
+    world = """
+        import logging
+        from tests.envs import Echo
+        log = logging.getLogger("world")
+        log.setLevel(logging.ERROR)
+        log.propagate = False
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+        import logging, gymnasium, safevec, world
+
+        def make():
+            logging.getLogger("factory").setLevel(logging.INFO)
+            return gymnasium.make("World-v0")
+
+        gymnasium.register("World-v0", f"{world.__name__}:Echo", disable_env_checker=True)
+        logging.basicConfig(filename="train.log", format="%(message)s")
+        logging.getLogger("factory").setLevel(logging.ERROR)
+        world.log.setLevel(logging.INFO)
+        world.log.propagate = True
+        with safevec.SafeVectorEnv([make], spares=0) as envs:
+            envs.call("run", lambda: [logging.getLogger(name).info(name) for name in ("world", "factory")])
+    """
+    assert "workers do not see" not in run_script(tmp_path, source).stderr
+    assert (tmp_path / "train.log").read_text().split() == ["world", "factory"]
+
+
 @pytest.mark.parametrize(
     ("logged", "arrived"),
     [

@@ -74,7 +74,7 @@ def _is_compared(effect: Effect) -> bool:
 def _sets_a_loggers_switch(effect: Effect) -> bool:
     """Return whether this is like ``simulator.log.propagate = False``, which is carried to the workers."""
     holder, _, name = effect.path.rpartition(".")
-    return name in ("propagate", "disabled") and issubclass(type(_value_at(holder)), logging.Logger)
+    return name in ("propagate", "disabled", "setLevel") and issubclass(type(_value_at(holder)), logging.Logger)
 
 
 def _calls_a_familiar_library_through_a_module(effect: Effect) -> bool:
