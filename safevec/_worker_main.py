@@ -106,8 +106,9 @@ def _build(
         copy_keeper = CopyKeeper(parent.setup.run_began, is_protecting, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies, is_at_end=True)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
-    neighbours.note_factories(build.envs, factories, lambda: environments.status[LOCAL_INDEX])
-    comparison = Comparison(build.trainers_values or TrainersValues(), parent.send)
+    trainers_values = build.trainers_values or TrainersValues()
+    neighbours.note_factories(build.envs, factories, lambda: environments.status[LOCAL_INDEX], trainers_values.scope)
+    comparison = Comparison(trainers_values, parent.send)
     recipes = [Recipe.of(identity, build) for identity in build.identities]
     if any(identity.handover for identity in build.identities):
         from safevec._replay.episode_replay import recipe_for

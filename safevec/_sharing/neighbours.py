@@ -12,6 +12,7 @@ from typing import Any
 
 from safevec._inheritance.carried import global_generators
 from safevec._inheritance.carried.logs import all_loggers
+from safevec._inheritance.lost.comparison import Scope
 from safevec._inheritance.own_modules import own_modules
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
 from safevec._sharing.process_files import watch_files_named_by_process
@@ -29,6 +30,7 @@ class Neighbours:
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self._warn_once = warn_once
         self._envs = range(0)
+        self._scope = Scope()
         self._second_factory: DataWatch | None = None
         self._first_env: DataWatch | None = None
         self._early_modules: set[str] = set()  # These of the user's were imported before any factory ran.
@@ -36,9 +38,15 @@ class Neighbours:
         self._first_surroundings: dict[str, str] = {}
         self._generators: dict[str, Any] = {}  # These are the global generators' states after the build.
 
-    def note_factories(self, envs: range, factories: Sequence[Callable[[], Any]], running: Callable[[], int]) -> None:
-        """Look at the factories of these environments, before any has run. ``running`` gives a local index."""
+    def note_factories(
+        self, envs: range, factories: Sequence[Callable[[], Any]], running: Callable[[], int], scope: Scope
+    ) -> None:
+        """Look at the factories of these environments, before any has run.
+
+        ``running`` gives a local index, and ``scope`` has the values of libraries that the user's code may change.
+        """
         self._envs = envs
+        self._scope = scope
         if len(envs) > 1:
             self._early_modules = set(own_modules())
             watch_files_named_by_process(running, self._warn_of_a_file)
@@ -52,7 +60,7 @@ class Neighbours:
                 watch = self._second_factory
                 self._second_factory = None
                 self._warn_of_data(watch.take_changes())
-                self._first_surroundings = _surroundings()
+                self._first_surroundings = _surroundings(self._scope)
                 self._first_env = DataWatch(env)
                 self._watch_late_modules(env)
             elif local_index == 1 and self._first_env is not None:
@@ -82,7 +90,7 @@ class Neighbours:
         self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in late}
 
     def _look_at_surroundings(self) -> None:
-        now = _surroundings()
+        now = _surroundings(self._scope)
         changed = [name for name, first in self._first_surroundings.items() if now.get(name) != first]
         if changed:
             shared = f"{', '.join(changed)}, which the second factory has changed"
@@ -118,10 +126,11 @@ class Neighbours:
         )
 
 
-def _surroundings() -> dict[str, str]:
+def _surroundings(scope: Scope) -> dict[str, str]:
     """Return what a process has only once, and a factory may set, by what a warning calls it."""
     found = {"the working directory": os.getcwd(), "sys.stdout": str(id(sys.stdout))}
     found.update({f"the variable {name}": text for name, text in os.environ.items()})
+    found.update({f"`{name}`": str(value) for name, value in scope.librarys_values().items()})
     for logger in all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []:
         if files := [each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")]:
             found[f"the files of the logger {logger.name!r}"] = str(sorted(files))

@@ -301,3 +301,42 @@ def test_a_functions_attribute_and_a_context_variable_are_compared(tmp_path, lev
     assert ("`config.load.<attributes>.level` differs" in errors) is is_warned
     assert ("`config.MODE` differs" in errors) is is_warned
     assert "load_table" not in errors
+
+
+@pytest.mark.parametrize(
+    ("patch", "name"),
+    [
+        ("for cls in (Car, cars.Truck):\n            cls.length = 9", "length"),
+        ("for cls, key in {Car: 'length', cars.Truck: 'length'}.items():\n            setattr(cls, key, 9)", "length"),
+        ("for each in ('Car', 'Truck'):\n            getattr(sys.modules['cars'], each).SPEED = 9", "SPEED"),
+    ],
+)
+def test_a_librarys_class_is_compared_though_a_loop_or_a_call_has_led_to_it(tmp_path, patch, name):
+    installed = tmp_path / "site-packages"
+    installed.mkdir()
+    cars = """
+        import gymnasium
+        class Car:
+            length = SPEED = 1
+        class Truck:
+            length = SPEED = 2
+        gymnasium.register("Road-v0", "cars:Car")
+    """
+    write_modules(installed, cars=cars)
+    source = f"""
+import sys
+sys.path.insert(0, {str(installed)!r})
+import cars, safevec
+from cars import Car
+from tests.envs import Echo
+
+class Trainer:
+    def configure(self):
+        {patch}
+
+if __name__ == "__main__":
+    [Trainer][0]().configure()
+    safevec.SafeVectorEnv([lambda: Car and Echo()], spares=0).close()
+"""
+    warned = re.findall(r"`cars\.([\w.]+)` is 9 here", run_script(tmp_path, source).stderr)
+    assert sorted(warned) == [f"Car.{name}", f"Truck.{name}"]

@@ -11,6 +11,7 @@ import warnings
 
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import AcrobotEnv
 
 from safevec import SafeVectorEnv, env_context
 from tests.envs import Echo
@@ -179,6 +180,15 @@ def test_an_output_and_a_log_file_that_each_factory_sets_are_named(tmp_path):
         return Echo()
 
     with pytest.warns(UserWarning, match="share sys.stdout, the files of the logger 'world', which the second"):
+        play(make)
+
+
+def test_a_librarys_constant_that_each_factory_sets_is_named():
+    def make():
+        AcrobotEnv.LINK_MASS_2 = 1 + env_context().index
+        return Echo()
+
+    with pytest.warns(UserWarning, match=r"share `gymnasium.*AcrobotEnv.LINK_MASS_2`, which the second"):
         play(make)
 
 

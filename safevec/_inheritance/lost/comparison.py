@@ -23,6 +23,11 @@ class Scope(NamedTuple):
         """Return those of one module in this process."""
         return fingerprints(sys.modules[module], self.own.__contains__, self.patched.get(module))
 
+    def librarys_values(self) -> Fingerprints:
+        """Return those of the installed modules that this process has imported."""
+        imported = [module for module in self.patched if module in sys.modules]
+        return {name: value for module in imported for name, value in self.fingerprints(module).items()}
+
 
 class TrainersValues(NamedTuple):
     """The trainer's side of the comparison."""

@@ -1,7 +1,7 @@
 """Finds the places in installed modules that any code of the user's may assign, as ``AcrobotEnv.LINK_MASS_2 = 3`` does.
 
 The source cannot tell whether a method, a callback or a command has run. So workers compare the values at these places
-with the trainer's, and a line that never ran gets no warning. The constants of Gymnasium's own environments are patched
+with the trainer's, and a line that never ran gets no warning. The constants of a library of environments are patched
 so often, and in so many ways, that they are always compared.
 """
 
@@ -10,45 +10,56 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import gymnasium
-
+from safevec._inheritance.carried.registry import registered_modules
 from safevec._inheritance.source.script_analysis import FOR_DISPLAY, concerns_workers
-from safevec._inheritance.source.syntax import imported_paths, lies_in, package_of
+from safevec._inheritance.source.syntax import imported_paths, lies_in, names_bound_by, package_of
 from safevec._inheritance.source.users_modules import lies_in_own_module, split_at_module
 from safevec._inheritance.values import attributes, stored_at
+from safevec._system.imports import module_of
 
 _ANY = "*"  # This stands for a name that is computed.
-# Workers import these whatever the environment is, and carry the settings that matter.
-_ALWAYS_IMPORTED = frozenset({"numpy", *sys.stdlib_module_names})
+# Workers have these whatever the environment is, and get the settings that matter in another way.
+_ALWAYS_IMPORTED = frozenset({"numpy", "__main__", *sys.stdlib_module_names})
 
 
 def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
     """For each installed module that the trainer has, return the dotted names in it that these files may assign."""
-    places = _gymnasiums_constants()
+    places = _constants_of_environment_libraries()
     for path in sorted({path for statements in files for path in _assigned_paths(statements)}):
         place = split_at_module(path)
-        if place is None or lies_in_own_module(path) or package_of(path) in _ALWAYS_IMPORTED:
-            continue
-        if concerns_workers(path) and not lies_in(path, FOR_DISPLAY):
+        if place is not None and _is_compared(path):
             module, dotted = place
             places.setdefault(module, []).extend(_names_meant(module, dotted))
     return places
 
 
-def _gymnasiums_constants() -> dict[str, list[str]]:
-    """Return the names in capitals in each module of Gymnasium's that has an environment, and in its class."""
+def _constants_of_environment_libraries() -> dict[str, list[str]]:
+    """Return the names in capitals in the modules and classes of each installed package that has registered an id."""
+    packages = {package_of(module) for module in registered_modules()} - {"gymnasium"}
+    libraries = ["gymnasium.envs", *(each for each in packages if _is_compared(each))]
     places = {}
     for name, module in list(sys.modules.items()):
-        variables = attributes(module) if name.startswith("gymnasium.envs.") else {}
-        classes = [each for each in variables.values() if _is_an_env_class(each) and each.__module__ == name]
-        in_classes = [f"{cls.__name__}.{key}" for cls in classes for key in attributes(cls) if key.isupper()]
-        if classes:
-            places[name] = [*filter(str.isupper, variables), *in_classes]
+        if not lies_in(name, libraries):
+            continue
+        variables = attributes(module)
+        constants = _constants_among(variables)
+        for key, value in variables.items():
+            if issubclass(type(value), type) and module_of(value) == name:
+                constants += [f"{key}.{constant}" for constant in _constants_among(attributes(value))]
+        if constants:
+            places[name] = constants
     return places
 
 
-def _is_an_env_class(value: Any) -> bool:
-    return type(value) is type and issubclass(value, gymnasium.Env)
+def _constants_among(variables: dict[str, Any]) -> list[str]:
+    """Return the public names in capitals. A private one is the library's own state."""
+    return [name for name in variables if name.isupper() and not name.startswith("_")]
+
+
+def _is_compared(path: str) -> bool:
+    """Return whether this dotted path leads into an installed module whose values may matter to an environment."""
+    is_installed = not lies_in_own_module(path) and package_of(path) not in _ALWAYS_IMPORTED
+    return is_installed and concerns_workers(path) and not lies_in(path, FOR_DISPLAY)
 
 
 def _names_meant(module: str, dotted: str) -> list[str]:
@@ -63,6 +74,8 @@ def _names_meant(module: str, dotted: str) -> list[str]:
 def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
     origins = {}  # This has the dotted path of each name that is imported anywhere in the file.
     targets: list[ast.expr] = []
+    loop_variables = set()
+    listed: list[ast.expr | None] = []  # A loop may go through these.
     for node in ast.walk(ast.Module(statements, [])):
         match node:
             case ast.Import() | ast.ImportFrom(level=0):
@@ -75,11 +88,26 @@ def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
                 yield path
             case ast.Subscript(holder, ctx=ast.Store()) | ast.Call(ast.Attribute(holder, "update")):
                 targets.append(holder)
+            case ast.For(variables) | ast.comprehension(variables):
+                loop_variables.update(names_bound_by(ast.walk(variables)))
+            case ast.Tuple(items) | ast.List(items) | ast.Set(items):
+                listed += items
+            case ast.Dict(keys, values):
+                listed += [*keys, *values]
     for target in targets:
-        names: list[str] = []
-        while isinstance(target, ast.Attribute | ast.Subscript):
-            # Of `lib.TABLE["moon"].gravity`, the whole table is compared.
-            names = [target.attr, *names] if isinstance(target, ast.Attribute) else []
-            target = target.value
-        if isinstance(target, ast.Name) and target.id in origins:
-            yield ".".join([origins[target.id], *names])
+        variable, *names = _parts_of(target)
+        # The variable of a loop may stand for any import that the file lists, as in `for cls in (Car, Truck):`.
+        holders = map(_parts_of, filter(None, listed)) if variable in loop_variables and names else [[variable]]
+        for first, *rest in holders:
+            if first in origins:
+                yield ".".join([origins[first], *rest, *names])
+
+
+def _parts_of(target: ast.expr) -> list[str]:
+    """Return the parts of a dotted name. The first is "" if it does not begin with a variable."""
+    names: list[str] = []
+    while isinstance(target, ast.Attribute | ast.Subscript):
+        # Of `lib.TABLE["moon"].gravity`, the whole table is compared.
+        names = [target.attr, *names] if isinstance(target, ast.Attribute) else []
+        target = target.value
+    return [target.id if isinstance(target, ast.Name) else "", *names]
