@@ -115,7 +115,8 @@ def _build(
 
         recipes = [recipe_for(identity, build) for identity in build.identities]
     elif build.first_life and not build.for_pool:  # Any other worker's generators are seeded or restored by safevec.
-        looks.add(DrawWatch(build.envs.start, replaces_dummy_vec_env(factories[0]), parent.send).look)
+        draws = DrawWatch(build.envs.start, parent.setup.seed, replaces_dummy_vec_env(factories[0]), parent.send)
+        looks.add(draws.look)
     changes = None
     if build.first_life and build.envs.start == 0 and replaces_dummy_vec_env(factories[0]):
         changes = WorkersChanges(factories[0], parent.warn_once)

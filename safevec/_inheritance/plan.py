@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable
 
+from safevec._inheritance.lost.handed_over import read_by_handed_over_code
 from safevec._inheritance.lost.lost_effects import find_lost_effects
 from safevec._inheritance.lost.patches import patched_places
 from safevec._inheritance.lost.repeated_imports import warn_of_repeated_imports
@@ -70,17 +71,19 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
     users_files = [modules.read(name).statements for name in own_modules() if is_own_module(name)]
     plan.patched = patched_places([script.tree.body, *users_files])
+    if plan.rerun is not None and (variables := read_by_handed_over_code(script)):
+        plan.patched["__main__"] = variables
     plan.checks_seeds = True
     return plan
 
 
 def _plan_imports(script: Script, modules: UsersModules) -> ScriptPlan:
     """Return the plan for workers that run nothing again."""
-    for_effect = loaded(script.findings.effect_imports, script.package)
+    for_effect = loaded(script.findings.effect_imports)
     top_levels_calls = [each.path for each in script.effects_so_far() if not each.guarded]
     return ScriptPlan(
         imports=[name for name in for_effect if not is_being_imported(name)],
-        imports_before=_imports_before(script.findings.imports, script.package),
+        imports_before=_imports_before(script.findings.imports),
         import_order=modules.starting_order(script.all_imports()),
         configures_logging="logging.basicConfig" in top_levels_calls,
     )
@@ -149,10 +152,10 @@ def in_import_order(names: Iterable[str], order: Iterable[str] = sys.modules) ->
     return [name for name in list(order) if name in wanted and sys.modules.get(name) is not None]
 
 
-def _imports_before(modules: list[str], package: str | None) -> dict[str, list[str]]:
+def _imports_before(modules: list[str]) -> dict[str, list[str]]:
     """For each learner's package that the trainer has, return the script's imports that came before it."""
     light = LEARNERS_AND_TOOLS | sys.stdlib_module_names
-    own = [name for name in loaded(modules, package) if package_of(name) not in light]
+    own = [name for name in loaded(modules) if package_of(name) not in light]
     order = in_import_order([*own, *_PARTICULAR_ABOUT_ORDER])
     before = {
         name: [each for each in order[: order.index(name)] if each in own]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -80,7 +81,8 @@ def test_any_object_can_be_the_environment_and_a_time_out_bounds_its_task(tmp_pa
         hung, finished = pool.map(play, [0, 1], errors="return")
         assert "time-out" in str(hung)
         assert finished == "Game"
-        assert (tmp_path / "closed").exists()  # A hang in Python still gives back what the environment has rented.
+        # A hang in Python still gives back what the environment has rented, if there is a signal to end it with.
+        assert (tmp_path / "closed").exists() is (sys.platform != "win32")
         with pytest.raises(SafeVecError):
             pool.collect(1)
 

@@ -162,7 +162,7 @@ def test_an_entry_point_in_the_script_is_the_reruns_and_the_main_blocks_change_g
     done = run_script(tmp_path, source)
     assert done.stdout == "1\n"
     assert "trainer's:\n  `__main__.Scaled.scale` is 7 here, and 1 there\nMake" in done.stderr
-    assert "An entry point" in done.stderr
+    assert "Register the class itself" in done.stderr
 
 
 def test_functions_of_the_global_generators_follow_a_workers_seeds():

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import run_script, write_modules
+from tests.support import run_python, run_script, write_modules
 
 
 def test_a_value_beside_a_time_or_in_what_looks_like_a_cache_is_compared(tmp_path):
@@ -340,3 +340,47 @@ if __name__ == "__main__":
 """
     warned = re.findall(r"`cars\.([\w.]+)` is 9 here", run_script(tmp_path, source).stderr)
     assert sorted(warned) == [f"Car.{name}", f"Truck.{name}"]
+
+
+@pytest.mark.parametrize(
+    ("top_level", "is_warned"),
+    [
+        ("world.HOOKS.append(bonus)", True),
+        ("world.reward = lambda: bonus()", True),
+        ("@world.register\nclass Maze:\n    def reward(self): return SCALE", True),
+        ("def patch():\n    def reward(): return SCALE\n    world.reward = reward\npatch()", True),
+        ("random.seed(bonus())", False),
+        ("random.seed(0)\nREWARDS = [bonus]", False),
+    ],
+)
+def test_code_that_the_top_level_hands_over_gets_a_warning_if_the_main_block_changes_what_it_reads(
+    tmp_path, top_level, is_warned
+):
+    write_modules(tmp_path, world="HOOKS = []\nreward = None\nregister = HOOKS.append")
+    source = f"""
+import random, safevec, world
+from tests.envs import Echo
+SCALE = STEPS = 1
+def bonus():
+    return SCALE
+{top_level}
+if __name__ == "__main__":
+    SCALE = STEPS = 5
+    safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+"""
+    warned = re.findall(r"`__main__\.(.*)", run_script(tmp_path, source).stderr)
+    assert warned == (["SCALE` is 5 here, and 1 there"] if is_warned else [])
+
+
+@pytest.mark.parametrize(("inherited", "advice"), [([], ["['project.config']"]), (["project.config"], [])])
+def test_a_setting_in_a_module_from_a_relative_import_is_known_by_its_full_name(tmp_path, inherited, advice):
+    (tmp_path / "project").mkdir()
+    train = f"""
+        import safevec
+        from tests.envs import Echo
+        from . import config
+        config.SCALE = 3
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0, inherit={inherited}).close()
+    """
+    write_modules(tmp_path / "project", config="SCALE = 1", train=train)
+    assert re.findall(r"inherit=(\[.*?\])", run_python(tmp_path, "-m", "project.train").stderr) == advice

@@ -61,6 +61,12 @@ def test_workers_that_draw_the_same_numbers(tmp_path):
     assert "environments 0 and 1 draw the same numbers from `random`" in warning
 
 
+@pytest.mark.parametrize("options", ["", "seed=2"])
+def test_a_seed_at_the_top_level_that_hides_the_main_blocks(tmp_path, options):
+    [warning] = warnings_of(tmp_path, "np.random.seed(1)", "np.random.seed(2)", "np.random.rand(1000)", options)
+    assert "draws from np.random, which a top level seeds again in each worker" in warning
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -68,8 +74,21 @@ def test_workers_that_draw_the_same_numbers(tmp_path):
         {"in_main": "utils.set_seed(1)", "in_reset": "np.random.rand(), random.random()", "options": "seed=1"},
         {"top_level": "random.seed(1)", "in_reset": "random.seed(seed), random.random()"},
         {"in_reset": "np.random.rand(), random.random()"},
+        {"top_level": "np.random.seed(1)", "in_reset": "np.random.rand()"},
+        {
+            "top_level": "np.random.seed(7)",
+            "in_main": "np.random.seed(8)",
+            "in_reset": "np.random.seed(seed), np.random.rand()",
+        },
     ],
-    ids=["no draw", "the option seed", "seeded at each reset", "no seed at all"],
+    ids=[
+        "no draw",
+        "the option seed",
+        "seeded at each reset",
+        "no seed at all",
+        "only at the top level",
+        "at a reset after all",
+    ],
 )
 def test_other_seeding_gets_no_warning(tmp_path, case):
     assert warnings_of(tmp_path, **case) == []

@@ -288,10 +288,10 @@ def test_a_spare_appears_after_the_first_crash_and_has_not_run_the_factory(tmp_p
 
 def test_a_spare_serves_only_a_worker_with_the_same_variables():
     with make(spares=1, env_vars=lambda index: {"GPU": index}) as venv:
-        (spare,) = wait_until(lambda: workers_under(venv))
+        spares = wait_until(lambda: workers_under(venv))
         kill_and_wait(venv.pids[1])
         assert venv.env_method("run", lambda: os.environ["GPU"]) == ["0", "1"]
-        assert spare not in venv.pids
+        assert spares.isdisjoint(venv.pids)
 
 
 def test_a_busy_learner_is_not_a_hang():

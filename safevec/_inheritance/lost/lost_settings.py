@@ -89,8 +89,8 @@ def _advice(to_inherit: list[str], is_in_script: bool) -> str:
         sentences.append(f"Or pass inherit={to_inherit} to copy those modules' plain data to the workers.")
     if is_in_script:
         sentences.append(
-            "An entry point such as '__main__:Env' does not see what the main block sets. Register the class itself, "
-            "as in entry_point=Env."
+            "Code that the script's top level has handed to another module does not see what the main block sets, and "
+            "nor does an entry point such as '__main__:Env'. Register the class itself, as in entry_point=Env."
         )
     return " ".join([*sentences, "If they need not see any of it, pass rerun_main=False."])
 

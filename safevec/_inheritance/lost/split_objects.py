@@ -17,7 +17,8 @@ from typing import Any
 from safevec._inheritance.functions import enclosed_values
 from safevec._inheritance.lost.lost_effects import CHANGING_METHODS
 from safevec._inheritance.own_modules import own_modules
-from safevec._inheritance.source.users_modules import absolute, is_own_module, own_source, parse
+from safevec._inheritance.source.syntax import module_named_by
+from safevec._inheritance.source.users_modules import is_own_module, own_source, parse
 from safevec._system.imports import module_of
 from safevec._warnings import warn
 
@@ -55,14 +56,14 @@ def warn_of_split_objects(functions: list[types.FunctionType]) -> None:
 def _imported_objects(tree: ast.Module, variables: dict[str, Any]) -> Iterator[tuple[str, tuple[str, str]]]:
     """Yield each variable that still is the object which it was imported as, with its module and its name there."""
     for node in (each for each in ast.walk(tree) if isinstance(each, ast.ImportFrom)):
-        for home in absolute(["." * node.level + (node.module or "")], variables.get("__package__")):
-            theirs = getattr(sys.modules.get(home), "__dict__", {})
-            aliases = map(ast.alias, list(theirs)) if node.names[0].name == "*" else node.names
-            for alias in aliases:
-                name = alias.asname or alias.name
-                is_theirs = alias.name in theirs and name in variables and variables[name] is theirs[alias.name]
-                if is_theirs and _may_be_split(type(variables[name])):
-                    yield name, (home, alias.name)
+        home = module_named_by(node, variables.get("__package__"))
+        theirs = getattr(sys.modules.get(home), "__dict__", {})
+        aliases = map(ast.alias, list(theirs)) if node.names[0].name == "*" else node.names
+        for alias in aliases:
+            name = alias.asname or alias.name
+            is_theirs = alias.name in theirs and name in variables and variables[name] is theirs[alias.name]
+            if is_theirs and _may_be_split(type(variables[name])):
+                yield name, (home, alias.name)
 
 
 def _is_used_outside_the_script(home: str, name: str) -> bool:

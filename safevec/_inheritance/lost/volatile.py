@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from safevec._inheritance.lost.overrides import Overrides, find_overrides
 from safevec._inheritance.own_modules import is_own, own_modules
 from safevec._inheritance.source.needed_modules import imports_anywhere
-from safevec._inheritance.source.syntax import called_name, executed, lies_in, package_of
-from safevec._inheritance.source.users_modules import is_own_module, loaded, own_source, parse
+from safevec._inheritance.source.syntax import called_name, executed, lies_in, module_named_by, package_of
+from safevec._inheritance.source.users_modules import is_own_module, own_source, parse
 from safevec._inheritance.values import CACHE_NAME
 
 # Each of these is the last name of a function.
@@ -98,7 +98,7 @@ def _imported(tree: ast.Module, module: str) -> set[str]:
     package = getattr(sys.modules.get(module), "__package__", None)
     for node in tree.body:
         if isinstance(node, ast.ImportFrom):
-            homes = filter(is_own_module, loaded(["." * node.level + (node.module or "")], package))
+            homes = filter(is_own_module, [module_named_by(node, package)])
             theirs = {name for home in homes for name in volatile_names(home, follows_imports=False).from_sources}
             for alias in node.names:
                 parts = [path.removeprefix(alias.name) for path in theirs if lies_in(path, [alias.name])]

@@ -62,7 +62,7 @@ class Helpers:
         aliases = [alias for node in module.statements if isinstance(node, ast.Import) for alias in node.names]
         unused = {alias.name for alias in aliases if alias.asname is None} & set(module.findings.effect_imports)
         libraries = [each for each in unused if package_of(each) not in LEARNERS_AND_TOOLS and not is_own_module(each)]
-        return loaded(libraries, None)
+        return loaded(libraries)
 
     def _top_level(self, name: str) -> TopLevel:
         variables = vars(sys.modules[name])

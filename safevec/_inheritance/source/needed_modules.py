@@ -11,7 +11,7 @@ from contextlib import suppress
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.source.script_analysis import analyse
 from safevec._inheritance.source.syntax import without_main_block
-from safevec._inheritance.source.users_modules import UsersModules, absolute, is_own_module, packages_around, parse
+from safevec._inheritance.source.users_modules import UsersModules, is_own_module, packages_around, parse
 
 
 def needed_modules(names: Iterable[str], modules: UsersModules) -> set[str]:
@@ -36,7 +36,7 @@ def imports_anywhere(statements: Iterable[ast.stmt], package: str | None) -> lis
     """Return the modules that these statements may import, now or when one of their functions is called."""
     nodes = [node for statement in statements for node in ast.walk(statement)]
     imports: list[ast.stmt] = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    return absolute(analyse(ast.Module(imports, [])).imports, package)
+    return [name for name in analyse(ast.Module(imports, []), package).imports if not name.startswith(".")]
 
 
 def _users_spec(name: str) -> importlib.machinery.ModuleSpec | None:

@@ -51,11 +51,11 @@ class Script:
     def imports_outside_main_block(self) -> list[str]:
         """Return the modules that it has imported so far, without those of its main block."""
         top_level = ast.Module(without_main_block(self.statements_so_far()), [])
-        return self._loaded(analyse(top_level).imports)
+        return self._loaded(analyse(top_level, self.package).imports)
 
     def _loaded(self, imports: list[str]) -> list[str]:
         own_package = [self.package] if self.package else []  # `python -m` has imported it before the script.
-        return loaded([*own_package, *imports], self.package)
+        return loaded([*own_package, *imports])
 
 
 def read_script() -> Script | None:
@@ -67,7 +67,9 @@ def read_script() -> Script | None:
     tree = parse(source)
     if tree is None or (is_file and not is_own(path)):
         return None
-    return Script(name, is_file, variables, line if is_file else None, tree, analyse(tree))
+    return Script(
+        name, is_file, variables, line if is_file else None, tree, analyse(tree, variables.get("__package__"))
+    )
 
 
 def whole_script() -> dict[str, str]:

@@ -11,7 +11,15 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from safevec._inheritance.source.syntax import called_name, executed, imported_paths, is_guard, lies_in, package_of
+from safevec._inheritance.source.syntax import (
+    called_name,
+    executed,
+    imported_paths,
+    is_guard,
+    lies_in,
+    module_named_by,
+    package_of,
+)
 
 # A worker never imports these only because the script does.
 _LEARNERS = frozenset({"torch", "stable_baselines3", "sb3_contrib", "safevec"})
@@ -122,9 +130,9 @@ class Findings:
     effect_imports: list[str] = field(default_factory=list)  # The script uses no name of these.
 
 
-def analyse(tree: ast.Module) -> Findings:
-    """Read a script."""
-    reader = _Reader(tree)
+def analyse(tree: ast.Module, package: str | None = None) -> Findings:
+    """Read a script or a module. ``package`` is the one that its relative imports start from."""
+    reader = _Reader(tree, package)
     for statement in tree.body:
         reader.statement_line = statement.lineno
         if isinstance(statement, ast.If) and is_guard(statement.test):
@@ -139,7 +147,8 @@ def analyse(tree: ast.Module) -> Findings:
 class _Reader:
     """Follows imported names through aliases and into the script's own functions."""
 
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, package: str | None) -> None:
+        self._package = package
         self.findings = Findings()
         self.statement_line = 0
         self._origins: dict[str, str] = {}  # This has the dotted path that each name stands for.
@@ -212,13 +221,13 @@ class _Reader:
             self._origins = outside
 
     def _read_import(self, node: ast.Import | ast.ImportFrom) -> None:
-        paths = imported_paths(node)
+        paths = imported_paths(node, self._package)
         self._origins.update(paths)
         if isinstance(node, ast.Import):
             imports = [alias.name for alias in node.names]
             for_effect = [alias.name for alias in node.names if self._is_for_its_effect(alias)]
         else:
-            module = "." * node.level + (node.module or "")
+            module = module_named_by(node, self._package)
             imports = [module, *paths.values()]  # Each name may be a module itself.
             unused = [path for name, path in paths.items() if name not in self._used]
             for_effect = imports if len(unused) == len(paths) else unused

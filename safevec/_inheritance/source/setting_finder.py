@@ -14,7 +14,7 @@ from safevec._inheritance.functions import rebound_globals
 from safevec._inheritance.source.needed_modules import imports_anywhere
 from safevec._inheritance.source.script_analysis import DATA_LIBRARIES, UNKNOWN, Effect, analyse
 from safevec._inheritance.source.syntax import executed, lies_in, names_bound_by, package_of
-from safevec._inheritance.source.users_modules import UsersModules, absolute, is_own_module, own_source, packages_around
+from safevec._inheritance.source.users_modules import UsersModules, is_own_module, own_source, packages_around
 from safevec._inheritance.values import attributes
 from safevec._system.imports import module_of
 
@@ -49,11 +49,11 @@ class SettingFinder:
 
     def settings(self, name: str) -> list[Effect]:
         """Return the places at this module's top level that may make a setting."""
-        return [each for each in self._modules.read(name).findings.effects if self._is_setting(each, name)]
+        return [each for each in self._modules.read(name).findings.effects if self._is_setting(each)]
 
-    def is_harmless_call(self, effect: Effect, module: str = "__main__") -> bool:
+    def is_harmless_call(self, effect: Effect) -> bool:
         """Return whether this calls a function of the user's, such as ``setup_logging``, that makes no lost setting."""
-        code = _code_behind(effect.path, module)
+        code = _code_behind(effect.path)
         replaces_it = not effect.is_call and UNKNOWN not in effect.path  # It is like `config.reward = dense`.
         if not isinstance(code, FunctionType) or replaces_it or self._may_set(code):
             return False
@@ -67,14 +67,14 @@ class SettingFinder:
         code = _function_called_by_script(call)
         if code is None:
             return []
-        return [(code.__module__, each) for each in self._effects_in(code) if not each.path.startswith(".")]
+        return [(code.__module__, each) for each in self._effects_in(code)]
 
     def only_seeds(self, call: Effect) -> bool:
         """Return whether the script calls a function like ``utils.set_seed``, which seeds and sets nothing else."""
         code = _function_called_by_script(call)
         if code is None or self._keeps_state(code):
             return False
-        settings = [each for each in self._effects_in(code) if self._is_setting(each, code.__module__)]
+        settings = [each for each in self._effects_in(code) if self._is_setting(each)]
         return bool(settings) and all(lies_in(each.path, _SEEDING) for each in settings)
 
     def _classes_made_in(self, name: str) -> set[type]:
@@ -85,14 +85,14 @@ class SettingFinder:
         parts = [part for each in users for part in attributes(each).values()]
         return {type(each) for each in (*users, *parts) if is_own_module(module_of(type(each)))}
 
-    def _is_setting(self, effect: Effect, module: str) -> bool:
-        code = _code_behind(effect.path, module)
+    def _is_setting(self, effect: Effect) -> bool:
+        code = _code_behind(effect.path)
         if code is None or effect.path.rpartition(".")[2].startswith("register"):
             return effect.is_setting
         # In `config = Config()` and then `config.size = 1`, the second line changes only the module's own data.
         is_on_a_new_object = isinstance(code, type) and UNKNOWN in effect.path
         if effect.is_for_its_effect and not is_on_a_new_object:
-            return not self.is_harmless_call(effect, module)
+            return not self.is_harmless_call(effect)
         if isinstance(code, type) and not is_on_a_new_object and self._changes_its_object(code, effect.path):
             return True
         return self._may_set(code)
@@ -130,7 +130,7 @@ class SettingFinder:
         imported = self._modules.imported_with(imports_anywhere(definitions, sys.modules[home].__package__))
         if any(map(self.may_make_a_setting, imported)):
             return True
-        return any(self._is_setting(each, home) for each in self._effects_in(code))
+        return any(map(self._is_setting, self._effects_in(code)))
 
     def _keeps_state(self, code: Code) -> bool:
         is_closure = "<locals>" in code.__qualname__ and bool(getattr(code, "__closure__", None))
@@ -149,7 +149,8 @@ class SettingFinder:
         from_home = ast.ImportFrom(home, [ast.alias(name) for name in vars(sys.modules[home])], 0)
         preamble = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom | ast.Assign)]
         bodies = [part for node in self._nodes_of(code) if isinstance(node, ast.FunctionDef) for part in node.body]
-        effects = analyse(ast.Module([ast.fix_missing_locations(from_home), *preamble, *bodies], [])).effects
+        tree = ast.Module([ast.fix_missing_locations(from_home), *preamble, *bodies], [])
+        effects = analyse(tree, sys.modules[home].__package__).effects
         lines = {part.lineno for part in bodies}
         return [each for each in effects if each.statement_line in lines]
 
@@ -160,9 +161,8 @@ def _changes_self(node: ast.AST) -> bool:
     return (is_stored or isinstance(node, ast.Expr)) and ast.unparse(node).startswith(("self.", "self[", "cls."))
 
 
-def _code_behind(path: str, user: str) -> Code | None:
-    """Return the user's function or class that this path leads into, where the module ``user`` has written it."""
-    [path] = absolute([path], getattr(sys.modules[user], "__package__", None)) or [path]
+def _code_behind(path: str) -> Code | None:
+    """Return the user's function or class that this path leads into."""
     homes = [name for name in packages_around(path) if is_own_module(name)]
     if not homes:
         return None
@@ -174,7 +174,7 @@ def _code_behind(path: str, user: str) -> Code | None:
 
 def _function_called_by_script(call: Effect) -> FunctionType | None:
     """Return the user's function that the script calls here, if it calls one."""
-    code = _code_behind(call.path, "__main__")
+    code = _code_behind(call.path)
     return code if call.is_call and isinstance(code, FunctionType) else None
 
 

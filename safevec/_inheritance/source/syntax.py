@@ -1,7 +1,9 @@
 """Answers small questions about a syntax tree, and about the dotted paths that its names stand for."""
 
 import ast
+import importlib.util
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -41,13 +43,20 @@ def names_bound_by(nodes: Iterable[ast.AST]) -> list[str]:
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
-def imported_paths(node: ast.Import | ast.ImportFrom) -> dict[str, str]:
-    """Return the dotted path that each name of this import stands for. A relative one keeps its leading dots."""
+def module_named_by(node: ast.ImportFrom, package: str | None) -> str:
+    """Return the full name of the module that this imports from. Outside a package, a relative one keeps its dots."""
+    written = "." * node.level + (node.module or "")
+    with suppress(ImportError):
+        return importlib.util.resolve_name(written, package)
+    return written
+
+
+def imported_paths(node: ast.Import | ast.ImportFrom, package: str | None = None) -> dict[str, str]:
+    """Return the dotted path that each name of this import stands for."""
     paths = {}
     for alias in node.names:
         if isinstance(node, ast.ImportFrom):
-            home = f"{node.module}." if node.module else ""
-            paths[alias.asname or alias.name] = "." * node.level + home + alias.name
+            paths[alias.asname or alias.name] = f"{module_named_by(node, package)}.{alias.name}"
         elif alias.asname:
             paths[alias.asname] = alias.name
         else:  # ``import a.b`` binds only ``a``.

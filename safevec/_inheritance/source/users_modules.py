@@ -1,7 +1,6 @@
 """Reads the source of the user's modules that the trainer has imported, and follows their imports."""
 
 import ast
-import importlib.util
 import linecache
 import sys
 import warnings
@@ -36,8 +35,8 @@ class UsersModules:
         if name not in self._modules:
             tree = parse(own_source(name))
             statements = without_main_block(tree.body) if tree else []
-            findings = analyse(ast.Module(statements, []))
-            imports = loaded([*packages_around(name), *findings.imports], sys.modules[name].__package__)
+            findings = analyse(ast.Module(statements, []), sys.modules[name].__package__)
+            imports = loaded([*packages_around(name), *findings.imports])
             self._modules[name] = Module(statements, findings, imports)
         return self._modules[name]
 
@@ -97,18 +96,9 @@ def parse(source: str) -> ast.Module | None:
     return None
 
 
-def absolute(modules: list[str], package: str | None) -> list[str]:
-    """Return the full names of modules that are imported by these names in this package."""
-    names = []
-    for module in modules:
-        with suppress(ImportError):
-            names.append(importlib.util.resolve_name(module, package))
-    return names
-
-
-def loaded(modules: list[str], package: str | None) -> list[str]:
+def loaded(modules: list[str]) -> list[str]:
     """Return those that the trainer did import. The others lie on a branch that was not taken."""
-    return [name for name in absolute(modules, package) if sys.modules.get(name) is not None]
+    return [name for name in modules if sys.modules.get(name) is not None]
 
 
 def is_own_module(module: str) -> bool:

@@ -68,7 +68,8 @@ def _own_processes() -> set[int]:
     import psutil
 
     with suppress(psutil.Error):  # A simulator whose own parent has exited is the child of our keeper.
-        return {os.getppid(), *(each.pid for each in psutil.Process(os.getppid()).children(recursive=True))}
+        parent = psutil.Process(psutil.Process().ppid())  # ``os.getppid`` ends the process under wine.
+        return {parent.pid, *(each.pid for each in parent.children(recursive=True))}
     return {os.getpid()}
 
 
