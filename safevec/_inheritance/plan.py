@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable
 
-from safevec._inheritance.lost.handed_over import read_by_handed_over_code
+from safevec._inheritance.lost.handed_over import read_from_the_rerun
 from safevec._inheritance.lost.lost_effects import find_lost_effects
 from safevec._inheritance.lost.patches import patched_places
 from safevec._inheritance.lost.repeated_imports import warn_of_repeated_imports
@@ -71,7 +71,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
     users_files = [modules.read(name).statements for name in own_modules() if is_own_module(name)]
     plan.patched = patched_places([script.tree.body, *users_files])
-    if plan.rerun is not None and (variables := read_by_handed_over_code(script)):
+    if plan.rerun is not None and (variables := read_from_the_rerun(script, needed, modules)):
         plan.patched["__main__"] = variables
     plan.checks_seeds = True
     return plan

@@ -14,7 +14,7 @@ import os
 import re
 import types
 import zlib
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -93,33 +93,60 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
         is_carried = value is gymnasium.registry
         if issubclass(kind, types.ModuleType) or is_carried or next(budget, None) is None:
             return
-        parts: dict[str, Any] = {}
-        if len(above) < _DEEPEST and id(value) not in above:
-            if issubclass(kind, dict) or (issubclass(kind, Mapping) and kind.__module__.startswith(_CONFIG_LIBRARIES)):
-                with suppress(Exception):  # A config library may fail to resolve an entry.
-                    items = itertools.islice(
-                        dict.items(value) if issubclass(kind, dict) else value.items(), _MOST_ITEMS
-                    )
-                    parts = {f"{name}[{_key(key)}]": part for key, part in items}
-            elif issubclass(kind, list | tuple) and not all(map(_is_atom, value[:_MOST_ITEMS])):
-                parts = {f"{name}[{place}]": part for place, part in enumerate(value[:_MOST_ITEMS])}
-            elif is_settings_object(value, own) or _is_own_class(value, module):
-                parts = {f"{name}.{key}": part for key, part in attributes(value).items()}
-            elif kind is types.FunctionType and own(value.__globals__.get("__name__", "")):
-                parts = {f"{name}{CLOSURE}.{key}": part for key, part in _data_in_closure(value).items()}
-                parts.update({f"{name}{ATTRIBUTES}.{key}": part for key, part in attributes(value).items()})
-            elif kind is CACHED_FUNCTION and own(value.__module__) and _has_its_only_result(value):
-                parts = {f"{name}{CACHED}": value()}
-            elif kind is types.MethodType and is_settings_object(value.__self__, own):
-                parts = {f"{name}.__func__": value.__func__, f"{name}.__self__": value.__self__}
+        is_too_deep = len(above) >= _DEEPEST or id(value) in above
+        parts = {} if is_too_deep else {**_items_of(value), **_other_parts_of(value, module, own)}
         # A function is compared beside what it holds, since it may have been replaced by another.
         if not parts or kind in (types.FunctionType, CACHED_FUNCTION):
             yield name, _fingerprint(value)
         for key, part in parts.items():
-            yield from walk(key, part, (*above, id(value)))
+            yield from walk(name + key, part, (*above, id(value)))
 
     values = sorted(attributes(module).items()) if only is None else [(each, stored_at(module, each)) for each in only]
     return dict(pair for key, value in values for pair in walk(f"{_name_of(module.__name__)}.{key}", value, ()))
+
+
+def _items_of(value: Any) -> dict[str, Any]:
+    """Return a container's first items, each by its subscript. A sequence of single values is compared whole."""
+    kind = type(value)
+    if issubclass(kind, dict) or (issubclass(kind, Mapping) and kind.__module__.startswith(_CONFIG_LIBRARIES)):
+        with suppress(Exception):  # A config library may fail to resolve an entry.
+            items = dict.items(value) if issubclass(kind, dict) else value.items()
+            return {f"[{_key(key)}]": part for key, part in itertools.islice(items, _MOST_ITEMS)}
+    if issubclass(kind, list | tuple | deque):
+        first = list(itertools.islice(value, _MOST_ITEMS))
+        if not all(map(_is_atom, first)):
+            return {f"[{place}]": part for place, part in enumerate(first)}
+    return {}
+
+
+def _other_parts_of(value: Any, module: types.ModuleType, own: Callable[[str], bool]) -> dict[str, Any]:
+    """Return what an object, a class or a function holds, each by the text that follows its holder's name."""
+    kind = type(value)
+    if issubclass(kind, enum.EnumMeta) and value.__module__ == module.__name__:
+        return {f".{name}": types.SimpleNamespace(**_data_of(each)) for name, each in value.__members__.items()}
+    if _keeps_data_in_attributes(value, own) or _is_own_class(value, module):
+        is_its_own_dict = issubclass(kind, dict) and attributes(value).keys() <= dict.keys(value)
+        return {} if is_its_own_dict else {f".{key}": part for key, part in attributes(value).items()}
+    if kind is types.FunctionType and own(value.__globals__.get("__name__", "")):
+        enclosed = {f"{CLOSURE}.{key}": part for key, part in _data_in_closure(value).items()}
+        return enclosed | {f"{ATTRIBUTES}.{key}": part for key, part in attributes(value).items()}
+    if kind is CACHED_FUNCTION and own(value.__module__) and _has_its_only_result(value):
+        return {CACHED: value()}
+    if kind is types.MethodType and is_settings_object(value.__self__, own):
+        return {".__func__": value.__func__, ".__self__": value.__self__}
+    return {}
+
+
+def _keeps_data_in_attributes(value: Any, own: Callable[[str], bool]) -> bool:
+    kind = type(value)
+    is_users_mapping = issubclass(kind, Mapping) and own(_name_of(kind.__module__))
+    return is_users_mapping or kind in (ChainMap, UserDict, UserList) or is_settings_object(value, own)
+
+
+def _data_of(member: enum.Enum) -> dict[str, Any]:
+    """Return the value of an enum's member, and the attributes that the user has given it."""
+    public = {name: part for name, part in attributes(member).items() if not name.startswith("_")}
+    return {**public, "value": member._value_}
 
 
 def _has_its_only_result(cached: Any) -> bool:
@@ -142,8 +169,7 @@ def _name_of(module: str) -> str:
 
 
 def _is_own_class(value: Any, module: types.ModuleType) -> bool:
-    kind = type(value)
-    return issubclass(kind, type) and not issubclass(kind, enum.EnumMeta) and value.__module__ == module.__name__
+    return issubclass(type(value), type) and value.__module__ == module.__name__
 
 
 def _is_atom(value: Any) -> bool:
@@ -171,6 +197,8 @@ def _text(value: Any, depth: int) -> str:
     if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
         sample = np.asarray(value).flat[:: max(1, value.nbytes // _MOST_BYTES)]
         return f"{value.shape} {value.dtype} {zlib.crc32(sample.tobytes())}"
+    if issubclass(kind, np.ndarray) and depth:
+        return f"{value.shape} {_text(np.asarray(value).flat[:_MOST_ITEMS].tolist(), depth)}"
     if issubclass(kind, list | tuple | deque) and depth:
         return f"{len(value)} {[_text(part, depth - 1) for part in itertools.islice(value, _MOST_ITEMS)]}"
     if issubclass(kind, set | frozenset) and depth:

@@ -384,3 +384,65 @@ def test_a_setting_in_a_module_from_a_relative_import_is_known_by_its_full_name(
     """
     write_modules(tmp_path / "project", config="SCALE = 1", train=train)
     assert re.findall(r"inherit=(\[.*?\])", run_python(tmp_path, "-m", "project.train").stderr) == advice
+
+
+def test_other_containers_and_the_members_of_an_enum_are_compared(tmp_path):
+    config = """
+        import collections, enum, numpy as np
+        class Settings(collections.UserDict): ...
+        class WithMode(dict):
+            def __init__(self):
+                super().__init__(size=1)
+                self.mode = "train"
+        class Dotted(dict):
+            def __init__(self):
+                super().__init__(size=1)
+                self.__dict__ = self
+        class Item(enum.Enum):
+            COIN = 1
+            KEY = 2
+            def __init__(self, reward):
+                self.reward = reward
+        SETTINGS = Settings(size=1)
+        WITH_MODE = WithMode()
+        DOTTED = Dotted()
+        LAYERS = collections.ChainMap({"size": 1}, {"seed": 0})
+        TASKS = collections.deque([{"goal": 1}, {"goal": 2}])
+        NAMES = np.array(["a", "b"], object)
+        SAME = [Settings(size=1), np.array(["a", None], object), Item.KEY]
+        def load():
+            SETTINGS["size"] = DOTTED.size = LAYERS["size"] = Item.COIN.reward = 5
+            WITH_MODE.mode = "test"
+            TASKS[0] = {"goal": 3}
+            NAMES[0] = "c"
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    assert re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE) == [
+        "DOTTED['size']",
+        "Item.COIN.reward",
+        "LAYERS.maps[0]['size']",
+        "NAMES",
+        "SETTINGS.data['size']",
+        "TASKS[0]['goal']",
+        "WITH_MODE.mode",
+    ]
+
+
+def test_a_module_that_reads_the_script_gets_a_warning_if_the_main_block_has_changed_that(tmp_path):
+    write_modules(tmp_path, world="def bonus():\n    from __main__ import BONUS\n    return BONUS")
+    source = """
+        import random, safevec, world
+        from tests.envs import Echo
+        BONUS = 1
+        random.seed(0)
+        if __name__ == "__main__":
+            BONUS = 5
+            safevec.SafeVectorEnv([lambda: world.bonus() and Echo()], spares=0).close()
+    """
+    assert re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr) == ["__main__.BONUS"]

@@ -42,6 +42,13 @@ def volatile(tmp_path, monkeypatch):
             "class Timer:\n    def __init__(self):\n        self.start = time.time()\nT = Timer()",
             {"Timer.start", "T.start"},
         ),
+        (
+            "def load():\n    t = time.time()\n    c = read()\n    print(time.time() - t)\n    return c\nC = load()",
+            set(),
+        ),
+        ("def load():\n    c = read()\n    c['run'] = time.time()\n    return c\nC = load()", {"load.run", "C.run"}),
+        ("def load():\n    t = time.time()\n    c = [t]\n    return c\nC = load()", {"C"}),
+        ("def load():\n    c = []\n    c.append(time.time())\n    return c\nC = load()", {"C"}),
         ("class Run:\n    start: float = field(default_factory=time.time)\nR = Run()", {"Run.start", "R.start"}),
     ],
 )
@@ -63,6 +70,19 @@ def test_a_dict_that_is_loaded_too_is_no_cache(volatile):
                 VALUES[key] = value
     """
     assert volatile(source).caches == {"SQUARES"}
+
+
+def test_an_attribute_that_a_method_fills_from_no_argument_is_a_cache(volatile):
+    source = """
+        class World:
+            table = level = None
+            def __init__(self, level):
+                if World.table is None:
+                    World.table = self.compute()
+                if World.level is None:
+                    World.level = level
+    """
+    assert volatile(source).caches == {"World.table"}
 
 
 def test_defaults_that_the_module_or_the_script_replaces_get_a_warning(tmp_path):

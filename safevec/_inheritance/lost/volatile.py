@@ -8,6 +8,7 @@ import ast
 import linecache
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from safevec._inheritance.lost.overrides import Overrides, find_overrides
@@ -28,6 +29,7 @@ _SOURCES = frozenset({*CLOCKS, *UNIQUE_NAMES, *_TIMERS, *_OF_THE_PROCESS, *_OF_T
 _RANDOM_NAME = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$")
 _DRAW = re.compile(r"(^|\.)random\.(?!default_rng$|RandomState$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
+_REPORTS = ("print", "debug", "info")
 
 
 class Volatile(NamedTuple):
@@ -112,7 +114,7 @@ def _from_sources(tree: ast.Module, imported: set[str]) -> set[str]:
     names = set(imported)
     for statement in tree.body:
         if isinstance(statement, ast.FunctionDef) and _uses_source(statement, names):
-            names.add(statement.name)
+            names.update(_results_from_sources(statement, names))
         elif isinstance(statement, ast.ClassDef):
             attributes: set[str] = set()
             for part in statement.body:  # An attribute may be made from an earlier one.
@@ -121,6 +123,30 @@ def _from_sources(tree: ast.Module, imported: set[str]) -> set[str]:
         else:
             names.update(_assigned_from_sources([statement], names))
     return names
+
+
+def _results_from_sources(function: ast.FunctionDef, volatile: set[str]) -> list[str]:
+    """Return the volatile parts of this function's result, under its name. A loader may only time itself."""
+    *body, last = function.body
+    if not (isinstance(last, ast.Return) and isinstance(last.value, ast.Name)):
+        return [function.name]
+    result = last.value.id
+    local: set[str] = set()
+    for statement in body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            local.update(_assigned_from_sources([statement], volatile | local))
+        elif _uses_source(statement, volatile | local) and not _only_reports(statement):
+            return [function.name]
+    if _uses_source(last, volatile) or _uses_source(function.args, volatile):
+        return [function.name]
+    return [function.name + path.removeprefix(result) for path in local if lies_in(path, [result])]
+
+
+def _only_reports(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call() as call):
+            return called_name(call) in _REPORTS
+    return False
 
 
 def _attributes_from_sources(part: ast.stmt, volatile: set[str]) -> list[str]:
@@ -194,7 +220,19 @@ def _caches(tree: ast.Module) -> set[str]:
         filled |= filled_here
         items = [node for node in ast.walk(function) if isinstance(node, ast.Subscript)]
         also_set |= {name for item in items for name in _stored_in(item)} - filled_here
-    return named | (filled - also_set)
+    in_classes = {path for node in tree.body if isinstance(node, ast.ClassDef) for path in _filled_on_the_class(node)}
+    return named | in_classes | (filled - also_set)
+
+
+def _filled_on_the_class(cls: ast.ClassDef) -> Iterator[str]:
+    """Yield the attributes that a method fills as in ``if Env.table is None: Env.table = ...``."""
+    for method in (node for node in cls.body if isinstance(node, ast.FunctionDef)):
+        for node in ast.walk(method):
+            if isinstance(node, ast.If) and not _stores_an_argument(node, method):
+                asked = {each.attr for each in ast.walk(node.test) if isinstance(each, ast.Attribute)}
+                attributes = [each for each in ast.walk(node) if isinstance(each, ast.Attribute)]
+                stored = {each.attr for each in attributes if isinstance(each.ctx, ast.Store)}
+                yield from (f"{cls.name}.{name}" for name in asked & stored)
 
 
 def _filled_in(function: ast.FunctionDef) -> set[str]:
@@ -213,7 +251,7 @@ def _filled_in(function: ast.FunctionDef) -> set[str]:
 
 def _stores_an_argument(node: ast.If, function: ast.FunctionDef) -> bool:
     """A cache computes an item from its key, or a single value from nothing. A setting stores what it was given."""
-    arguments = {each.arg for each in function.args.args}
+    arguments = {each.arg for each in function.args.args} - {"self", "cls"}
     assignments = [each for each in ast.walk(node) if isinstance(each, ast.Assign)]
     has_keys = any(isinstance(target, ast.Subscript) for each in assignments for target in each.targets)
     used = [each.value for each in assignments] if has_keys else list(ast.walk(node))
