@@ -84,7 +84,9 @@ def test_the_doctor_outlives_and_names_each_ailment(tmp_path):
     )
     found = findings(tmp_path, "sick.py:Sick", expect=1)
     assert statuses(found) == {
-        **dict.fromkeys(["build", "reset", "step", "close", "resume"], "ok"),
+        **dict.fromkeys(["build", "reset", "step", "close"], "ok"),
+        # On Windows an orphan has no keeper, so the simulator's id is taken for state that could not be carried.
+        "resume": "warning" if sys.platform == "win32" else "ok",
         **dict.fromkeys(["observations", "render", "two copies at once"], "broken"),
         **dict.fromkeys(["leftover processes", "the same seed twice", "memory growth"], "warning"),
     }
