@@ -159,8 +159,11 @@ def _has_its_only_result(cached: Any) -> bool:
 
 
 def _data_in_closure(function: types.FunctionType) -> dict[str, Any]:
-    """Return the single values that a function was made with, and its dicts, in which a decorator keeps a singleton."""
-    return {name: value for name, value in enclosed_values(function).items() if type(value) is dict or _is_atom(value)}
+    """Return the data that a function was made with. A decorator may keep a singleton in a dict there."""
+    enclosed = enclosed_values(function).items()
+    return {
+        name: value for name, value in enclosed if type(value) in (dict, list, tuple, np.ndarray) or _is_atom(value)
+    }
 
 
 def _name_of(module: str) -> str:

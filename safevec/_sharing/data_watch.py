@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from safevec._inheritance.own_modules import own_modules
-from safevec._inheritance.values import CACHE_NAME
+from safevec._inheritance.values import CACHE_NAME, is_unseeded_generator
 from safevec._replay.recording import Path
 from safevec._replay.state import plain_data, snapshot
 from safevec._replay.state.snapshot import DATA, GENERATOR, HOLDER, Found, Values
@@ -21,6 +21,13 @@ _MOST_SHOWN = 5
 _INTO_A_MODULE = ("__globals__", "__class__", "__base__")
 # The key after one of these is a variable's name, or a closure's number for it.
 _VARIABLES = ("__closure__", "__globals__", "keywords")
+# Seeding any other space draws from its generator, for its parts.
+_SIMPLE_SPACES = (
+    gymnasium.spaces.Box,
+    gymnasium.spaces.Discrete,
+    gymnasium.spaces.MultiDiscrete,
+    gymnasium.spaces.MultiBinary,
+)
 
 
 class Captured:
@@ -58,6 +65,7 @@ class DataWatch:
         self._tracker = Tracker(holder, plain_data.Checksums())
         values = self._tracker.look(thoroughly=True)
         self._marks = {path: _mark(path, values[path]) for path in _worth_watching(values)}
+        self._shared_spaces: list[Path] = []
 
     def keep_only_what_is_shared_with(self, env: Any) -> None:
         """Stop watching whatever this environment cannot reach."""
@@ -67,11 +75,15 @@ class DataWatch:
         for path in list(self._marks):
             if path not in ours or their_ids.isdisjoint(map(id, _on_the_way(path, ours))):
                 del self._marks[path]
+        spaces = [path for path, found in ours.items() if isinstance(found.value, _SIMPLE_SPACES)]
+        self._shared_spaces = [path for path in spaces if id(ours[path].value) in their_ids]
 
     def take_changes(self) -> list[str]:
         """Return the names of the values that have changed, and stop watching those."""
-        values = self._tracker.look(thoroughly=True) if self._marks else {}
-        changed = []
+        values = self._tracker.look(thoroughly=True) if self._marks or self._shared_spaces else {}
+        sampled = [path for path in self._shared_spaces if path in values and _is_sampled(values[path].value)]
+        self._shared_spaces = [path for path in self._shared_spaces if path not in sampled]
+        changed = [self._name_of(path, values) for path in sampled]
         for path in [each for each in self._marks if each in values]:
             found = values[path]
             mark = self._marks[path]
@@ -104,6 +116,15 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     return _Mark(hash(tuple(summary)), len(first))
 
 
+def _is_sampled(space: Any) -> bool:
+    """Return whether a space was given a seed, and has been drawn from since."""
+    generator = getattr(space, "_np_random", None)  # The public name would make one.
+    if generator is None or is_unseeded_generator(generator):
+        return False
+    bits = generator.bit_generator
+    return str(bits.state) != str(type(bits)(bits._seed_seq).state)
+
+
 def _worth_watching(values: Values) -> Iterator[Path]:
     users_modules = {"__main__", "__mp_main__", *own_modules()}
     for path, found in values.items():
@@ -111,7 +132,7 @@ def _worth_watching(values: Values) -> Iterator[Path]:
         if not (is_container or found.role in (DATA, GENERATOR) or snapshot.is_table(found.value)):
             continue
         way = _on_the_way(path, values)
-        if any(isinstance(each, gymnasium.Space) for each in way):  # Many environments seed a space, and few sample it.
+        if any(isinstance(each, gymnasium.Space) for each in way):  # Seeding one is harmless. See ``_is_sampled``.
             continue
         if any(_is_a_librarys_function(each, users_modules) for each in way):
             continue

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from safevec._inheritance.carried import global_generators
 from safevec._inheritance.carried.logs import all_loggers
 from safevec._inheritance.lost.comparison import Scope
@@ -131,7 +133,9 @@ def _surroundings(scope: Scope) -> dict[str, str]:
     found = {"the working directory": os.getcwd(), "sys.stdout": str(id(sys.stdout))}
     found.update({f"the variable {name}": text for name, text in os.environ.items()})
     found.update({f"`{name}`": str(value) for name, value in scope.librarys_values().items()})
+    found["np.seterr"] = str(np.geterr())
     for logger in all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []:
+        found[f"the level of the logger {logger.name!r}"] = str(logger.level)
         if files := [each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")]:
             found[f"the files of the logger {logger.name!r}"] = str(sorted(files))
     return found

@@ -55,6 +55,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         """Return how to pickle a value for which cloudpickle's way will not do."""
+        # cloudpickle knows only plain modules, and not a lazy one such as ``pygame.surfarray``.
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            self._modules[value.__name__] = None
+            return self.dispatch_table[types.ModuleType](value)
         if isinstance(value, type):
             return self._reduce_class(value)
         if type(value) in self._reducers:
@@ -76,9 +80,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             mentioned = value.__globals__.keys() & value.__code__.co_names
             self.copied_variables.update({name: value.__globals__[name] for name in mentioned})
             return _with_own_globals(value, reduced)
-        if isinstance(value, types.ModuleType):
-            self._modules[value.__name__] = None
-        elif isinstance(value, types.FunctionType):
+        if isinstance(value, types.FunctionType):
             self._modules[value.__module__] = None
         return reduced
 

@@ -403,6 +403,9 @@ def test_other_containers_and_the_members_of_an_enum_are_compared(tmp_path):
             KEY = 2
             def __init__(self, reward):
                 self.reward = reward
+        def centred(mean):
+            return lambda x: x - mean
+        normalise = centred(np.zeros(1))
         SETTINGS = Settings(size=1)
         WITH_MODE = WithMode()
         DOTTED = Dotted()
@@ -411,6 +414,8 @@ def test_other_containers_and_the_members_of_an_enum_are_compared(tmp_path):
         NAMES = np.array(["a", "b"], object)
         SAME = [Settings(size=1), np.array(["a", None], object), Item.KEY]
         def load():
+            global normalise
+            normalise = centred(np.ones(1))
             SETTINGS["size"] = DOTTED.size = LAYERS["size"] = Item.COIN.reward = 5
             WITH_MODE.mode = "test"
             TASKS[0] = {"goal": 3}
@@ -431,6 +436,7 @@ def test_other_containers_and_the_members_of_an_enum_are_compared(tmp_path):
         "SETTINGS.data['size']",
         "TASKS[0]['goal']",
         "WITH_MODE.mode",
+        "normalise.<closure>.mean",
     ]
 
 

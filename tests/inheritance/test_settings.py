@@ -521,3 +521,20 @@ def test_the_numbers_of_workers_go_on_through_all_vectors_and_outlive_a_restart(
     """
     expected = [str((f"SafevecWorker-{number}", (number,))) for number in (1, 2, 3)]
     assert run_script(tmp_path, source).stdout.splitlines() == expected
+
+
+def test_a_factory_of_the_script_may_use_a_module_of_another_class(tmp_path):
+    world = """
+        import sys, types
+        class Proxy(types.ModuleType):
+            GRAVITY = 1.6
+        sys.modules[__name__].__class__ = Proxy
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+        with safevec.SafeVectorEnv([lambda: Echo() if world.GRAVITY == 1.6 else None], spares=0) as envs:
+            print(*envs.call("run", lambda: world.GRAVITY))
+    """
+    assert run_script(tmp_path, source).stdout == "1.6\n"

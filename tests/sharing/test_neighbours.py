@@ -9,6 +9,7 @@ import random
 import sys
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control import AcrobotEnv
@@ -190,6 +191,26 @@ def test_a_librarys_constant_that_each_factory_sets_is_named():
 
     with pytest.warns(UserWarning, match=r"share `gymnasium.*AcrobotEnv.LINK_MASS_2`, which the second"):
         play(make)
+
+
+def test_a_level_and_numpys_error_handling_that_each_factory_sets_are_named():
+    def make():
+        is_first = env_context().index == 0
+        np.seterr(over="raise" if is_first else "ignore")
+        logging.getLogger("world").setLevel(logging.INFO if is_first else logging.ERROR)
+        return Echo()
+
+    with pytest.warns(UserWarning, match="share np.seterr, the level of the logger 'world', which the second"):
+        play(make)
+
+
+@pytest.mark.parametrize(("seed", "samples", "is_warned"), [(0, True, True), (0, False, False), (None, True, False)])
+def test_a_shared_space_is_named_if_it_is_seeded_and_sampled(seed, samples, is_warned):
+    space = gymnasium.spaces.Discrete(5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        play(holding(lambda: space, lambda held: (held.seed(seed), samples and held.sample())))
+    assert any("share data that has changed" in str(each.message) for each in caught) is is_warned
 
 
 def test_a_log_file_that_each_factory_adds_again_is_named(tmp_path):
