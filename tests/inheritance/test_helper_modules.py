@@ -559,6 +559,9 @@ logging.basicConfig(filename="train.log", filemode="w")
 logging.getLogger("a").addHandler(logging.FileHandler("a.log", "w"))
 logging.getLogger("b").addHandler(logging.FileHandler("b.log"))
 logging.getLogger("c").addHandler(logging.FileHandler(f"{os.getpid()}.log", mode="w"))
+RESULTS = open("results.csv", "w")
+QUIET = open(os.devnull, "w")
+with open("scene.xml", "w") as scene: pass
 """
     write_modules(tmp_path, world=world)
     source = """
@@ -566,7 +569,7 @@ logging.getLogger("c").addHandler(logging.FileHandler(f"{os.getpid()}.log", mode
         from tests.envs import Echo
         safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
     """
-    assert re.findall(r"world, line (\d): this empties a log", run_script(tmp_path, source).stderr) == ["2", "3"]
+    assert re.findall(r"world, line (\d): this empties a log", run_script(tmp_path, source).stderr) == ["2", "3", "6"]
 
 
 @pytest.mark.parametrize(

@@ -88,8 +88,11 @@ def _formats_one_of(call: ast.Call, variables: Collection[str]) -> bool:
 
 def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find the logs that are opened with "w". The trainer has the same file open, and has written to it."""
-    for node in executed(statements):
-        if not (isinstance(node, ast.Call) and called_name(node) in ("basicConfig", "FileHandler")):
+    nodes = list(executed(statements))
+    kept = [node.value for node in nodes if isinstance(node, ast.Assign)]
+    for node in (each for each in nodes if isinstance(each, ast.Call)):
+        stays_open = called_name(node) == "open" and node in kept and "devnull" not in ast.unparse(node)
+        if not stays_open and called_name(node) not in ("basicConfig", "FileHandler"):
             continue
         modes = [*node.args[1:2], *(each.value for each in node.keywords if each.arg in ("mode", "filemode"))]
         if any(isinstance(mode, ast.Constant) and str(mode.value).startswith("w") for mode in modes):
