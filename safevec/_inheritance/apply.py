@@ -57,7 +57,10 @@ class Inheritance(NamedTuple):
     @classmethod
     def read(cls, plain: Any) -> "Inheritance":
         """Undo ``plain``. A recording of version 1 has a tuple."""
-        found = cls(**plain) if isinstance(plain, dict) else cls(*plain, imports_before={}, log_handlers={})  # type: ignore[misc]
+        if not isinstance(plain, dict):
+            first_fields = dict(zip(cls._fields, plain, strict=False))
+            plain = {**first_fields, "imports_before": {}, "log_handlers": {}}
+        found = cls(**plain)
         script = TopLevel.read(found.rerun) if isinstance(found.rerun, tuple) else found.rerun
         helpers = {name: TopLevel.read(top_level) for name, top_level in found.helpers.items()}
         return found._replace(rerun=script, helpers=helpers)

@@ -122,7 +122,8 @@ def _is_sampled(space: Any) -> bool:
     if generator is None or is_unseeded_generator(generator):
         return False
     bits = generator.bit_generator
-    return str(bits.state) != str(type(bits)(bits._seed_seq).state)
+    just_seeded = type(bits)(bits._seed_seq)
+    return str(bits.state) != str(just_seeded.state)  # Texts are compared, since a state may hold arrays.
 
 
 def _worth_watching(values: Values) -> Iterator[Path]:

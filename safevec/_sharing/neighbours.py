@@ -134,7 +134,7 @@ def _surroundings(scope: Scope) -> dict[str, str]:
     found.update({f"the variable {name}": text for name, text in os.environ.items()})
     found.update({f"`{name}`": str(value) for name, value in scope.librarys_values().items()})
     found["np.seterr"] = str(np.geterr())
-    for logger in all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []:
+    for logger in all_loggers():
         found[f"the level of the logger {logger.name!r}"] = str(logger.level)
         if files := [each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")]:
             found[f"the files of the logger {logger.name!r}"] = str(sorted(files))

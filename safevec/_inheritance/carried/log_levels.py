@@ -17,8 +17,7 @@ _AS_MADE = (0, True, False)
 
 def logger_states() -> LoggerStates:
     """Return the state of each logger in this process."""
-    loggers = all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []
-    return {logger.name: (logger.level, logger.propagate, logger.disabled) for logger in loggers}
+    return {logger.name: (logger.level, logger.propagate, logger.disabled) for logger in all_loggers()}
 
 
 def level_settings() -> Iterator[Setting]:
@@ -36,7 +35,7 @@ def _name_levels(names: dict[int, str], logging: Any) -> None:
 
 @_stored
 def _set_levels(trainers: LoggerStates, disabled_up_to: int, logging: Any) -> None:
-    for logger in all_loggers(logging):
+    for logger in all_loggers():
         _take_state(logger, trainers)
     # Other loggers get their states when they are made, since a library may want to make its logger of a class of its
     # own.
@@ -49,7 +48,7 @@ def _set_levels(trainers: LoggerStates, disabled_up_to: int, logging: Any) -> No
             _take_state(logging.getLogger(name), trainers)
         return logger
 
-    for logger in all_loggers(logging):
+    for logger in all_loggers():
         finish(logger)
     manager = logging.root.manager
     manager.getLogger = lambda name: finish(type(manager).getLogger(manager, name))

@@ -64,6 +64,7 @@ def reached_by(logger: Any) -> Iterator[Any]:
 
 
 def _with_ancestors(logger: Any) -> Iterator[Any]:
+    """Yield a logger and all above it, whether it propagates or not."""
     while logger is not None:
         yield logger
         logger = logger.parent
@@ -74,28 +75,30 @@ def depth_of(logger: Any) -> int:
     return 0 if logger.parent is None else logger.name.count(".") + 1
 
 
-def all_loggers(logging: Any) -> list[Any]:
-    """Return every logger that exists."""
+def all_loggers() -> list[Any]:
+    """Return every logger that exists. There is none until something has imported ``logging``."""
+    logging = sys.modules.get("logging")
+    if logging is None:
+        return []
     made = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in made if isinstance(logger, logging.Logger))]
 
 
 def trainers_handlers(same_machine: bool) -> Handlers:
     """Return what handlers the trainer's loggers have."""
-    loggers = all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []
     return {
         logger.name: {
             key_of(handler): settings_of(handler) if same_machine and _can_be_shared(handler) else None
             for handler in logger.handlers
         }
-        for logger in loggers
+        for logger in all_loggers()
         if logger.handlers
     }
 
 
 def known_to_trainer() -> Known:
     """Return the names of the trainer's modules and loggers."""
-    loggers = all_loggers(sys.modules["logging"]) if "logging" in sys.modules else []
+    loggers = all_loggers()
     filters = frozenset((logger.name, name_of_filter(each)) for logger in loggers for each in logger.filters)
     return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid(), filters)
 

@@ -96,8 +96,10 @@ def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
                 listed += [*keys, *values]
     for target in targets:
         variable, *names = _parts_of(target)
+        holders = [[variable]]
         # The variable of a loop may stand for any import that the file lists, as in `for cls in (Car, Truck):`.
-        holders = map(_parts_of, filter(None, listed)) if variable in loop_variables and names else [[variable]]
+        if variable in loop_variables and names:
+            holders = [_parts_of(item) for item in listed if item is not None]
         for first, *rest in holders:
             if first in origins:
                 yield ".".join([origins[first], *rest, *names])

@@ -37,14 +37,19 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
             warn(f"{name}, line {line}: {problem}")
 
 
+def _calls_in(statements: list[ast.stmt]) -> list[ast.Call]:
+    """Return the calls that these statements make when the module is imported."""
+    return [node for node in executed(statements) if isinstance(node, ast.Call)]
+
+
 def _deletions(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find deletions through a database or a program, which no guard sees at a restart."""
-    nodes = list(executed(statements))
-    connections = [node for node in nodes if isinstance(node, ast.Call) and called_name(node) == "connect"]
+    calls = _calls_in(statements)
+    connections = [call for call in calls if called_name(call) == "connect"]
     if connections and all(":memory:" in ast.unparse(each) for each in connections):
-        nodes = [node for node in nodes if not (isinstance(node, ast.Call) and called_name(node) in _IN_A_DATABASE)]
-    for node in nodes:
-        if not (isinstance(node, ast.Call) and node.args and called_name(node) in _EXECUTORS):
+        calls = [call for call in calls if called_name(call) not in _IN_A_DATABASE]
+    for node in calls:
+        if not (node.args and called_name(node) in _EXECUTORS):
             continue
         texts = [str(each.value) for each in ast.walk(node.args[0]) if isinstance(each, ast.Constant)]
         if texts and _DESTRUCTIVE.match(texts[0]):
@@ -88,9 +93,8 @@ def _formats_one_of(call: ast.Call, variables: Collection[str]) -> bool:
 
 def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find the logs that are opened with "w". The trainer has the same file open, and has written to it."""
-    nodes = list(executed(statements))
-    kept = [node.value for node in nodes if isinstance(node, ast.Assign)]
-    for node in (each for each in nodes if isinstance(each, ast.Call)):
+    kept = [node.value for node in executed(statements) if isinstance(node, ast.Assign)]
+    for node in _calls_in(statements):
         stays_open = called_name(node) == "open" and node in kept and "devnull" not in ast.unparse(node)
         if not stays_open and called_name(node) not in ("basicConfig", "FileHandler"):
             continue
@@ -106,8 +110,8 @@ def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
 
 def _files_changed_at_the_exit(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find the exit code that saves or deletes files. A stock worker that is forked ends without running it."""
-    calls = {called_name(node) for node in executed(statements) if isinstance(node, ast.Call)}
-    if not calls.isdisjoint(UNIQUE_NAMES):  # Each process may be tidying a folder of its own.
+    called = set(map(called_name, _calls_in(statements)))
+    if not called.isdisjoint(UNIQUE_NAMES):  # Each process may be tidying a folder of its own.
         return
     definitions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     for statement in statements:

@@ -143,6 +143,7 @@ def _results_from_sources(function: ast.FunctionDef, volatile: set[str]) -> list
 
 
 def _only_reports(statement: ast.stmt) -> bool:
+    """Return whether this prints or logs, and so passes no value on to the function's result."""
     match statement:
         case ast.Expr(ast.Call() as call):
             return called_name(call) in _REPORTS
@@ -226,7 +227,8 @@ def _caches(tree: ast.Module) -> set[str]:
 
 def _filled_on_the_class(cls: ast.ClassDef) -> Iterator[str]:
     """Yield the attributes that a method fills as in ``if Env.table is None: Env.table = ...``."""
-    for method in (node for node in cls.body if isinstance(node, ast.FunctionDef)):
+    methods = [node for node in cls.body if isinstance(node, ast.FunctionDef)]
+    for method in methods:
         for node in ast.walk(method):
             if isinstance(node, ast.If) and not _stores_an_argument(node, method):
                 asked = {each.attr for each in ast.walk(node.test) if isinstance(each, ast.Attribute)}

@@ -100,7 +100,7 @@ class _Guard:
         """Open a scratch file in place of an old one. One that is also to be read is the real one, with writing off."""
         if isinstance(file, int):
             return real(file, mode, *args, **kwargs)
-        if not set(mode) & set("wax"):
+        if not set(mode) & set("wax"):  # Only these modes create a file, so any other needs it to be there.
             self.removed.require_shown(file)
         if not set(mode) & set("wax+"):
             return self._open_to_read(real, file, mode, *args, **kwargs)

@@ -61,5 +61,5 @@ def _log_settings() -> dict[Callable[[int], object], int]:
     logging = sys.modules.get("logging")
     if logging is None:
         return {}
-    levels = {logger.setLevel: logger.level for logger in all_loggers(logging)}
+    levels = {logger.setLevel: logger.level for logger in all_loggers()}
     return {**levels, logging.disable: logging.root.manager.disable}
