@@ -179,8 +179,9 @@ def _fields(logging: Any, record: Any) -> dict[str, Any]:
     text = record.exc_text
     if record.exc_info and not text:
         text = logging.Formatter().formatException(record.exc_info)
-    fields = {**vars(record), "msg": message, "args": arguments, "exc_info": None, "exc_text": text}
-    return {_text_of(name): _plain(value) for name, value in fields.items()}
+    fields = {**vars(record), "msg": message, "args": None, "exc_info": None, "exc_text": text}
+    plain = {_text_of(name): _plain(value) for name, value in fields.items()}
+    return {**plain, "args": arguments}
 
 
 def _message_and_arguments(record: Any) -> tuple[Any, Any]:

@@ -96,9 +96,8 @@ def _numpys_twister(generator: Any = np.random) -> _Twister:
 
 def _present_blocks(generators: Collection[str]) -> dict[str, int]:
     """Return a checksum of the block of numbers that each of these Mersenne Twisters is drawing from."""
-    states = global_generators.save()
-    blocks = {"random": states["random"][1][:-1], "numpy": states["numpy"][0]["state"].get("key")}
-    return {name: _checksum(block) for name, block in blocks.items() if name in generators and block is not None}
+    twisters = {"random": random.getstate()[1], "numpy": _numpys_twister()}
+    return {name: _checksum(state[:-1]) for name, state in twisters.items() if name in generators and state}
 
 
 def _checksum(state: object) -> int:
