@@ -12,7 +12,8 @@ _HOMES = {
     "_inheritance.carried.log_levels": ("name_levels", "set_levels"),
     "_system.imports": ("when_imported",),
     "_transport.code_pickler": (
-        *("cached", "code", "fill_class", "from_module", "from_standalone_module", "in_module", "register_each"),
+        *("cached", "class_to_fill", "code", "fill_class", "from_module", "from_standalone_module", "in_module"),
+        "register_each",
     ),
     "_worker.monitored": ("MonitoredFactory",),
     "_inheritance.carried.registry": ("Parcel",),

@@ -11,8 +11,10 @@ from safevec._inheritance.carried.log_levels import level_settings, logger_state
 from safevec._inheritance.carried.logs import known_to_trainer, trainers_handlers
 from safevec._inheritance.carried.main_module import describe_main
 from safevec._inheritance.carried.modules import checked_modules, module_setting
-from safevec._inheritance.carried.registry import encode_registry, registered_from_script, registered_modules
+from safevec._inheritance.carried.registry import encode_registry, registered_modules
 from safevec._inheritance.carried.settings import standard_settings
+from safevec._inheritance.factories import PickledFactories
+from safevec._inheritance.lost.copied_code import warn_of_copied_code
 from safevec._inheritance.lost.lost_settings import LostSettings
 from safevec._inheritance.lost.seeding import SeedCheck
 from safevec._inheritance.own_modules import own_modules
@@ -31,18 +33,21 @@ class Captured(NamedTuple):
 
 
 def capture(
-    rerun_main: bool | str, inherit: Collection[str | types.ModuleType], needed: Collection[str], same_machine: bool
+    rerun_main: bool | str, inherit: Collection[str | types.ModuleType], factories: PickledFactories, same_machine: bool
 ) -> Captured:
-    """Gather it all. ``needed`` are the modules that the factories' pickles name."""
+    """Gather it all, and warn of what the copies of the script's code will lack."""
     inherited = checked_modules(inherit)
-    plan = plan_script(rerun_main, [*needed, *inherited, *registered_modules()])
+    needed = [*factories.imports(), *inherited, *registered_modules()]
+    plan = plan_script(rerun_main, needed, factories.copied_classes)
+    registry = encode_registry()
+    warn_of_copied_code(factories.take_functions(), registry, plan.from_the_rerun)
     own = own_modules()
     settings = [*standard_settings(), *level_settings(), *absl_settings(), *gin_settings()]
     settings += [module_setting(name, own) for name in inherited]
     inheritance = Inheritance(
         rerun=plan.rerun,
         imports=plan.imports,
-        registry=encode_registry(plan.per_process),
+        registry=registry.encoded,
         settings=encode(settings),
         module_files=own if same_machine else {},
         imports_before=plan.imports_before,
@@ -54,9 +59,6 @@ def capture(
         logger_states=logger_states(),
     )
     compared = [] if rerun_main is False else list(own)
-    if plan.rerun is not None and registered_from_script():
-        # The registry then gets those from the rerun, which lacks the main block's changes.
-        compared.append("__main__")
     lost_settings = LostSettings(compared, plan.patched, plan.lost, inherited)
     imports = [*plan.imports, *plan.needed_with_settings]
     return Captured(inheritance, lost_settings, SeedCheck(plan.checks_seeds), imports, plan.import_order)

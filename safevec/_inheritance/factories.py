@@ -12,8 +12,6 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from safevec._errors import BadTypeError
-from safevec._inheritance.lost.split_objects import warn_of_split_objects
-from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.plan import in_import_order
 from safevec._inheritance.values import is_mapped
 from safevec._system.process.spawn import as_if_spawning, spawning_reducers
@@ -35,22 +33,17 @@ class _CannotCrossError(Exception):
 class _Pickler(CodePickler):
     """Refuses a lock that only a fork could use, and warns of what else would work only in a fork."""
 
-    def __init__(self, *args: Any, functions: list[types.FunctionType], **settings: Any) -> None:
+    def __init__(self, *args: Any, classes: set[str], **settings: Any) -> None:
         super().__init__(*args, **settings)
-        self._functions = functions  # This collects the script's.
+        self._classes = classes  # This collects the names of the script's.
 
     def reducer_override(self, value: Any) -> Any:
         """See the class."""
-        if isinstance(value, types.FunctionType) and value.__module__ == "__main__":
-            self._functions.append(value)
+        if isinstance(value, type) and value.__module__ == "__main__":
+            self._classes.add(value.__qualname__)
         lock = vars(value).get("_semlock") if type(value).__module__.endswith(".synchronize") else None
         if lock is not None and lock.name is None:  # It was made for a fork, so no other process can open it.
             raise _CannotCrossError
-        if isinstance(value, types.CodeType) and "globals" in value.co_names and is_own(value.co_filename):
-            warn(
-                f"{value.co_filename}, line {value.co_firstlineno}: `{value.co_name}` uses globals(), which in a "
-                "worker has only the names that the factories' code mentions. Look the value up in a dict of your own."
-            )
         if _is_shared_for_writing(value):
             warn(
                 f"a factory captures data of type {type(value).__name__} that lies in shared memory or in a writable "
@@ -86,6 +79,7 @@ class PickledFactories:
         self._arrays: dict[tuple[int, int], tuple[slice, memoryview]] = {}  # These go by address and size.
         self._end = 0
         self._functions: list[types.FunctionType] = []
+        self.copied_classes: set[str] = set()
         known: dict[tuple[int, ...], Factories] = {}
         keys = [tuple(id(factories[index]) for index in group) for group in groups]
         with as_if_spawning() as self.descriptors:
@@ -93,10 +87,13 @@ class PickledFactories:
                 if key not in known:
                     known[key] = self._pickle(group)
         self.by_worker = [known[key] for key in keys]
-        warn_of_split_objects(self._functions)
-        # A bound method or a closure among these would keep its owner alive.
-        self._factories = ()
+        self._factories = ()  # A bound method or a closure among these would keep its owner alive.
+
+    def take_functions(self) -> list[types.FunctionType]:
+        """Return the functions that the pickles have copies of, and forget them."""
+        functions = self._functions
         self._functions = []
+        return functions
 
     def imports(self) -> set[str]:
         """Return the modules that any worker imports before it unpickles its factories."""
@@ -128,8 +125,10 @@ class PickledFactories:
             pickler = _Pickler(
                 file,
                 keep_in_band,
+                classes=self.copied_classes,
                 functions=self._functions,
                 refresh=True,
+                fills_rerun=True,
                 reducers=spawning_reducers(),
                 modules=modules,
             )

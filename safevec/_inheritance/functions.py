@@ -20,6 +20,11 @@ def read_globals(code: types.CodeType) -> list[str]:
     return [each.argval for each in instructions_of(code) if each.opname == "LOAD_GLOBAL"]
 
 
+def names_used_by(code: types.CodeType) -> set[str]:
+    """Return the global variables, builtins and attributes that this code uses, also in the functions inside it."""
+    return {each.argval for each in instructions_of(code) if each.opcode in dis.hasname}
+
+
 def rebound_globals(function: types.FunctionType) -> list[str]:
     """Return the global variables that this function assigns."""
     return [each.argval for each in dis.get_instructions(function) if each.opname == "STORE_GLOBAL"]

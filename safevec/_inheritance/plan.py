@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable
 
-from safevec._inheritance.lost.handed_over import read_from_the_rerun
+from safevec._inheritance.lost.handed_over import FromTheRerun, handed_over_code, read_from_the_rerun
 from safevec._inheritance.lost.lost_effects import find_lost_effects
 from safevec._inheritance.lost.patches import patched_places
 from safevec._inheritance.lost.repeated_imports import warn_of_repeated_imports
@@ -18,7 +18,7 @@ from safevec._inheritance.source.needed_modules import imports_anywhere, needed_
 from safevec._inheritance.source.per_process import PerProcess, find_per_process
 from safevec._inheritance.source.running_script import Script, read_script, whole_script
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings
-from safevec._inheritance.source.setting_finder import SettingFinder, defines_a_class_that_is_looked_for
+from safevec._inheritance.source.setting_finder import SettingFinder, classes_that_are_looked_for
 from safevec._inheritance.source.statements import TopLevel, bound_once, compile_top_level, has_plain_values
 from safevec._inheritance.source.syntax import called_name, package_of, without_main_block
 from safevec._inheritance.source.users_modules import UsersModules, is_being_imported, is_own_module, loaded
@@ -40,14 +40,17 @@ class ScriptPlan:
     # Workers will not see these changes. Each comes with the name of its file.
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
     patched: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # See ``patched_places``.
-    per_process: set[str] | None = None  # If the top level runs again, these variables of it differ by process.
+    from_the_rerun: FromTheRerun | None = None  # This is None unless the top level runs again.
     checks_seeds: bool = False  # There is a script of the user's, and ``rerun_main`` has not turned its checks off.
 
 
-def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
-    """Read the running script, and decide. ``needed`` are the modules that the environments are known to import."""
+def plan_script(rerun_main: bool | str, needed: Collection[str], copied_classes: Collection[str]) -> ScriptPlan:
+    """Read the running script, and decide.
+
+    ``needed`` are the modules that the environments are known to import. The factories bring ``copied_classes`` along.
+    """
     if rerun_main is True:
-        return ScriptPlan(whole_script())
+        return ScriptPlan(whole_script(), from_the_rerun=FromTheRerun())
     script = read_script()
     if script is None:
         return ScriptPlan()
@@ -61,7 +64,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     per_process = find_per_process(script.statements_so_far(), modules.per_process_among(imports))
     plan.rerun = _top_level_to_rerun(script, per_process, finder)
     if plan.rerun is not None:
-        plan.per_process = per_process.variables
+        plan.from_the_rerun = FromTheRerun(handed_over_code(script, copied_classes), per_process.variables)
     if plan.rerun is not None and "__main__" in needed:
         needed = [*needed, *imports]  # An entry point names a class of the script, which may use any of its imports.
     needed = needed_modules([*needed, *_imported_by_factories(script, modules.imported_with(imports))], modules)
@@ -71,7 +74,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str]) -> ScriptPlan:
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
     users_files = [modules.read(name).statements for name in own_modules() if is_own_module(name)]
     plan.patched = patched_places([script.tree.body, *users_files])
-    if plan.rerun is not None and (variables := read_from_the_rerun(script, needed, modules)):
+    if plan.from_the_rerun and (variables := read_from_the_rerun(script, plan.from_the_rerun, needed, modules)):
         plan.patched["__main__"] = variables
     plan.checks_seeds = True
     return plan
@@ -97,7 +100,7 @@ def _top_level_to_rerun(script: Script, per_process: PerProcess, finder: Setting
     is_needed = (
         not makes_no_setting(statements)
         or per_process.does_more_than_import()
-        or defines_a_class_that_is_looked_for(script.variables, "__main__")
+        or classes_that_are_looked_for(script.variables, "__main__")
     )
     if not is_needed:
         return None

@@ -76,7 +76,7 @@ class Blueprint:
         self.variables = [options.variables_for(worker) for worker in range(len(groups))]
         self.spins = is_local and may_spin(len(groups))
         self._factories = PickledFactories(factories, groups, passes_descriptors=is_local and not portable())
-        captured = capture(options.rerun_main, options.inherit, self._factories.imports(), same_machine=is_local)
+        captured = capture(options.rerun_main, options.inherit, self._factories, same_machine=is_local)
         self._factories.add_imports(captured.imports, captured.import_order)
         self._inheritance = captured.inheritance
         self.lost_settings = captured.lost_settings

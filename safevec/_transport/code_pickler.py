@@ -7,7 +7,7 @@ import sys
 import types
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any
 
 import cloudpickle
@@ -22,6 +22,8 @@ _GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.rand
 _GENERATORS = ("numpy.random._generator.Generator", "numpy.random.mtrand.RandomState", "random.Random")
 CACHED_FUNCTION: Any = type(functools.lru_cache(len))
 
+_Outline = tuple[str, tuple[type, ...], list[str]]  # This is a class's name, its bases and its attributes' names.
+
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _received: weakref.WeakSet[type] = weakref.WeakSet()
@@ -32,7 +34,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     cloudpickle overwrites a class each time that an instance of it arrives. Here a class is filled in once, unless
     ``refresh`` is set, and a worker that is ``replying`` names the trainer's classes by a token. ``modules`` collects
-    the names of the modules that the pickle will import, and ``variables`` the global variables that it copies.
+    the names of the modules that the pickle will import, and ``functions`` the functions that it copies.
+
+    A worker that has run the script again has a class of its own for each of the script's. With ``fills_rerun``, that
+    one is filled in. A second class would fail ``isinstance``, and would be registered twice by its base.
     """
 
     def __init__(
@@ -42,16 +47,18 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         *,
         replying: bool = False,
         refresh: bool = False,
+        fills_rerun: bool = False,
         reducers: Mapping[type, Callable[[Any], Any]] | None = None,
         modules: dict[str, None] | None = None,
-        variables: dict[str, Any] | None = None,
+        functions: list[types.FunctionType] | None = None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._replying = replying
         self._refresh = refresh
+        self._fills_rerun = fills_rerun
         self._reducers = reducers or {}
         self._modules = {} if modules is None else modules
-        self.copied_variables = {} if variables is None else variables
+        self.copied_functions = [] if functions is None else functions
 
     def reducer_override(self, value: Any) -> Any:
         """Return how to pickle a value for which cloudpickle's way will not do."""
@@ -77,8 +84,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _from_module, home
         reduced = super().reducer_override(value)
         if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
-            mentioned = value.__globals__.keys() & value.__code__.co_names
-            self.copied_variables.update({name: value.__globals__[name] for name in mentioned})
+            self.copied_functions.append(value)
             return _with_own_globals(value, reduced)
         if isinstance(value, types.FunctionType):
             self._modules[value.__module__] = None
@@ -98,7 +104,40 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, arguments, state, _, _, set_state = reduced
         token = _tokens.setdefault(cls, uuid.uuid4().hex)
         _classes[token] = cls
-        return make, arguments, (token, self._refresh, set_state, state), None, None, _fill_class
+        may_be_in_rerun = self._fills_rerun and _in_main(cls.__qualname__) is cls
+        outline = (cls.__qualname__, cls.__bases__, _attribute_names(cls)) if may_be_in_rerun else None
+        delivery = token, self._refresh, set_state, state
+        return _class_to_fill, (token, outline, make, arguments), delivery, None, None, _fill_class
+
+
+@_stored
+def _class_to_fill(token: str, outline: _Outline | None, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    """Make an empty class only if this process has none yet, since a base may count or list each one that is made."""
+    found = _classes.get(token)
+    if found is None and outline is not None:
+        found = _class_of_the_rerun(*outline)
+    return make(*arguments) if found is None else found
+
+
+def _class_of_the_rerun(qualified_name: str, bases: tuple[type, ...], attributes: list[str]) -> type | None:
+    """Return None if there is no such class, or if the trainer's main block has defined another of that name."""
+    found = _in_main(qualified_name)
+    if not isinstance(found, type) or found.__module__ != "__mp_main__":
+        return None
+    is_alike = found.__bases__ == bases and set(_attribute_names(found)).issubset(attributes)
+    return found if is_alike else None
+
+
+def _in_main(qualified_name: str) -> Any:
+    """Return what ``__main__`` has under this name, or None. A worker's ``__main__.__getattr__`` is not asked."""
+    found: Any = sys.modules["__main__"]
+    for name in qualified_name.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found
+
+
+def _attribute_names(cls: type) -> list[str]:
+    return [name for name in vars(cls) if not name.startswith("__")]  # Python adds some of those at their first use.
 
 
 @_stored
@@ -116,6 +155,15 @@ def _home_of_global_generator(value: Any) -> tuple[str, str] | None:
     """``from random import uniform`` gives a method of the global generator. No later seed would reach a copy of it."""
     home = _GLOBAL_GENERATORS.get(type(value).__name__)
     return home if home and value is getattr(sys.modules.get(home[0]), home[1], None) else None
+
+
+def variables_copied_with(functions: Iterable[types.FunctionType]) -> dict[str, Any]:
+    """Return the global variables that these functions bring along when they are pickled by value."""
+    variables = {}
+    for function in functions:
+        mentioned = function.__globals__.keys() & function.__code__.co_names
+        variables.update({name: function.__globals__[name] for name in mentioned})
+    return variables
 
 
 def is_generator(value: Any) -> bool:

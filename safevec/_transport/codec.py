@@ -15,7 +15,7 @@ import numpy as np
 from safevec._errors import BadTypeError, SafeVecError
 from safevec._system.interrupts import signals_held
 from safevec._system.memory.shared_file import Bytes
-from safevec._transport.code_pickler import CodePickler, is_generator
+from safevec._transport.code_pickler import CodePickler, is_generator, variables_copied_with
 from safevec._warnings import warn
 
 _HEADER = struct.Struct("<QQ")  # This has the size of the pickle, and the number of buffers after it.
@@ -137,7 +137,8 @@ def encode_each(values: Iterable[Any], name: str) -> list[bytes]:
                 f"what was passed to {name!r} cannot be pickled ({error}), so it cannot reach a worker. "
                 f"{advice_for(error)}".strip()
             ) from error
-    for generator in sorted(name for name, value in pickler.copied_variables.items() if is_generator(value)):
+    variables = variables_copied_with(pickler.copied_functions)
+    for generator in sorted(name for name, value in variables.items() if is_generator(value)):
         warn(
             f"what was passed to {name!r} uses the script's random generator `{generator}`. Each environment gets a "
             "copy of the trainer's, so they may all draw the same numbers, and again after the next such call. Draw "

@@ -3,17 +3,15 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Collection
 from functools import cached_property
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import gymnasium
 
 from safevec._errors import BadTypeError
-from safevec._inheritance.values import is_unseeded_generator
 from safevec._system.imports import module_of
 from safevec._transport.codec import decode, encode
-from safevec._warnings import warn
 from safevec.stored import _stored
 
 _ENTRY_POINTS = ("entry_point", "vector_entry_point")
@@ -64,24 +62,33 @@ def registered_modules() -> set[str]:
     return {entry.partition(":")[0] if isinstance(entry, str) else module_of(entry) for entry in _entry_points()}
 
 
-def encode_registry(per_process: Collection[str] | None) -> bytes:
-    """Encode Gymnasium's registry, and the script's objects that it names as ``__main__:name``.
+class EncodedRegistry(NamedTuple):
+    """Gymnasium's registry, with the functions that it has copies of."""
 
-    If workers run the script again, ``per_process`` has its variables that differ by process.
-    """
-    specs = {}
-    main = sys.modules["__main__"]
-    script_objects = {name: parcel(getattr(main, name), f"'__main__:{name}'") for name in registered_from_script()}
-    for env_id, original in gymnasium.registry.items():
-        spec = copy.copy(original)
-        specs[env_id] = spec
+    encoded: bytes
+    by_value: list[FunctionType]  # These belong to entry points that are classes or functions.
+    by_name: list[FunctionType]  # These belong to those such as ``"__main__:Env"``, and a rerun has its own of them.
+
+
+def encode_registry() -> EncodedRegistry:
+    """Encode Gymnasium's registry, and the script's objects that it names as ``__main__:name``."""
+    by_value: list[FunctionType] = []
+    by_name: list[FunctionType] = []
+    script_objects = {
+        name: parcel(getattr(sys.modules["__main__"], name), f"'__main__:{name}'", functions=by_name)
+        for name in registered_from_script()
+    }
+    specs = {env_id: copy.copy(spec) for env_id, spec in gymnasium.registry.items()}
+    for env_id, spec in specs.items():
         for field in _ENTRY_POINTS:
             entry = getattr(spec, field)
             if callable(entry):
-                variables: dict[str, Any] = {}
-                setattr(spec, field, parcel(entry, f"the entry point of {env_id!r}", variables=variables))
-                if per_process is not None:
-                    _warn_of_the_trainers_own(env_id, variables, per_process)
+                name = f"the entry point of {env_id!r}"
+                setattr(spec, field, parcel(entry, name, functions=by_value, fills_rerun=True))
+    return EncodedRegistry(_encode_specs(specs, script_objects), by_value, by_name)
+
+
+def _encode_specs(specs: dict[str, Any], script_objects: dict[str, Parcel]) -> bytes:
     try:
         return encode((specs, script_objects))
     except Exception:
@@ -90,17 +97,6 @@ def encode_registry(per_process: Collection[str] | None) -> bytes:
             if (whole := parcel(spec, f"the registration of {env_id!r}")).encoded is None:
                 specs[env_id] = type(spec)(env_id, entry_point=whole)  # type: ignore[arg-type]
         return encode((specs, script_objects))
-
-
-def _warn_of_the_trainers_own(env_id: str, variables: dict[str, Any], per_process: Collection[str]) -> None:
-    """Warn of copied variables that each of ``SubprocVecEnv``'s workers would make anew, as it registers the class."""
-    for name, value in sorted(variables.items()):
-        if name in per_process or is_unseeded_generator(value):
-            warn(
-                f"the entry point of {env_id!r} uses the script's `{name}`, of which every worker gets the trainer's "
-                "copy. So they draw the same numbers from it, or use the same name. Make it in the environment's "
-                "constructor, or register the class by its name, as in entry_point='__main__:Env'."
-            )
 
 
 # In a worker

@@ -1,40 +1,83 @@
-"""Finds the variables of a script that runs again which an environment may read from that rerun.
+"""Finds the code and the variables of a script that runs again which an environment may take from that rerun.
 
 A factory brings a copy of the script's variables as the trainer has them. A function that a rerun puts into a registry,
 or patches into a library, reads those of the rerun instead, which lack what the main block has assigned. So does a
-module that imports ``__main__``.
+module that imports ``__main__``, and the class of an entry point such as ``"__main__:Env"``.
 """
 
 import ast
-from collections.abc import Iterable, Iterator, Mapping
+import traceback
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
+from safevec._inheritance.carried.registry import registered_from_script
 from safevec._inheritance.source.needed_modules import imports_anywhere
 from safevec._inheritance.source.running_script import Script
-from safevec._inheritance.source.syntax import executed, without_main_block
+from safevec._inheritance.source.setting_finder import classes_that_are_looked_for
+from safevec._inheritance.source.syntax import executed, lies_in, without_main_block
 from safevec._inheritance.source.users_modules import UsersModules, is_own_module
 
 _Definition = ast.FunctionDef | ast.ClassDef
 
 
-def read_from_the_rerun(script: Script, needed: Iterable[str], modules: UsersModules) -> list[str]:
+class FromTheRerun(NamedTuple):
+    """What is known of a worker's own run of the script's top level."""
+
+    handed_over: Collection[ast.AST] = ()  # See ``handed_over_code``.
+    per_process: Collection[str] = ()  # These variables differ by process.
+
+
+def read_from_the_rerun(script: Script, rerun: FromTheRerun, needed: Iterable[str], modules: UsersModules) -> list[str]:
     """Return the names of these variables. ``needed`` are the modules that environments import."""
-    for name in filter(is_own_module, needed):
-        if "__main__" in imports_anywhere(modules.read(name).statements, None):
-            return sorted(script.variables)
-    return _read_by_handed_over_code(script)
+    imports = [imports_anywhere(modules.read(name).statements, None) for name in filter(is_own_module, needed)]
+    if registered_from_script() or any("__main__" in each for each in imports):
+        return sorted(script.variables)
+    read = {name for code in rerun.handed_over for name in _mentioned_in(code)}
+    read |= {code.name for code in rerun.handed_over if isinstance(code, ast.ClassDef)}
+    return sorted(read & script.variables.keys())
 
 
-def _read_by_handed_over_code(script: Script) -> list[str]:
+def handed_over_code(script: Script, copied_classes: Collection[str]) -> list[ast.AST]:
+    """Return the functions and classes that the top level hands to another module, and those that they mention.
+
+    The classes that the factories bring are left out, since the rerun's are filled in from those.
+    """
     statements = without_main_block(script.statements_so_far())
     definitions = {node.name: node for node in executed(statements) if isinstance(node, _Definition)}
-    lines_with_effects = {effect.statement_line for effect in script.findings.effects if not effect.guarded}
-    waiting = list(_handed_over_by([node for node in statements if node.lineno in lines_with_effects], definitions))
-    read: set[str] = set()
+    effects = [each for each in script.findings.effects if not each.guarded and not _is_for_the_trainer(each.path)]
+    lines = {effect.statement_line for effect in effects}
+    handed = _handed_over_by([node for node in statements if node.lineno in lines], definitions)
+    waiting = [node for node in handed if not _is_running(node, script)]
+    waiting += [definitions[name] for name in _found_by_their_base(script) if name in definitions]
+    found: list[ast.AST] = []
     while waiting:
-        mentioned = {node.id for node in ast.walk(waiting.pop()) if isinstance(node, ast.Name)}
-        waiting += [definitions[name] for name in mentioned - read if name in definitions]
-        read |= mentioned
-    return sorted(read & script.variables.keys())
+        node = waiting.pop()
+        if node not in found and getattr(node, "name", None) not in copied_classes:
+            found.append(node)
+            waiting += [definitions[name] for name in _mentioned_in(node) & definitions.keys()]
+    return found
+
+
+def _found_by_their_base(script: Script) -> list[str]:
+    """Return the names of the script's classes that an environment may use without mentioning them."""
+    if any(isinstance(node, ast.Attribute) and node.attr == "__subclasses__" for node in ast.walk(script.tree)):
+        return [node.name for node in script.tree.body if isinstance(node, ast.ClassDef) and node.bases]
+    return classes_that_are_looked_for(script.variables, "__main__")
+
+
+def _is_running(code: ast.AST, script: Script) -> bool:
+    """Return whether this is making the environments. A decorator such as Hydra's hands ``main`` to no environment."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is script.variables]
+    return isinstance(code, ast.FunctionDef) and any(frame.f_code.co_name == code.name for frame in frames)
+
+
+def _is_for_the_trainer(path: str) -> bool:
+    """Return whether this takes a handler that a rerun drops."""
+    return lies_in(path, ("atexit", "signal"))
+
+
+def _mentioned_in(code: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
 
 
 def _handed_over_by(statements: list[ast.stmt], definitions: Mapping[str, _Definition]) -> Iterator[ast.AST]:

@@ -9,14 +9,13 @@ from typing import Any
 
 import gymnasium
 
+from safevec._inheritance.source.changes import CHANGING_METHODS
 from safevec._inheritance.source.running_script import Script
 from safevec._inheritance.source.script_analysis import FAMILIAR, FOR_DISPLAY, Effect, concerns_workers
 from safevec._inheritance.source.setting_finder import SettingFinder, changes_a_singleton
 from safevec._inheritance.source.syntax import executed, lies_in, package_of
 from safevec._inheritance.source.users_modules import UsersModules, lies_in_own_module, own_source, split_at_module
 from safevec._inheritance.values import stored_at
-
-CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
 
 
 def find_lost_effects(

@@ -43,7 +43,7 @@ class SettingFinder:
         return (
             bool(self.settings(name))
             or any(map(self._may_set, self._classes_made_in(name)))
-            or defines_a_class_that_is_looked_for(vars(sys.modules[name]), name)
+            or bool(classes_that_are_looked_for(vars(sys.modules[name]), name))
             or self._modules.per_process(name).does_more_than_import()
         )
 
@@ -193,11 +193,16 @@ def changes_a_singleton(effect: Effect) -> bool:
     return bool(rebound_globals(function)) or function.__closure__ is not None
 
 
-def defines_a_class_that_is_looked_for(variables: dict[str, Any], module: str) -> bool:
-    """Return whether one of this module's classes may be registered by its base or its metaclass."""
-    classes = [each for each in variables.values() if issubclass(type(each), type) and each.__module__ == module]
-    metaclasses = {package_of(type(each).__module__) for each in classes if type(each).__module__ != module}
-    homes = {base.__module__ for each in classes for base in each.__mro__} - {module}
+def classes_that_are_looked_for(variables: dict[str, Any], module: str) -> list[str]:
+    """Return the names of this module's classes that may be registered by their base or their metaclass."""
+    classes = {name: each for name, each in variables.items() if issubclass(type(each), type)}
+    return [name for name, cls in classes.items() if cls.__module__ == module and _is_looked_for(cls)]
+
+
+def _is_looked_for(cls: type) -> bool:
+    homes = {base.__module__ for base in cls.__mro__} - {cls.__module__}
     looks = any(word in own_source(home) for home in homes for word in ("__subclasses__", "__init_subclass__"))
+    metaclass = type(cls).__module__
     # YAML's metaclass registers a tag, though the rest of that library only makes data.
-    return looks or "yaml" in metaclasses or not metaclasses <= DATA_LIBRARIES
+    registers = package_of(metaclass) == "yaml" or package_of(metaclass) not in DATA_LIBRARIES
+    return looks or (registers and metaclass != cls.__module__)

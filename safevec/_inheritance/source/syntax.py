@@ -43,6 +43,13 @@ def names_bound_by(nodes: Iterable[ast.AST]) -> list[str]:
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
+def first_line_of(node: ast.AST) -> int | None:
+    """Return the line at which a function's code begins, or None for any other node."""
+    if isinstance(node, ast.FunctionDef):
+        return node.decorator_list[0].lineno if node.decorator_list else node.lineno
+    return node.lineno if isinstance(node, ast.Lambda) else None
+
+
 def module_named_by(node: ast.ImportFrom, package: str | None) -> str:
     """Return the full name of the module that this imports from. Outside a package, a relative one keeps its dots."""
     written = "." * node.level + (node.module or "")

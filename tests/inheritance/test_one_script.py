@@ -1,0 +1,282 @@
+"""A worker gets the script's code from the factories, from the registry and from a rerun. Those must fit together."""
+
+import re
+import textwrap
+
+import pytest
+
+from tests.support import run_python, run_script, write_modules
+
+WORLD = """
+    KINDS = {}
+
+    def register(thing):
+        KINDS[thing.__name__] = thing
+        return thing
+
+    class Term:
+        made = []
+
+        def __init_subclass__(cls, weight=1):
+            cls.made.append(cls)
+            cls.number = len(cls.made)
+"""
+IMPORTS = """
+import dataclasses, enum, sys
+import gymnasium, numpy as np, safevec, world
+from tests.envs import Echo
+from tests.support import kill_and_wait
+"""
+MAIN = """
+if __name__ == "__main__":
+    {main_block}
+    with safevec.SafeVectorEnv([{factory}] * 2, n_workers=1, spares=0) as envs:
+        for _ in range(2):
+            print(envs.call("probe")[0])
+            kill_and_wait(envs.pids[0])
+        envs.reset()
+"""
+REGISTERED = "lambda: gymnasium.make('Task-v0', disable_env_checker=True)"
+
+
+def probe(folder, top_level, factory="Task", main_block="pass"):
+    """Return what ``Task.probe`` gives in a worker and in its successor, and the script's stderr."""
+    write_modules(folder, world=WORLD)
+    source = IMPORTS + textwrap.dedent(top_level) + MAIN.format(factory=factory, main_block=main_block)
+    done = run_script(folder, source)
+    return done.stdout.splitlines(), done.stderr
+
+
+def split_variables(errors):
+    return re.findall(r"changes `(\w+)`, which a worker has twice", errors)
+
+
+@pytest.mark.parametrize("factory", ["Task", REGISTERED])
+def test_a_class_is_the_same_for_registered_code_and_for_the_environment(tmp_path, factory):
+    top_level = """
+        @world.register
+        @dataclasses.dataclass
+        class Coin:
+            value: int = 1
+
+            class Side(enum.Enum):
+                HEADS = 1
+
+        @world.register
+        def is_heads(side):
+            return side is Coin.Side.HEADS
+
+        class Task(Echo):
+            def probe(self):
+                return world.KINDS["Coin"]() == Coin(), world.KINDS["is_heads"](Coin.Side.HEADS)
+
+        gymnasium.register("Task-v0", Task)
+    """
+    printed, errors = probe(tmp_path, top_level, factory)
+    assert printed == ["(True, True)"] * 2
+    assert "UserWarning" not in errors
+
+
+def test_a_base_sees_each_of_the_scripts_classes_once(tmp_path):
+    top_level = """
+        class Alive(world.Term, weight=2):
+            pass
+
+        class Speed(world.Term):
+            pass
+
+        class Task(Echo):
+            def probe(self):
+                return Speed.number, len(world.Term.made), world.Term.made == [Alive, Speed]
+    """
+    printed, errors = probe(tmp_path, top_level)
+    assert printed == ["(2, 2, True)"] * 2
+    assert "UserWarning" not in errors
+
+
+def test_an_object_that_is_sent_again_makes_no_further_class(tmp_path):
+    write_modules(tmp_path, world=WORLD)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+
+        class Alive(world.Term):
+            pass
+
+        with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+            for _ in range(3):
+                envs.set_attr("term", Alive())
+            print(*envs.call("run", lambda: len(world.Term.made)))
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["1"]
+
+
+def test_a_registered_class_that_the_factory_mentions_has_the_main_blocks_changes(tmp_path):
+    top_level = """
+        BONUS = 1
+
+        @world.register
+        class Coin:
+            value = 1
+
+            def worth(self):
+                return self.value + BONUS
+
+        class Task(Echo):
+            def probe(self):
+                return world.KINDS["Coin"]().worth(), Coin.value
+    """
+    printed, errors = probe(tmp_path, top_level, main_block="Coin.value, BONUS = 20, 300")
+    assert printed == ["(320, 20)"] * 2
+    assert "UserWarning" not in errors
+
+
+def test_a_class_that_the_main_block_defines_anew_has_nothing_of_the_earlier_one(tmp_path):
+    top_level = """
+        @world.register
+        class Coin:
+            is_old = True
+
+        class Task(Echo):
+            def probe(self):
+                return hasattr(Coin, "is_old")
+    """
+    printed, _ = probe(tmp_path, top_level, main_block="class Coin: pass")
+    assert printed == ["False"] * 2
+
+
+def test_a_class_that_only_its_base_knows_is_compared_with_the_trainers(tmp_path):
+    top_level = """
+        SCALE = 1
+
+        class Alive(world.Term):
+            def reward(self):
+                return SCALE
+
+        class Task(Echo):
+            def probe(self):
+                return world.Term.made[0]().reward()
+    """
+    _, errors = probe(tmp_path, top_level, main_block="SCALE = 2")
+    assert "`__main__.SCALE` is 2 here, and 1 there" in errors
+
+
+@pytest.mark.parametrize("entry_point", ["Task", "'__main__:Task'"])
+@pytest.mark.parametrize("setting", ["", "sys.setrecursionlimit(2000)"], ids=["no rerun", "rerun"])
+def test_a_variable_that_a_factory_and_a_registered_class_share_gets_a_warning(tmp_path, entry_point, setting):
+    top_level = f"""
+        {setting}
+        CONFIG, ONLY_READ, ONLY_THE_TASKS, CACHE, LEVEL = {{}}, {{}}, [], {{}}, 0
+        NOISE = np.random.default_rng(0)
+
+        class Task(Echo):
+            def probe(self):
+                ONLY_THE_TASKS.append(CACHE.get(1))
+                return CONFIG, ONLY_READ, LEVEL, NOISE.random()
+
+        def make():
+            global LEVEL
+            LEVEL += 1
+            CONFIG["gravity"] = CACHE[1] = ONLY_READ.get("gravity", NOISE.random())
+            return gymnasium.make("Task-v0")
+
+        gymnasium.register("Task-v0", {entry_point}, disable_env_checker=True)
+    """
+    _, errors = probe(tmp_path, top_level, factory="make")
+    assert split_variables(errors) == ["CONFIG", "LEVEL", "NOISE"]
+
+
+def test_a_variable_that_an_environment_and_a_registered_function_share_gets_a_warning(tmp_path):
+    top_level = """
+        import atexit, contextlib
+        WEIGHTS, RESULTS = {"speed": 1}, []
+
+        @world.register
+        def speed():
+            return WEIGHTS["speed"]
+
+        atexit.register(lambda: RESULTS)
+
+        class Task(Echo):
+            def probe(self):
+                WEIGHTS["speed"] = 3
+                RESULTS.append(1)
+    """
+    _, errors = probe(tmp_path, top_level)
+    assert split_variables(errors) == ["WEIGHTS"]
+
+
+def test_a_decorated_main_function_is_the_trainers(tmp_path):
+    write_modules(tmp_path, world=WORLD)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+
+        CONFIG = {"length": 3}
+
+        def make():
+            return Echo(CONFIG["length"])
+
+        @world.register
+        def main():
+            CONFIG["length"] = 5
+            with safevec.SafeVectorEnv([make], spares=0) as envs:
+                print(*envs.get_attr("length"))
+
+        if __name__ == "__main__":
+            main()
+    """
+    done = run_script(tmp_path, source)
+    assert done.stdout.split() == ["5"]
+    assert "UserWarning" not in done.stderr
+
+
+@pytest.mark.parametrize("search", ["Reward.__subclasses__()", "[*vars(sys.modules[__name__]).values()]"])
+def test_a_search_for_the_scripts_classes_finds_them_or_gets_a_warning(tmp_path, search):
+    top_level = f"""
+        class Reward:
+            pass
+
+        class Alive(Reward):
+            weight = 7
+
+        class Task(Echo):
+            def probe(self):
+                return [each.weight for each in {search} if Reward in getattr(each, "__bases__", ())]
+    """
+    _, errors = probe(tmp_path, top_level)
+    assert "`probe` searches for classes or functions" in errors
+
+    printed, errors = probe(tmp_path, top_level + "\n        sys.setrecursionlimit(2000)\n")
+    assert printed == ["[7]"] * 2
+    assert "UserWarning" not in errors
+
+
+def test_a_crash_with_a_reruns_class_in_its_infos_can_be_reproduced(tmp_path):
+    write_modules(tmp_path, world=WORLD)
+    source = """
+        import faulthandler
+        import safevec, world
+        from tests.envs import Echo
+
+        @world.register
+        class Coin:
+            pass
+
+        class Task(Echo):
+            def step(self, action):
+                if self.steps == 1 and isinstance(world.KINDS["Coin"](), Coin):
+                    faulthandler._sigsegv()
+                *result, info = super().step(action)
+                return *result, {**info, "coin": Coin()}
+
+        if __name__ == "__main__":
+            with safevec.SafeVectorEnv([Task], spares=0, recordings="faults") as envs:
+                envs.reset(seed=0)
+                print(type(envs.step([0])[-1]["coin"][0]) is Coin)
+                envs.step([0])
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["True"]
+    [recording] = (tmp_path / "faults").iterdir()
+    done = run_python(tmp_path, "-m", "safevec", "reproduce", recording, expect=1)
+    assert "came again, at: step 2" in done.stdout + done.stderr
