@@ -48,6 +48,8 @@ nav:
       - crash-rules.md
       - resuming.md
       - settings.md
+      - rerun.md
+      - logging.md
       - differences.md
       - platforms.md
       - performance.md
