@@ -16,6 +16,7 @@ from safevec._inheritance.carried.log_levels import LoggerState, keep_states_thr
 from safevec._inheritance.carried.logs import Handlers, Known
 from safevec._inheritance.carried.main_module import TrainersMain, answer_for_the_script
 from safevec._inheritance.carried.registry import install_registry, registered_modules
+from safevec._inheritance.lost.process_settings import undone_settings
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
 from safevec._inheritance.rerun.confinement import WarnOnce, is_rerunning
@@ -43,6 +44,7 @@ class Inheritance(NamedTuple):
     helpers: Mapping[str, TopLevel] = {}  # The script imports these modules of the user's, and no environment does.
     main: TrainersMain = TrainersMain()
     logger_states: Mapping[str, LoggerState] = {}
+    process_settings: Mapping[str, str] | None = None  # Without these, a worker compares none of its own.
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps."""
@@ -50,7 +52,7 @@ class Inheritance(NamedTuple):
         if isinstance(self.rerun, TopLevel):
             plain["rerun"] = self.rerun.plain()
         plain["helpers"] = {name: top_level.plain() for name, top_level in self.helpers.items()}
-        for name in ("logging_is_configured", "known_to_trainer", "main", "logger_states"):
+        for name in ("logging_is_configured", "known_to_trainer", "main", "logger_states", "process_settings"):
             del plain[name]  # A replay has no trainer to take its records and warnings.
         return plain
 
@@ -116,6 +118,9 @@ def load_factories(
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
     keep_states_through_imports(_what_a_factory_may_import_again(inheritance), inheritance.logger_states)
+    if inheritance.process_settings is not None and not own_settings.has_run_a_per_process_statement():
+        for warning in undone_settings(inheritance.process_settings):
+            warn_once(warning, warning)
     return loaded
 
 

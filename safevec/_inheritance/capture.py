@@ -16,6 +16,7 @@ from safevec._inheritance.carried.settings import standard_settings
 from safevec._inheritance.factories import PickledFactories
 from safevec._inheritance.lost.copied_code import warn_of_copied_code
 from safevec._inheritance.lost.lost_settings import LostSettings
+from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.lost.seeding import SeedCheck
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.plan import plan_script
@@ -57,8 +58,9 @@ def capture(
         helpers=plan.helpers,
         main=describe_main(),
         logger_states=logger_states(),
+        process_settings=process_settings() if plan.is_checked else None,
     )
     compared = [] if rerun_main is False else list(own)
     lost_settings = LostSettings(compared, plan.patched, plan.lost, inherited)
     imports = [*plan.imports, *plan.needed_with_settings]
-    return Captured(inheritance, lost_settings, SeedCheck(plan.checks_seeds), imports, plan.import_order)
+    return Captured(inheritance, lost_settings, SeedCheck(plan.is_checked), imports, plan.import_order)

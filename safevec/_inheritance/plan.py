@@ -41,7 +41,7 @@ class ScriptPlan:
     lost: list[tuple[str, Effect]] = dataclasses.field(default_factory=list)
     patched: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # See ``patched_places``.
     from_the_rerun: FromTheRerun | None = None  # This is None unless the top level runs again.
-    checks_seeds: bool = False  # There is a script of the user's, and ``rerun_main`` has not turned its checks off.
+    is_checked: bool = False  # There is a script of the user's, and ``rerun_main`` has not turned its checks off.
 
 
 def plan_script(rerun_main: bool | str, needed: Collection[str], copied_classes: Collection[str]) -> ScriptPlan:
@@ -76,7 +76,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str], copied_classes:
     plan.patched = patched_places([script.tree.body, *users_files])
     if plan.from_the_rerun and (variables := read_from_the_rerun(script, plan.from_the_rerun, needed, modules)):
         plan.patched["__main__"] = variables
-    plan.checks_seeds = True
+    plan.is_checked = True
     return plan
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from safevec._inheritance.carried import global_generators
 from safevec._inheritance.carried.logs import all_loggers
 from safevec._inheritance.lost.comparison import Scope
+from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.own_modules import own_modules
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
 from safevec._sharing.process_files import watch_files_named_by_process
@@ -134,6 +135,7 @@ def _surroundings(scope: Scope) -> dict[str, str]:
     found.update({f"the variable {name}": text for name, text in os.environ.items()})
     found.update({f"`{name}`": str(value) for name, value in scope.librarys_values().items()})
     found["np.seterr"] = str(np.geterr())
+    found.update(process_settings())
     for logger in all_loggers():
         found[f"the level of the logger {logger.name!r}"] = str(logger.level)
         if files := [each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")]:

@@ -592,3 +592,36 @@ def test_an_environments_module_that_changes_files_at_the_exit_gets_a_warning(tm
         safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
     """
     assert ("saves or deletes files at the exit" in run_script(tmp_path, source).stderr) is is_warned
+
+
+UNDONE = {
+    "numpy's print options": ("np.set_printoptions(precision=2)", "np.set_printoptions(precision=8)"),
+    "decimal's context": ("decimal.setcontext(decimal.Context(2))", "decimal.setcontext(decimal.Context(28))"),
+    "the filter for all warnings": ("warnings.simplefilter('ignore')", "warnings.resetwarnings()"),
+    "CartPoleEnv.step` differs": (
+        "patch = mock.patch.object(CartPoleEnv, 'step', lambda: 0); patch.start()",
+        "patch.stop()",
+    ),
+}
+
+
+@pytest.mark.parametrize("is_undone", [True, False])
+def test_a_helpers_setting_that_the_script_has_undone_gets_a_warning(tmp_path, is_undone):
+    imports = """
+import decimal, warnings
+from unittest import mock
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+"""
+    settings = "\n".join(setting for setting, _ in UNDONE.values())
+    undoings = "; ".join(undoing for _, undoing in UNDONE.values())
+    write_modules(tmp_path, utils=f"{imports}{settings}\ndef undo(): {undoings}\n")
+    source = f"""
+        import gymnasium, safevec, utils
+
+        if {is_undone}:
+            utils.undo()
+        safevec.SafeVectorEnv([lambda: gymnasium.make("CartPole-v1")], spares=0).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert [name for name in UNDONE if name in errors] == (list(UNDONE) if is_undone else [])

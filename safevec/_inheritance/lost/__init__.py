@@ -5,6 +5,7 @@ comparison.py        finds them by comparing a worker's values with the trainer'
                      installed modules to compare
 handed_over.py       finds the code that environments take from a rerun, and so which variables to compare
 lost_settings.py     warns of both kinds, apart from what volatile.py and overrides.py excuse
+process_settings.py  compares the settings that lie in no module, such as numpy's print options
 seeding.py           warns of draws that the script's seed misses
 repeated_imports.py  warns where an environment's module undoes the trainer's work
 late_binding.py      warns of factories that share a loop's variable

@@ -63,7 +63,7 @@ def _is_compared(path: str) -> bool:
 
 
 def _names_meant(module: str, dotted: str) -> list[str]:
-    """Return this name, or for ``setattr`` the names of all numbers and strings that it may have meant."""
+    """Return this name, or for a computed one the names of all numbers and strings that it may have meant."""
     if not dotted.endswith(_ANY):
         return [dotted]
     prefix = dotted.removesuffix(_ANY)
@@ -82,8 +82,11 @@ def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
                 origins.update(imported_paths(node))
             case ast.Attribute(ctx=ast.Store()):
                 targets.append(node)
-            case ast.Call(ast.Name("setattr"), [holder, *_]) | ast.Call(ast.Attribute(_, "object"), [holder, *_]):
-                targets.append(ast.Attribute(holder, _ANY))  # The second is ``mock.patch.object``.
+            case ast.Call(ast.Name("setattr"), [holder, name, *_]) | ast.Call(
+                ast.Attribute(_, "object"), [holder, name, *_]
+            ):
+                # The second is ``mock.patch.object``.
+                targets.append(ast.Attribute(holder, str(name.value) if isinstance(name, ast.Constant) else _ANY))
             case ast.Call(ast.Name("patch") | ast.Attribute(_, "patch"), [ast.Constant(str(path)), *_]):
                 yield path
             case ast.Subscript(holder, ctx=ast.Store()) | ast.Call(ast.Attribute(holder, "update")):

@@ -15,11 +15,17 @@ from safevec._system.imports import prefer_the_search_path
 
 _own_log_settings: list[Callable[[], object]] = []
 _is_running = False
+_has_run = False
 
 
 def is_per_process_statement_running() -> bool:
     """Return whether a per-process statement is running just now."""
     return _is_running
+
+
+def has_run_a_per_process_statement() -> bool:
+    """Return whether this worker may be meant to have other settings than the trainer."""
+    return _has_run
 
 
 @contextmanager
@@ -29,7 +35,8 @@ def keeping_its_settings(environ: dict[str, str]) -> Iterator[None]:
     ``environ`` has the variables that are put back after each ordinary statement. It is updated here, or else the next
     one would undo this one's changes.
     """
-    global _is_running
+    global _is_running, _has_run
+    _has_run = True
     earlier = _log_settings()
     search_path = list(sys.path)
     was_running = _is_running  # The statement that imports this one's module may be per-process too.
