@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from safevec._errors import BadTypeError
+from safevec._inheritance.lost.unique_objects import UniqueObjects
 from safevec._inheritance.plan import in_import_order
 from safevec._inheritance.values import is_mapped
 from safevec._system.process.spawn import as_if_spawning, spawning_reducers
@@ -33,9 +34,10 @@ class _CannotCrossError(Exception):
 class _Pickler(CodePickler):
     """Refuses a lock that only a fork could use, and warns of what else would work only in a fork."""
 
-    def __init__(self, *args: Any, classes: set[str], **settings: Any) -> None:
+    def __init__(self, *args: Any, classes: set[str], unique: UniqueObjects, **settings: Any) -> None:
         super().__init__(*args, **settings)
         self._classes = classes  # This collects the names of the script's.
+        self._unique = unique
 
     def reducer_override(self, value: Any) -> Any:
         """See the class."""
@@ -44,6 +46,11 @@ class _Pickler(CodePickler):
         lock = vars(value).get("_semlock") if type(value).__module__.endswith(".synchronize") else None
         if lock is not None and lock.name is None:  # It was made for a fork, so no other process can open it.
             raise _CannotCrossError
+        if name := self._unique.name_of(value):
+            warn(
+                f"a factory captures `{name}`, and a worker gets a copy that is not equal to the module's own. Make it "
+                f"an enum, or write `{name}` inside the factory."
+            )
         if _is_shared_for_writing(value):
             warn(
                 f"a factory captures data of type {type(value).__name__} that lies in shared memory or in a writable "
@@ -80,6 +87,7 @@ class PickledFactories:
         self._end = 0
         self._functions: list[types.FunctionType] = []
         self.copied_classes: set[str] = set()
+        self._unique = UniqueObjects()
         known: dict[tuple[int, ...], Factories] = {}
         keys = [tuple(id(factories[index]) for index in group) for group in groups]
         with as_if_spawning() as self.descriptors:
@@ -126,6 +134,7 @@ class PickledFactories:
                 file,
                 keep_in_band,
                 classes=self.copied_classes,
+                unique=self._unique,
                 functions=self._functions,
                 refresh=True,
                 fills_rerun=True,

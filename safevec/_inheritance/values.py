@@ -12,6 +12,7 @@ import itertools
 import mmap
 import os
 import re
+import threading
 import types
 import zlib
 from collections import ChainMap, UserDict, UserList, deque
@@ -127,6 +128,8 @@ def _other_parts_of(value: Any, module: types.ModuleType, own: Callable[[str], b
     if _keeps_data_in_attributes(value, own) or _is_own_class(value, module):
         is_its_own_dict = issubclass(kind, dict) and attributes(value).keys() <= dict.keys(value)
         return {} if is_its_own_dict else {f".{key}": part for key, part in attributes(value).items()}
+    if kind is threading.local:
+        return {f".{key}": part for key, part in vars(value).items()}
     if kind is types.FunctionType and own(value.__globals__.get("__name__", "")):
         enclosed = {f"{CLOSURE}.{key}": part for key, part in _data_in_closure(value).items()}
         return enclosed | {f"{ATTRIBUTES}.{key}": part for key, part in attributes(value).items()}

@@ -67,6 +67,13 @@ class DataWatch:
         self._marks = {path: _mark(path, values[path]) for path in _worth_watching(values)}
         self._shared_spaces: list[Path] = []
 
+    def count_new_keys_in_the_script(self) -> None:
+        """Take no dict of the script's for a cache, if it has keys already. Call this before any factory has run."""
+        values = self._tracker.look()
+        for path, mark in self._marks.items():
+            if mark.items and path in values and _homes_on_the_way(path, values) == {"__main__"}:
+                self._marks[path] = mark._replace(items=_MOST_ITEMS)
+
     def keep_only_what_is_shared_with(self, env: Any) -> None:
         """Stop watching whatever this environment cannot reach."""
         ours = self._tracker.look()
@@ -137,8 +144,7 @@ def _worth_watching(values: Values) -> Iterator[Path]:
             continue
         if any(_is_a_librarys_function(each, users_modules) for each in way):
             continue
-        modules = {_home_of(value) for key, value in zip(path[1:], way, strict=True) if key in _INTO_A_MODULE}
-        if modules <= users_modules:
+        if _homes_on_the_way(path, values) <= users_modules:
             yield path
 
 
@@ -151,6 +157,12 @@ def _is_a_librarys_function(value: Any, users_modules: set[str]) -> bool:
 def _on_the_way(path: Path, values: Values) -> list[Any]:
     """Return the value at this path, and before it those that hold it."""
     return [values[path[:length]].value for length in range(2, len(path) + 1)]
+
+
+def _homes_on_the_way(path: Path, values: Values) -> set[str]:
+    """Return the modules that this path leads through."""
+    steps = zip(path[1:], _on_the_way(path, values), strict=True)
+    return {_home_of(value) for key, value in steps if key in _INTO_A_MODULE}
 
 
 def _home_of(holder: type | dict[str, Any]) -> str:

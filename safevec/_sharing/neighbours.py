@@ -55,6 +55,7 @@ class Neighbours:
             watch_files_named_by_process(running, self._warn_of_a_file)
             with suppress(Exception):
                 self._second_factory = DataWatch(Captured(factories[1]))
+                self._second_factory.count_new_keys_in_the_script()
 
     def note_built(self, local_index: int, env: Any) -> None:
         """Look at an environment that has just been built."""

@@ -1,5 +1,6 @@
 """Builds a worker's environments and holds them. ``safevec reproduce`` builds its environment here too."""
 
+import copy
 import dataclasses
 import functools
 import gc
@@ -53,6 +54,7 @@ class Environments:
         self._outbox = outbox
         self._has_statistics: list[bool] = []
         self._episode_counters: list[Any] = []
+        self._first_action_space: Any = None
 
     # Building
 
@@ -90,6 +92,9 @@ class Environments:
                     "Create the environment inside the factory: `lambda: MyEnv()`, not `lambda: env`."
                 )
             cores.add(id(innermost(env)))
+            if identity.env == 0 and len(factories) > 1 and build.describe and not build.for_pool:
+                with suppress(Exception):  # A space that cannot be copied is reported when it is sent.
+                    self._first_action_space = copy.deepcopy(describe(env, 0).action_space)
             note_built(local_index, env)
         self._outbox.encoder.refresh()
 
@@ -140,6 +145,9 @@ class Environments:
         descriptions = []
         if build.describe:
             descriptions = list(map(describe_for_pool if build.for_pool else describe, self.envs, build.envs))
+            # The trainer samples from this space. A neighbour that shares it may have seeded it again since.
+            if self._first_action_space is not None and self._first_action_space == descriptions[0].action_space:
+                descriptions[0] = descriptions[0]._replace(action_space=self._first_action_space)
         stock_modules = [name for name in sys.modules if name.startswith(("gymnasium.envs.", "numpy.random"))]
         return Built(descriptions, _source_files(), stock_modules)
 

@@ -275,9 +275,11 @@ def test_what_a_script_without_a_guard_registers_with_an_environments_module_get
 
 
 @pytest.mark.parametrize(("level", "is_warned"), [("hard", True), ("easy", False)])
-def test_a_functions_attribute_and_a_context_variable_are_compared(tmp_path, level, is_warned):
+def test_a_functions_attribute_and_a_threads_variables_are_compared(tmp_path, level, is_warned):
     config = """
-        import contextvars
+        import contextvars, threading
+        LOCAL = threading.local()
+        LOCAL.mode = "easy"
         MODE = contextvars.ContextVar("mode")
         MODE.set("easy")
         def load(level="easy"):
@@ -289,6 +291,7 @@ def test_a_functions_attribute_and_a_context_variable_are_compared(tmp_path, lev
             load(level)
             load_table()
             MODE.set(level)
+            LOCAL.mode = level
     """
     write_modules(tmp_path, config=config)
     source = f"""
@@ -300,6 +303,7 @@ def test_a_functions_attribute_and_a_context_variable_are_compared(tmp_path, lev
     errors = run_script(tmp_path, source).stderr
     assert ("`config.load.<attributes>.level` differs" in errors) is is_warned
     assert ("`config.MODE` differs" in errors) is is_warned
+    assert ("`config.LOCAL.mode` differs" in errors) is is_warned
     assert "load_table" not in errors
 
 

@@ -136,3 +136,33 @@ def test_a_modules_object_that_the_scripts_factory_changes_gets_a_warning(tmp_pa
         main()
     """
     assert re.findall(r"changes `(\w+)`, or", run_script(tmp_path, source).stderr) == ["WALL", "settings"]
+
+
+def test_a_captured_object_that_its_module_knows_by_identity_gets_a_warning(tmp_path):
+    world = """
+        import dataclasses, enum
+
+        class Terrain:
+            pass
+
+        @dataclasses.dataclass(frozen=True)
+        class Size:
+            cells: int
+
+        Mode = enum.Enum("Mode", "EASY")
+        AUTO, ICE, MUD, SETTINGS, SMALL, EASY = object(), Terrain(), Terrain(), Terrain(), Size(3), Mode.EASY
+        NOT_CAPTURED = object()
+        FRICTION = {ICE: 0.1, SMALL: 1, EASY: 2}
+
+        def describe(value):
+            return value is AUTO, value in (MUD, NOT_CAPTURED), SETTINGS is None
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+
+        captured = [world.AUTO, world.ICE, world.MUD, world.SETTINGS, world.SMALL, world.EASY]
+        safevec.SafeVectorEnv([lambda: Echo(len([*captured, world.NOT_CAPTURED]))], spares=0).close()
+    """
+    assert re.findall(r"captures `world.(\w+)`", run_script(tmp_path, source).stderr) == ["AUTO", "ICE", "MUD"]

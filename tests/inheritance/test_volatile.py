@@ -42,6 +42,7 @@ def volatile(tmp_path, monkeypatch):
             "class Timer:\n    def __init__(self):\n        self.start = time.time()\nT = Timer()",
             {"Timer.start", "T.start"},
         ),
+        ("class Timer:\n    def __init__(me):\n        me.start = time.time()", {"Timer.start"}),
         (
             "def load():\n    t = time.time()\n    c = read()\n    print(time.time() - t)\n    return c\nC = load()",
             set(),

@@ -253,3 +253,32 @@ def test_a_module_that_only_the_factories_import_is_watched(tmp_path):
         safevec.SafeVectorEnv([make] * 2, n_workers=1, spares=0).close()
     """
     assert "share data that has changed: simulator.GRAVITY. Their" in run_script(tmp_path, source).stderr
+
+
+def test_a_key_that_a_factory_adds_to_the_scripts_settings_gets_a_warning(tmp_path):
+    source = """
+        import safevec
+        from tests.envs import Echo
+
+        SETTINGS = {"name": "small"}
+        LOADED = {}
+
+        def make():
+            LOADED.setdefault("small", 1)
+            return Echo(SETTINGS.setdefault("length", safevec.env_context().index))
+
+        safevec.SafeVectorEnv([make] * 2, n_workers=1, spares=0).close()
+    """
+    assert "share data that has changed: SETTINGS. Their" in run_script(tmp_path, source).stderr
+
+
+def test_the_trainers_action_space_has_the_first_environments_seed_though_neighbours_share_it():
+    class Seeded(Echo):
+        action_space = gymnasium.spaces.Discrete(10**9)
+
+        def __init__(self):
+            super().__init__()
+            self.action_space.seed(env_context().index + 5)
+
+    with SafeVectorEnv([Seeded] * 3, n_workers=1, spares=0) as envs:
+        assert envs.single_action_space.sample() == gymnasium.spaces.Discrete(10**9, seed=5).sample()

@@ -8,6 +8,7 @@ lost_settings.py     warns of both kinds, apart from what volatile.py and overri
 process_settings.py  compares the settings that lie in no module, such as numpy's print options
 seeding.py           warns of draws that the script's seed misses
 repeated_imports.py  warns where an environment's module undoes the trainer's work
+unique_objects.py    finds the objects that a copy cannot stand for, such as a module's sentinel
 late_binding.py      warns of factories that share a loop's variable
 copied_code.py       warns of what a copy of the script's code lacks, and of a variable that a worker has twice
 """

@@ -154,7 +154,8 @@ def _attributes_from_sources(part: ast.stmt, volatile: set[str]) -> list[str]:
     """Return the volatile attributes that this part of a class's body gives to the class, or to each new object."""
     if isinstance(part, ast.FunctionDef) and part.name in ("__init__", "__post_init__"):
         paths = _assigned_from_sources(part.body, volatile)
-        return [path.removeprefix("self.") for path in paths if path.startswith("self.")]
+        prefix = f"{part.args.args[0].arg}." if part.args.args else "self."
+        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
     return _assigned_from_sources([part], volatile)
 
 
