@@ -55,7 +55,9 @@ def test_a_restarted_worker_does_not_grow_with_each_file_that_it_creates(tmp_pat
         tracemalloc.start()
         for path in paths:
             open(path, "w").close()
-        return tracemalloc.get_traced_memory()[0]
+        # `open` itself leaves up to a few thousand names in Python's cache of attribute lookups.
+        elsewhere = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, __file__)])
+        return sum(trace.size for trace in elsewhere.traces)
 
     with SafeVectorEnv([Echo], spares=0) as envs:
         kill_and_wait(envs.pids[0])
