@@ -13,6 +13,7 @@ from typing import Any
 
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
 from safevec._inheritance.lost.comparison import Comparison, TrainersValues
+from safevec._inheritance.lost.process_settings import comparing_process_settings
 from safevec._inheritance.lost.seeding import DrawWatch
 from safevec._sharing.neighbours import Neighbours
 from safevec._sharing.workers_changes import WorkersChanges
@@ -120,7 +121,10 @@ def _build(
     changes = None
     if build.first_life and build.envs.start == 0 and replaces_dummy_vec_env(factories[0]):
         changes = WorkersChanges(factories[0], parent.warn_once)
-    with sparing_files_in_imports(parent.setup, parent.warn_once):
+    with (
+        comparing_process_settings(parent.setup.inheritance.process_settings, parent.warn_once),
+        sparing_files_in_imports(parent.setup, parent.warn_once),
+    ):
         environments.build(factories, recipes, build, neighbours.note_built)
     if changes is not None:
         changes.note_built(environments.envs[0])

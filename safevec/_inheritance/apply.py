@@ -16,7 +16,6 @@ from safevec._inheritance.carried.log_levels import LoggerState, keep_states_thr
 from safevec._inheritance.carried.logs import Handlers, Known
 from safevec._inheritance.carried.main_module import TrainersMain, answer_for_the_script
 from safevec._inheritance.carried.registry import install_registry, registered_modules
-from safevec._inheritance.lost.process_settings import undone_settings
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
 from safevec._inheritance.rerun.confinement import WarnOnce, is_rerunning
@@ -118,9 +117,6 @@ def load_factories(
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
     keep_states_through_imports(_what_a_factory_may_import_again(inheritance), inheritance.logger_states)
-    if inheritance.process_settings is not None and not own_settings.has_run_a_per_process_statement():
-        for warning in undone_settings(inheritance.process_settings):
-            warn_once(warning, warning)
     return loaded
 
 

@@ -42,6 +42,12 @@ _SHOWN_WHOLE = (
     *("datetime.date", "datetime.time", "datetime.timedelta", "decimal.Decimal", "fractions.Fraction"),
     *("builtins.slice", "re.Pattern", "numpy.dtype", "torch.dtype"),
 )
+# Each of these is told by a few of its attributes.
+_TOLD_BY = {
+    "gymnasium.Space": ("low", "high", "n", "nvec"),
+    "scipy.rv_frozen": ("dist", "args", "kwds"),
+    "string.Template": ("template",),
+}
 _DEEPEST = 5
 _MOST_ITEMS = 1000
 _MOST_ROWS = 100
@@ -72,6 +78,8 @@ def attributes(value: Any) -> dict[str, Any]:
             with suppress(AttributeError):
                 if type(slot) is types.MemberDescriptorType:
                     found[name] = slot.__get__(value)
+    if type(extra_fields := found.get("__pydantic_extra__")) is dict:
+        found = {**extra_fields, **found}
     return {name: part for name, part in found.items() if type(name) is str and not name.startswith(("__", "_abc_"))}
 
 
@@ -212,6 +220,8 @@ def _text(value: Any, depth: int) -> str:
     if kind is types.FunctionType and value.__name__ == "<lambda>":  # All of them have that name.
         code = value.__code__
         return _text([code.co_code, code.co_consts, code.co_names, value.__defaults__], 2)
+    if kind is types.MethodType:
+        return _text(value.__func__, depth)
     if kind is functools.partial and depth:
         return _text([value.func, *value.args, *sorted(value.keywords.items())], depth)
     return value.__qualname__ if issubclass(kind, _CODE) else f"{kind.__name__} {_library_objects_state(value)}"
@@ -225,8 +235,9 @@ def _library_objects_state(value: Any) -> str:
             return repr(value)
         if type(value) is contextvars.ContextVar:
             return _text(contextvars.copy_context().get(value), 2)
-        if "gymnasium.Space" in classes:
-            return _text([vars(value).get(name) for name in ("low", "high", "n", "nvec")], 1)
+        for known in classes & _TOLD_BY.keys():
+            parts = [vars(value).get(name) for name in _TOLD_BY[known]]
+            return _text([sorted(part.items()) if type(part) is dict else part for part in parts], 3)
         if "pandas.NDFrame" in classes:
             return _tables_state(value)
         if "stable_baselines3.BaseAlgorithm" in classes:
@@ -245,6 +256,9 @@ def _library_objects_state(value: Any) -> str:
             return _text(value.get_state()[1], 0)
         if "numpy.Generator" in classes:
             return str(value.bit_generator.state)
+        if callable(value):  # numpy's functions are objects, and so are those that a library has wrapped or compiled.
+            is_ufunc = type(value) is np.ufunc
+            return value.__name__ if is_ufunc else str(object.__getattribute__(value, "__dict__").get("__name__", ""))
     return ""
 
 

@@ -39,6 +39,7 @@ class Neighbours:
         self._early_modules: set[str] = set()  # These of the user's were imported before any factory ran.
         self._late_modules: dict[str, DataWatch] = {}  # The first factory has imported these.
         self._first_surroundings: dict[str, str] = {}
+        self._first_metadata: Any = None  # An environment that has none of its own has the dict of ``gymnasium.Env``.
         self._generators: dict[str, Any] = {}  # These are the global generators' states after the build.
 
     def note_factories(
@@ -64,7 +65,8 @@ class Neighbours:
                 watch = self._second_factory
                 self._second_factory = None
                 self._warn_of_data(watch.take_changes())
-                self._first_surroundings = _surroundings(self._scope)
+                self._first_metadata = getattr(env, "metadata", None)
+                self._first_surroundings = self._surroundings()
                 self._first_env = DataWatch(env)
                 self._watch_late_modules(env)
             elif local_index == 1 and self._first_env is not None:
@@ -93,8 +95,11 @@ class Neighbours:
         late = sorted(own_modules().keys() - watched)
         self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in late}
 
+    def _surroundings(self) -> dict[str, str]:
+        return {**_surroundings(self._scope), "the dict `metadata`": str(self._first_metadata)}
+
     def _look_at_surroundings(self) -> None:
-        now = _surroundings(self._scope)
+        now = self._surroundings()
         changed = [name for name, first in self._first_surroundings.items() if now.get(name) != first]
         if changed:
             shared = f"{', '.join(changed)}, which the second factory has changed"

@@ -99,6 +99,77 @@ def test_dates_spaces_and_other_values_of_libraries_are_compared(tmp_path):
     assert warned == [f"CHANGED[{key!r}]" for key in ("date", "dtype", "fee", "reward", "space", "window")]
 
 
+def test_a_librarys_function_or_distribution_that_is_replaced_by_another_gets_a_warning(tmp_path):
+    pytest.importorskip("scipy")
+    config = """
+        import functools, random, string
+        import numpy as np
+        from scipy import stats
+
+        def choose(second):
+            return {
+                "ufunc": [np.tanh, np.exp][second],
+                "reduction": [np.mean, np.max][second],
+                "method": [random.gauss, random.uniform][second],
+                "cached": functools.cache([min, max][second]),
+                "rate": stats.poisson(mu=3 + second),
+                "family": [stats.norm, stats.uniform][second](0, 1),
+                "prompt": string.Template(["$a", "$b"][second]),
+            }
+
+        CHANGED = choose(False)
+        SAME = choose(False)
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+
+        dict.update(config.CHANGED, config.choose(True))
+        safevec.SafeVectorEnv([lambda: config.SAME and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"`config.(\w+)\['(\w+)'\]` differs", run_script(tmp_path, source).stderr)
+    keys = ["ufunc", "reduction", "method", "cached", "rate", "family", "prompt"]
+    assert sorted(warned) == sorted(("CHANGED", key) for key in keys)
+
+
+@pytest.mark.parametrize("factory_does_so_too", [False, True])
+def test_a_setting_of_pythons_that_changes_results_gets_a_warning_unless_the_factory_makes_it(
+    tmp_path, factory_does_so_too
+):
+    source = f"""
+        import decimal, warnings, safevec
+        from tests.envs import Echo
+
+        def configure():
+            decimal.setcontext(decimal.Context(4))
+            warnings.filterwarnings("error", category=RuntimeWarning)
+
+        def make():
+            warnings.filterwarnings("ignore", category=UserWarning)
+            if {factory_does_so_too}:
+                configure()
+            return Echo()
+
+        configure()
+        safevec.SafeVectorEnv([make], spares=0).close()
+    """
+    warned = re.findall(r"UserWarning: workers (.*?),", run_script(tmp_path, source).stderr)
+    lacking = ["lack decimal's context", "lack the filter that raises each RuntimeWarning"]
+    assert warned == ([] if factory_does_so_too else lacking)
+
+
+def test_a_script_that_makes_all_warnings_errors_still_starts(tmp_path):
+    source = """
+        import warnings, safevec
+        from tests.envs import Echo
+
+        warnings.simplefilter("error")
+        safevec.SafeVectorEnv([Echo], spares=0).close()
+    """
+    assert "UserWarning" not in run_script(tmp_path, source).stderr
+
+
 def test_inherit_hides_a_setters_warning_only_if_it_carries_what_the_setter_changes(tmp_path):
     config = """
         import logging, random

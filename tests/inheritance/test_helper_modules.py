@@ -597,7 +597,7 @@ def test_an_environments_module_that_changes_files_at_the_exit_gets_a_warning(tm
 UNDONE = {
     "numpy's print options": ("np.set_printoptions(precision=2)", "np.set_printoptions(precision=8)"),
     "decimal's context": ("decimal.setcontext(decimal.Context(2))", "decimal.setcontext(decimal.Context(28))"),
-    "the filter for all warnings": ("warnings.simplefilter('ignore')", "warnings.resetwarnings()"),
+    "a filter that ignores all warnings": ("warnings.simplefilter('ignore')", "warnings.resetwarnings()"),
     "CartPoleEnv.step` differs": (
         "patch = mock.patch.object(CartPoleEnv, 'step', lambda: 0); patch.start()",
         "patch.stop()",

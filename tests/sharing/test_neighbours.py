@@ -282,3 +282,14 @@ def test_the_trainers_action_space_has_the_first_environments_seed_though_neighb
 
     with SafeVectorEnv([Seeded] * 3, n_workers=1, spares=0) as envs:
         assert envs.single_action_space.sample() == gymnasium.spaces.Discrete(10**9, seed=5).sample()
+
+
+@pytest.mark.parametrize(("rate", "is_warned"), [(lambda: 10 + env_context().index, True), (lambda: 10, False)])
+def test_metadata_that_neighbours_inherit_from_gymnasium_gets_a_warning_if_it_differs(recwarn, rate, is_warned):
+    def make():
+        env = Echo()
+        env.metadata["render_fps"] = rate()
+        return env
+
+    play(make)
+    assert any("share the dict `metadata`" in str(each.message) for each in recwarn) is is_warned

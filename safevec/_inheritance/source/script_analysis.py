@@ -56,7 +56,7 @@ _LOGGINGS_CODE = (
     *("logging.setLoggerClass", "logging.setLogRecordFactory"),
 )
 # Replacing these in a main block is for the trainer's own output, and is not worth a warning.
-_STREAMS = ("sys.stdout", "sys.stderr")
+_STREAMS = ("sys.stdout", "sys.stderr", "sys.excepthook", "sys.displayhook")
 # These lie in a learner's package, but wrap an environment.
 _WRAPPERS = (
     "stable_baselines3.common.atari_wrappers",
