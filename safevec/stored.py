@@ -11,9 +11,9 @@ _HOMES = {
     "_inheritance.carried.settings": ("set_numpy_errors", "set_start_method"),
     "_inheritance.carried.log_levels": ("name_levels", "set_levels"),
     "_system.imports": ("when_imported",),
+    "_transport.class_copies": ("class_to_fill", "fill_class", "fill_enum"),
     "_transport.code_pickler": (
-        *("cached", "class_to_fill", "code", "fill_class", "from_module", "from_standalone_module", "in_module"),
-        "register_each",
+        *("attribute_dict", "cached", "code", "from_module", "from_standalone_module", "in_module", "register_each"),
     ),
     "_worker.monitored": ("MonitoredFactory",),
     "_inheritance.carried.registry": ("Parcel",),

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from safevec._inheritance.functions import cells_of
-from safevec._transport.code_pickler import came_by_value
+from safevec._transport.class_copies import came_by_value
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 _DEVICE_NAME = re.compile(r"device|(^|_)dev($|_)", re.IGNORECASE)

@@ -5,14 +5,12 @@ import importlib.util
 import os
 import sys
 import types
-import uuid
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any
 
 import cloudpickle
-import gymnasium
 
+from safevec._transport.class_copies import came_by_value, reduce_class, reduce_received_class
 from safevec.stored import _stored
 
 # These modules need no torch themselves, but lie in packages whose ``__init__`` imports it.
@@ -21,12 +19,6 @@ _STANDALONE_MODULES = frozenset({"stable_baselines3.common.monitor"})
 _GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 _GENERATORS = ("numpy.random._generator.Generator", "numpy.random.mtrand.RandomState", "random.Random")
 CACHED_FUNCTION: Any = type(functools.lru_cache(len))
-
-_Outline = tuple[str, tuple[type, ...], list[str]]  # This is a class's name, its bases and its attributes' names.
-
-_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_received: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -70,6 +62,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(value)
         if type(value) in self._reducers:
             return self._reducers[type(value)](value)
+        if _is_its_own_attributes(value):
+            return _attribute_dict, (type(value),), None, None, iter(dict.items(value))
         if isinstance(value, types.CodeType):  # cloudpickle drops the file's name, which every stack needs.
             return _code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         if isinstance(value, CACHED_FUNCTION) and not is_importable(value):
@@ -91,8 +85,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_class(self, cls: type) -> Any:
-        if self._replying and cls in _received:
-            return _known_class, (_tokens[cls],)
+        if self._replying and came_by_value(cls):
+            return reduce_received_class(cls)
         if cls.__module__ in _STANDALONE_MODULES:
             return _from_standalone_module, (cls.__module__, cls.__qualname__)
         reduced = super().reducer_override(cls)
@@ -100,55 +94,21 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._modules[cls.__module__] = None
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
-        # cloudpickle makes an empty class, and then fills it in with ``set_state``. ``_fill_class`` goes in between.
-        make, arguments, state, _, _, set_state = reduced
-        token = _tokens.setdefault(cls, uuid.uuid4().hex)
-        _classes[token] = cls
-        may_be_in_rerun = self._fills_rerun and _in_main(cls.__qualname__) is cls
-        outline = (cls.__qualname__, cls.__bases__, _attribute_names(cls)) if may_be_in_rerun else None
-        delivery = token, self._refresh, set_state, state
-        return _class_to_fill, (token, outline, make, arguments), delivery, None, None, _fill_class
+        return reduce_class(cls, reduced, self._refresh, self._fills_rerun)
+
+
+def _is_its_own_attributes(value: Any) -> bool:
+    """Return whether this is a dict with ``self.__dict__ = self``, which a pickle would make two of."""
+    kind: Any = type(value)
+    is_pickled_plainly = issubclass(kind, dict) and kind.__reduce__ is object.__reduce__ and kind.__dictoffset__ != 0
+    return is_pickled_plainly and object.__getattribute__(value, "__dict__") is value
 
 
 @_stored
-def _class_to_fill(token: str, outline: _Outline | None, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
-    """Make an empty class only if this process has none yet, since a base may count or list each one that is made."""
-    found = _classes.get(token)
-    if found is None and outline is not None:
-        found = _class_of_the_rerun(*outline)
-    return make(*arguments) if found is None else found
-
-
-def _class_of_the_rerun(qualified_name: str, bases: tuple[type, ...], attributes: list[str]) -> type | None:
-    """Return None if there is no such class, or if the trainer's main block has defined another of that name."""
-    found = _in_main(qualified_name)
-    if not isinstance(found, type) or found.__module__ != "__mp_main__":
-        return None
-    is_alike = found.__bases__ == bases and set(_attribute_names(found)).issubset(attributes)
-    return found if is_alike else None
-
-
-def _in_main(qualified_name: str) -> Any:
-    """Return what ``__main__`` has under this name, or None. A worker's ``__main__.__getattr__`` is not asked."""
-    found: Any = sys.modules["__main__"]
-    for name in qualified_name.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found
-
-
-def _attribute_names(cls: type) -> list[str]:
-    return [name for name in vars(cls) if not name.startswith("__")]  # Python adds some of those at their first use.
-
-
-@_stored
-def _fill_class(cls: type, delivery: tuple[str, bool, Callable[[type, Any], Any], Any]) -> None:
-    token, refresh, set_state, state = delivery
-    # An environment is alive here, and new methods would part it from the globals that it has set.
-    if cls not in _tokens or (refresh and cls in _received and not issubclass(cls, gymnasium.Env)):
-        set_state(cls, state)
-        _tokens[cls] = token
-        _classes[token] = cls
-        _received.add(cls)
+def _attribute_dict(kind: Any) -> Any:
+    empty = dict.__new__(kind)
+    object.__setattr__(empty, "__dict__", empty)
+    return empty
 
 
 def _home_of_global_generator(value: Any) -> tuple[str, str] | None:
@@ -197,25 +157,6 @@ def _in_module(make: Callable[..., Any], code: types.CodeType, module: str, *res
 @_stored
 def _from_module(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
-
-
-def came_by_value(cls: type) -> bool:
-    """Return whether this class was sent here in a pickle, and was not imported."""
-    return cls in _received
-
-
-def _known_class(token: str) -> type:
-    return _classes[token]
-
-
-def find_received_class(qualified_name: str) -> type | None:
-    """Return the class of this name that came here by value, if there is one."""
-    return next((cls for cls in _received if cls.__qualname__ == qualified_name), None)
-
-
-def received_class(qualified_name: str) -> type:
-    """Return the class of this name that came here by value, or else the script's own."""
-    return find_received_class(qualified_name) or getattr(sys.modules["__main__"], qualified_name)
 
 
 def is_importable(thing: Any) -> bool:

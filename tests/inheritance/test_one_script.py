@@ -37,6 +37,7 @@ if __name__ == "__main__":
         envs.reset()
 """
 REGISTERED = "lambda: gymnasium.make('Task-v0', disable_env_checker=True)"
+RERUN_OR_NOT = pytest.mark.parametrize("setting", ["", "sys.setrecursionlimit(2000)"], ids=["no rerun", "rerun"])
 
 
 def probe(folder, top_level, factory="Task", main_block="pass"):
@@ -162,7 +163,7 @@ def test_a_class_that_only_its_base_knows_is_compared_with_the_trainers(tmp_path
 
 
 @pytest.mark.parametrize("entry_point", ["Task", "'__main__:Task'"])
-@pytest.mark.parametrize("setting", ["", "sys.setrecursionlimit(2000)"], ids=["no rerun", "rerun"])
+@RERUN_OR_NOT
 def test_a_variable_that_a_factory_and_a_registered_class_share_gets_a_warning(tmp_path, entry_point, setting):
     top_level = f"""
         {setting}
@@ -280,3 +281,107 @@ def test_a_crash_with_a_reruns_class_in_its_infos_can_be_reproduced(tmp_path):
     [recording] = (tmp_path / "faults").iterdir()
     done = run_python(tmp_path, "-m", "safevec", "reproduce", recording, expect=1)
     assert "came again, at: step 2" in done.stdout + done.stderr
+
+
+@RERUN_OR_NOT
+def test_the_scripts_own_lists_of_classes_have_each_one_once(tmp_path, setting):
+    top_level = f"""
+        {setting}
+        TERMS, KINDS = [], []
+
+        class Listed(type):
+            def __init__(cls, *arguments, **settings):
+                KINDS.append(cls.__name__)
+
+        class Term(metaclass=Listed):
+            def __init_subclass__(cls, *, weight):
+                cls.weight = weight
+                TERMS.append(cls)
+
+        class Alive(Term, weight=2):
+            pass
+
+        class Speed(Term, weight=3):
+            pass
+
+        class Task(Echo):
+            def probe(self):
+                listed = [each.weight for each in TERMS], list(KINDS)
+                Listed("Later", (Term,), {{}}, weight=4)
+                return *listed, len(TERMS)
+    """
+    printed, _ = probe(tmp_path, top_level)
+    assert printed == ["([2, 3], ['Term', 'Alive', 'Speed'], 3)"] * 2
+
+
+def test_the_scripts_base_still_registers_its_classes_with_a_module(tmp_path):
+    top_level = """
+        class Term:
+            def __init_subclass__(cls):
+                world.register(cls)
+
+        class Alive(Term):
+            pass
+
+        class Task(Echo):
+            def probe(self):
+                return world.KINDS == {"Alive": Alive}
+    """
+    printed, _ = probe(tmp_path, top_level)
+    assert printed == ["True"] * 2
+
+
+@RERUN_OR_NOT
+def test_an_enum_keeps_its_aliases_and_the_attributes_of_its_members(tmp_path, setting):
+    top_level = f"""
+        {setting}
+        class Move(enum.Enum):
+            UP = 0, 1
+            NORTH = 0, 1
+            DOWN = 0, -1
+
+            def __init__(self, x, y):
+                self.y = y
+                self.screen = sys.stdin
+
+        class Cost(enum.IntEnum):
+            def __new__(cls, value, price):
+                member = int.__new__(cls, value)
+                member._value_ = value
+                member.price = price
+                return member
+
+            LOW = 1, 0.5
+
+        class Walls(enum.Flag):
+            NONE = 0
+            LEFT = 1
+            RIGHT = 2
+            BOTH = 3
+
+        class Task(Echo):
+            def probe(self):
+                is_both = Walls.LEFT | Walls.RIGHT is Walls.BOTH
+                return Move.NORTH is Move.UP, Move.DOWN.y, Cost(1).price, len(Walls.__members__), is_both
+    """
+    printed, _ = probe(tmp_path, top_level)
+    assert printed == ["(True, -1, 0.5, 4, True)"] * 2
+
+
+def test_a_dict_that_is_its_own_attributes_stays_so(tmp_path):
+    top_level = """
+        class Settings(dict):
+            def __init__(self, **values):
+                super().__init__(values)
+                self.__dict__ = self
+
+        SETTINGS = Settings(gravity=1, wind=Settings(speed=2))
+
+        class Task(Echo):
+            def probe(self):
+                SETTINGS["gravity"] = 3
+                SETTINGS.wind.speed = 4
+                return SETTINGS.gravity, SETTINGS["wind"]["speed"]
+    """
+    printed, _ = probe(tmp_path, top_level)
+    assert printed == ["(3, 4)"] * 2

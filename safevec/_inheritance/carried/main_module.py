@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from safevec._inheritance.carried.registry import Parcel
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun.confinement import WarnOnce
-from safevec._transport.code_pickler import find_received_class
+from safevec._transport.class_copies import find_received_class
 
 
 class TrainersMain(NamedTuple):

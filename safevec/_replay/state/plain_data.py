@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safevec._system.imports import module_of, once_per_class
-from safevec._transport.code_pickler import is_importable, received_class
+from safevec._transport.class_copies import received_class
+from safevec._transport.code_pickler import is_importable
 from safevec.stored import _stored
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, complex})
