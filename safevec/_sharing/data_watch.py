@@ -10,10 +10,11 @@ import gymnasium
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.values import CACHE_NAME, is_unseeded_generator
 from safevec._replay.recording import Path
-from safevec._replay.state import plain_data, snapshot
+from safevec._replay.state import generators, plain_data, snapshot
 from safevec._replay.state.snapshot import DATA, GENERATOR, HOLDER, Found, Values
 from safevec._replay.state.tracker import Tracker
 from safevec._system.imports import module_of
+from safevec._transport.code_pickler import is_generator
 from safevec._worker.monitored import MonitoredFactory
 
 _MOST_ITEMS = 1000
@@ -77,7 +78,9 @@ class DataWatch:
     def keep_only_what_is_shared_with(self, env: Any) -> None:
         """Stop watching whatever this environment cannot reach."""
         ours = self._tracker.look()
-        theirs = Tracker(env, plain_data.Checksums()).look().values()
+        reached = Tracker(env, plain_data.Checksums()).look().values()
+        # The global generators are watched by themselves, and an object may hold one only until it is given another.
+        theirs = [each for each in reached if not (is_generator(each.value) and generators.is_global(each.value))]
         their_ids = {id(each.value) for each in theirs if each.role != DATA or snapshot.is_mutable(each.value)}
         for path in list(self._marks):
             if path not in ours or their_ids.isdisjoint(map(id, _on_the_way(path, ours))):
@@ -136,16 +139,22 @@ def _is_sampled(space: Any) -> bool:
 def _worth_watching(values: Values) -> Iterator[Path]:
     users_modules = {"__main__", "__mp_main__", *own_modules()}
     for path, found in values.items():
-        is_container = found.role == HOLDER and isinstance(found.value, dict | list) and path[-1] != "__globals__"
-        if not (is_container or found.role in (DATA, GENERATOR) or snapshot.is_table(found.value)):
+        if not (_is_data(path, found) or is_generator(found.value)):
             continue
         way = _on_the_way(path, values)
         if any(isinstance(each, gymnasium.Space) for each in way):  # Seeding one is harmless. See ``_is_sampled``.
             continue
-        if any(_is_a_librarys_function(each, users_modules) for each in way):
+        # A distribution of SciPy's is callable too. Its generator counts, even while that is still the global one.
+        is_in_a_function = any(_is_a_librarys_function(each, users_modules) for each in way)
+        if is_in_a_function and not is_generator(found.value):
             continue
         if _homes_on_the_way(path, values) <= users_modules:
             yield path
+
+
+def _is_data(path: Path, found: Found) -> bool:
+    is_container = found.role == HOLDER and isinstance(found.value, dict | list) and path[-1] != "__globals__"
+    return is_container or found.role in (DATA, GENERATOR) or snapshot.is_table(found.value)
 
 
 def _is_a_librarys_function(value: Any, users_modules: set[str]) -> bool:

@@ -293,3 +293,17 @@ def test_metadata_that_neighbours_inherit_from_gymnasium_gets_a_warning_if_it_di
 
     play(make)
     assert any("share the dict `metadata`" in str(each.message) for each in recwarn) is is_warned
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_distribution_that_gets_each_environments_generator_is_warned_of_if_it_is_shared(recwarn, is_shared):
+    stats = pytest.importorskip("scipy.stats")
+    shared = stats.poisson(5)
+
+    def draw(demand):
+        demand.random_state = np.random.default_rng(0)
+        demand.rvs()
+
+    play(holding(lambda: shared if is_shared else stats.poisson(5), draw))
+    warned = [str(each.message) for each in recwarn if "data that has changed" in str(each.message)]
+    assert ["Holder.data.dist._random_state" in text for text in warned] == ([True] if is_shared else [])
