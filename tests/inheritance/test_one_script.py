@@ -385,3 +385,34 @@ def test_a_dict_that_is_its_own_attributes_stays_so(tmp_path):
     """
     printed, _ = probe(tmp_path, top_level)
     assert printed == ["(3, 4)"] * 2
+
+
+@pytest.mark.parametrize(
+    ("reader", "factory"),
+    [("gymnasium.register('Task-v0', '__main__:Task')", REGISTERED), ("world.register(gravity)", "Plain")],
+)
+def test_an_object_of_the_script_that_a_reruns_code_reads_is_compared_by_its_attributes(tmp_path, reader, factory):
+    top_level = f"""
+        sys.setrecursionlimit(2000)
+
+        class Settings:
+            def __init__(self):
+                self.gravity = 10
+
+        SETTINGS = Settings()
+
+        def gravity():
+            return SETTINGS.gravity
+
+        class Plain(Echo):
+            def probe(self):
+                return world.KINDS["gravity"]()
+
+        class Task(Echo):
+            def probe(self):
+                return gravity()
+
+        {reader}
+    """
+    _, errors = probe(tmp_path, top_level, factory, main_block="SETTINGS.gravity = 2")
+    assert "`__main__.SETTINGS.gravity` is 2 here, and 10 there" in errors

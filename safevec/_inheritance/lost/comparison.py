@@ -21,7 +21,9 @@ class Scope(NamedTuple):
 
     def fingerprints(self, module: str) -> Fingerprints:
         """Return those of one module in this process."""
-        return fingerprints(sys.modules[module], self.own.__contains__, self.patched.get(module))
+        # The script is the user's too, though only some of its variables are compared.
+        own = self.own | {"__main__"} if module == "__main__" else self.own
+        return fingerprints(sys.modules[module], own.__contains__, self.patched.get(module))
 
     def librarys_values(self) -> Fingerprints:
         """Return those of the installed modules that this process has imported."""
