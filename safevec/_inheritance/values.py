@@ -40,7 +40,7 @@ _FITTED = ("sklearn.BaseEstimator", "stable_baselines3.RunningMeanStd", "gymnasi
 # The ``repr`` of each of these is its value, and is the same in every process.
 _SHOWN_WHOLE = (
     *("datetime.date", "datetime.time", "datetime.timedelta", "decimal.Decimal", "fractions.Fraction"),
-    *("builtins.slice", "re.Pattern", "numpy.dtype", "torch.dtype"),
+    *("builtins.slice", "itertools.count", "re.Pattern", "numpy.dtype", "torch.dtype"),
 )
 # Each of these is told by a few of its attributes.
 _TOLD_BY = {

@@ -170,6 +170,22 @@ def test_a_script_that_makes_all_warnings_errors_still_starts(tmp_path):
     assert "UserWarning" not in run_script(tmp_path, source).stderr
 
 
+def test_a_mock_in_pythons_modules_or_in_numpy_gets_a_warning_while_it_is_active(tmp_path):
+    write_modules(tmp_path, world="import itertools\nIDS = itertools.count()")
+    source = """
+        from unittest import mock
+        import numpy as np, safevec, world
+        from tests.envs import Echo
+
+        with mock.patch("random.gauss"):
+            next(world.IDS)
+        with mock.patch("random.uniform", return_value=0.5), mock.patch.object(np.random, "normal"):
+            safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"`(.*?)` differs", run_script(tmp_path, source).stderr)
+    assert sorted(warned) == ["numpy.random.normal", "random.uniform", "world.IDS"]
+
+
 def test_inherit_hides_a_setters_warning_only_if_it_carries_what_the_setter_changes(tmp_path):
     config = """
         import logging, random

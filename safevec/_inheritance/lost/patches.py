@@ -27,7 +27,7 @@ def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
     places = _constants_of_environment_libraries()
     for path in sorted({path for statements in files for path in _assigned_paths(statements)}):
         place = split_at_module(path)
-        if place is not None and _is_compared(path):
+        if place is not None and (_is_compared(path) or (_holds_a_mock(*place) and concerns_workers(path))):
             module, dotted = place
             places.setdefault(module, []).extend(_names_meant(module, dotted))
     return places
@@ -60,6 +60,12 @@ def _is_compared(path: str) -> bool:
     """Return whether this dotted path leads into an installed module whose values may matter to an environment."""
     is_installed = not lies_in_own_module(path) and package_of(path) not in _ALWAYS_IMPORTED
     return is_installed and concerns_workers(path) and not lies_in(path, FOR_DISPLAY)
+
+
+def _holds_a_mock(module: str, dotted: str) -> bool:
+    """Return whether the trainer has a mock at this place. That is compared even in numpy and in Python's modules."""
+    is_installed = module != "__main__" and not lies_in_own_module(module)
+    return is_installed and module_of(type(stored_at(sys.modules[module], dotted))) == "unittest.mock"
 
 
 def _names_meant(module: str, dotted: str) -> list[str]:
