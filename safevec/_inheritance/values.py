@@ -15,7 +15,7 @@ import re
 import threading
 import types
 import zlib
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -136,6 +136,8 @@ def _other_parts_of(value: Any, module: types.ModuleType, own: Callable[[str], b
     if _keeps_data_in_attributes(value, own) or _is_own_class(value, module):
         is_its_own_dict = issubclass(kind, dict) and attributes(value).keys() <= dict.keys(value)
         return {} if is_its_own_dict else {f".{key}": part for key, part in attributes(value).items()}
+    if kind is defaultdict:
+        return {".default_factory": value.default_factory}
     if kind is threading.local:
         return {f".{key}": part for key, part in vars(value).items()}
     if kind is types.FunctionType and own(value.__globals__.get("__name__", "")):

@@ -186,6 +186,25 @@ def test_a_mock_in_pythons_modules_or_in_numpy_gets_a_warning_while_it_is_active
     assert sorted(warned) == ["numpy.random.normal", "random.uniform", "world.IDS"]
 
 
+@pytest.mark.parametrize("inherited", ["[]", "[world]"])
+def test_another_default_of_a_dict_gets_a_warning_even_with_inherit(tmp_path, inherited):
+    world = """
+        from collections import defaultdict
+        COST, SAME = defaultdict(lambda: 1), defaultdict(lambda: 1)
+        def raise_prices():
+            COST.default_factory = lambda: 5
+    """
+    write_modules(tmp_path, world=world)
+    source = f"""
+        import safevec, world
+        from tests.envs import Echo
+
+        world.raise_prices()
+        safevec.SafeVectorEnv([lambda: world and Echo()], spares=0, inherit={inherited}).close()
+    """
+    assert re.findall(r"`(.*?)` differs", run_script(tmp_path, source).stderr) == ["world.COST.default_factory"]
+
+
 def test_inherit_hides_a_setters_warning_only_if_it_carries_what_the_setter_changes(tmp_path):
     config = """
         import logging, random
