@@ -67,7 +67,10 @@ def _attributes_of_members(cls: Any) -> dict[str, dict[str, Any]]:
 
 
 def _users_attributes(member: enum.Enum) -> Iterator[tuple[str, Any]]:
-    """One that cannot be pickled, such as a sprite, is left out. Only an environment that uses it may fail for it."""
+    """Yield the attributes that the user has given this member.
+
+    One that cannot be pickled, such as a sprite, is left out. Only an environment that uses it may fail for it.
+    """
     for name, value in vars(member).items():
         is_pythons = name.startswith("_") and name.endswith("_")
         if not is_pythons and _can_be_pickled(value):
@@ -99,6 +102,7 @@ def _class_to_fill(
         found = _class_of_the_rerun(bases, *outline)
     if found is not None:
         return found
+    # Python has no way to make a class without these hooks, so they are taken off for that moment.
     with ExitStack() as removed:
         for owner, name in list(_hooks_that_have_run(metaclass, bases)):
             removed.callback(setattr, owner, name, vars(owner)[name])

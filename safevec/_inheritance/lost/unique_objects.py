@@ -17,7 +17,7 @@ _EQUALITY = (ast.Is, ast.IsNot, ast.Eq, ast.NotEq, ast.In, ast.NotIn)
 
 
 class UniqueObjects:
-    """Knows those of this moment. It keeps no object alive."""
+    """Knows such objects as the user's modules have now. It holds only their ids, and so keeps none alive."""
 
     def __init__(self) -> None:
         self._own = own_modules()

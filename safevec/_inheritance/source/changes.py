@@ -36,9 +36,9 @@ def _changed_by(node: ast.AST) -> Iterator[ast.expr]:
             yield _outermost_holder(node)
         case ast.Call(ast.Name("setattr"), [holder, *_]):
             yield _outermost_holder(holder)
-        case ast.Call(ast.Name("next"), [ast.Name() as holder, *_]) | ast.Call(
-            ast.Attribute(holder, "pop" | "popleft")
-        ):
+        case ast.Call(ast.Name("next"), [ast.Name() as holder, *_]):
+            yield holder
+        case ast.Call(ast.Attribute(holder, "pop" | "popleft")):
             yield _outermost_holder(holder)
         case ast.Expr(ast.Call(ast.Attribute(holder, method))) if method.startswith(_CHANGES):
             yield _outermost_holder(holder)
