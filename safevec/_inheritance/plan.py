@@ -74,8 +74,10 @@ def plan_script(rerun_main: bool | str, needed: Collection[str], copied_classes:
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
     users_files = [modules.read(name).statements for name in own_modules() if is_own_module(name)]
     plan.patched = patched_places([script.tree.body, *users_files])
-    if plan.from_the_rerun and (variables := read_from_the_rerun(script, plan.from_the_rerun, needed, modules)):
-        plan.patched["__main__"] = variables
+    if plan.from_the_rerun is not None:
+        variables = read_from_the_rerun(script, plan.from_the_rerun, needed, modules)
+        if variables:
+            plan.patched["__main__"] = variables
     plan.is_checked = True
     return plan
 

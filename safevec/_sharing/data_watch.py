@@ -58,22 +58,21 @@ class _Mark(NamedTuple):
 class DataWatch:
     """Finds the changes in what an environment, or a ``Captured`` factory, holds.
 
-    It keeps no snapshot, since that would keep alive what the environment lets go of.
+    It keeps no snapshot, since that would keep alive what the environment lets go of. A dict that gains keys is taken
+    for a cache, but with ``before_any_build`` not one of the script's that has keys already.
     """
 
-    def __init__(self, holder: Any) -> None:
+    def __init__(self, holder: Any, before_any_build: bool = False) -> None:
         self._is_of_a_factory = isinstance(holder, Captured)
         self._tracker = Tracker(holder, plain_data.Checksums())
-        values = self._tracker.look(thoroughly=True)
-        self._marks = {path: _mark(path, values[path]) for path in _worth_watching(values)}
         self._shared_spaces: list[Path] = []
-
-    def count_new_keys_in_the_script(self) -> None:
-        """Take no dict of the script's for a cache, if it has keys already. Call this before any factory has run."""
-        values = self._tracker.look()
-        for path, mark in self._marks.items():
-            if mark.items and path in values and _homes_on_the_way(path, values) == {"__main__"}:
-                self._marks[path] = mark._replace(items=_MOST_ITEMS)
+        self._marks: dict[Path, _Mark] = {}
+        values = self._tracker.look(thoroughly=True)
+        for path in _worth_watching(values):
+            mark = _mark(path, values[path])
+            if before_any_build and mark.items and _homes_on_the_way(path, values) == {"__main__"}:
+                mark = mark._replace(items=_MOST_ITEMS)
+            self._marks[path] = mark
 
     def keep_only_what_is_shared_with(self, env: Any) -> None:
         """Stop watching whatever this environment cannot reach."""

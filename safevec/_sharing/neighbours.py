@@ -55,8 +55,7 @@ class Neighbours:
             self._early_modules = set(own_modules())
             watch_files_named_by_process(running, self._warn_of_a_file)
             with suppress(Exception):
-                self._second_factory = DataWatch(Captured(factories[1]))
-                self._second_factory.count_new_keys_in_the_script()
+                self._second_factory = DataWatch(Captured(factories[1]), before_any_build=True)
 
     def note_built(self, local_index: int, env: Any) -> None:
         """Look at an environment that has just been built."""
@@ -96,7 +95,8 @@ class Neighbours:
         self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in late}
 
     def _surroundings(self) -> dict[str, str]:
-        return {**_surroundings(self._scope), "the dict `metadata`": str(self._first_metadata)}
+        """Return all that the second factory may change for the first environment, by what a warning calls it."""
+        return {**_state_of_the_process(self._scope), "the dict `metadata`": str(self._first_metadata)}
 
     def _look_at_surroundings(self) -> None:
         now = self._surroundings()
@@ -135,7 +135,7 @@ class Neighbours:
         )
 
 
-def _surroundings(scope: Scope) -> dict[str, str]:
+def _state_of_the_process(scope: Scope) -> dict[str, str]:
     """Return what a process has only once, and a factory may set, by what a warning calls it."""
     found = {"the working directory": os.getcwd(), "sys.stdout": str(id(sys.stdout))}
     found.update({f"the variable {name}": text for name, text in os.environ.items()})

@@ -9,7 +9,7 @@ import sys
 import types
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -40,8 +40,10 @@ def reduce_class(cls: type, reduced: Any, refresh: bool, fills_rerun: bool) -> A
     _classes[token] = cls
     may_be_in_rerun = fills_rerun and _in_main(cls.__qualname__) is cls
     outline = (cls.__qualname__, _attribute_names(cls)) if may_be_in_rerun else None
-    making = token, type(cls), cls.__bases__, outline, make, arguments
-    return _class_to_fill, making, (token, refresh, set_state, state), None, None, _fill_class
+    to_make = token, type(cls), cls.__bases__, outline, make, arguments
+    to_fill = token, refresh, set_state, state
+    # This is pickle's protocol: it calls ``_class_to_fill(*to_make)``, and then ``_fill_class(cls, to_fill)``.
+    return _class_to_fill, to_make, to_fill, None, None, _fill_class
 
 
 def reduce_received_class(cls: type) -> Any:
@@ -135,7 +137,7 @@ def _hooks_that_have_run(metaclass: type, bases: tuple[type, ...]) -> Iterator[t
 
 def _may_reach_a_module(function: types.FunctionType, owner: type) -> bool:
     """Return whether this method may change a module, such as by registering a class there."""
-    mentioned = [function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__]
+    mentioned = variables_copied_with([function]).values()
     homes = {each.__name__ for each in mentioned if isinstance(each, types.ModuleType)}
     homes |= {module_of(each) for each in (*mentioned, *owner.__mro__) if callable(each) and not _is_a_copy(each)}
     return not all(home.partition(".")[0] in {*sys.stdlib_module_names, "gymnasium"} for home in homes)
@@ -184,6 +186,15 @@ def received_class(qualified_name: str) -> type:
 
 
 # In either
+
+
+def variables_copied_with(functions: Iterable[types.FunctionType]) -> dict[str, Any]:
+    """Return the global variables that these functions bring along when they are pickled by value."""
+    variables = {}
+    for function in functions:
+        mentioned = function.__globals__.keys() & function.__code__.co_names
+        variables.update({name: function.__globals__[name] for name in mentioned})
+    return variables
 
 
 def _in_main(qualified_name: str) -> Any:

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import cloudpickle
@@ -115,15 +115,6 @@ def _home_of_global_generator(value: Any) -> tuple[str, str] | None:
     """``from random import uniform`` gives a method of the global generator. No later seed would reach a copy of it."""
     home = _GLOBAL_GENERATORS.get(type(value).__name__)
     return home if home and value is getattr(sys.modules.get(home[0]), home[1], None) else None
-
-
-def variables_copied_with(functions: Iterable[types.FunctionType]) -> dict[str, Any]:
-    """Return the global variables that these functions bring along when they are pickled by value."""
-    variables = {}
-    for function in functions:
-        mentioned = function.__globals__.keys() & function.__code__.co_names
-        variables.update({name: function.__globals__[name] for name in mentioned})
-    return variables
 
 
 def is_generator(value: Any) -> bool:

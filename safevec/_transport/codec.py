@@ -15,7 +15,8 @@ import numpy as np
 from safevec._errors import BadTypeError, SafeVecError
 from safevec._system.interrupts import signals_held
 from safevec._system.memory.shared_file import Bytes
-from safevec._transport.code_pickler import CodePickler, is_generator, variables_copied_with
+from safevec._transport.class_copies import variables_copied_with
+from safevec._transport.code_pickler import CodePickler, is_generator
 from safevec._warnings import warn
 
 _HEADER = struct.Struct("<QQ")  # This has the size of the pickle, and the number of buffers after it.

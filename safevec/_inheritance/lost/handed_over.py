@@ -14,7 +14,7 @@ from safevec._inheritance.carried.registry import registered_from_script
 from safevec._inheritance.source.needed_modules import imports_anywhere
 from safevec._inheritance.source.running_script import Script
 from safevec._inheritance.source.setting_finder import classes_that_are_looked_for
-from safevec._inheritance.source.syntax import executed, lies_in, without_main_block
+from safevec._inheritance.source.syntax import executed, lies_in, names_mentioned_in, without_main_block
 from safevec._inheritance.source.users_modules import UsersModules, is_own_module
 
 _Definition = ast.FunctionDef | ast.ClassDef
@@ -32,7 +32,7 @@ def read_from_the_rerun(script: Script, rerun: FromTheRerun, needed: Iterable[st
     imports = [imports_anywhere(modules.read(name).statements, None) for name in filter(is_own_module, needed)]
     if registered_from_script() or any("__main__" in each for each in imports):
         return sorted(script.variables)
-    read = {name for code in rerun.handed_over for name in _mentioned_in(code)}
+    read = {name for code in rerun.handed_over for name in names_mentioned_in(code)}
     read |= {code.name for code in rerun.handed_over if isinstance(code, ast.ClassDef)}
     return sorted(read & script.variables.keys())
 
@@ -54,7 +54,7 @@ def handed_over_code(script: Script, copied_classes: Collection[str]) -> list[as
         node = waiting.pop()
         if node not in found and getattr(node, "name", None) not in copied_classes:
             found.append(node)
-            waiting += [definitions[name] for name in _mentioned_in(node) & definitions.keys()]
+            waiting += [definitions[name] for name in names_mentioned_in(node) & definitions.keys()]
     return found
 
 
@@ -74,10 +74,6 @@ def _is_running(code: ast.AST, script: Script) -> bool:
 def _is_for_the_trainer(path: str) -> bool:
     """Return whether this takes a handler that a rerun drops."""
     return lies_in(path, ("atexit", "signal"))
-
-
-def _mentioned_in(code: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
 
 
 def _handed_over_by(statements: list[ast.stmt], definitions: Mapping[str, _Definition]) -> Iterator[ast.AST]:

@@ -88,11 +88,10 @@ def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
                 origins.update(imported_paths(node))
             case ast.Attribute(ctx=ast.Store()):
                 targets.append(node)
-            case ast.Call(ast.Name("setattr"), [holder, name, *_]) | ast.Call(
-                ast.Attribute(_, "object"), [holder, name, *_]
-            ):
-                # The second is ``mock.patch.object``.
-                targets.append(ast.Attribute(holder, str(name.value) if isinstance(name, ast.Constant) else _ANY))
+            case ast.Call(ast.Name("setattr"), [holder, name, *_]):
+                targets.append(_attribute_named(holder, name))
+            case ast.Call(ast.Attribute(_, "object"), [holder, name, *_]):  # This is ``mock.patch.object``.
+                targets.append(_attribute_named(holder, name))
             case ast.Call(ast.Name("patch") | ast.Attribute(_, "patch"), [ast.Constant(str(path)), *_]):
                 yield path
             case ast.Subscript(holder, ctx=ast.Store()) | ast.Call(ast.Attribute(holder, "update")):
@@ -112,6 +111,10 @@ def _assigned_paths(statements: list[ast.stmt]) -> Iterator[str]:
         for first, *rest in holders:
             if first in origins:
                 yield ".".join([origins[first], *rest, *names])
+
+
+def _attribute_named(holder: ast.expr, name: ast.expr) -> ast.Attribute:
+    return ast.Attribute(holder, str(name.value) if isinstance(name, ast.Constant) else _ANY)
 
 
 def _parts_of(target: ast.expr) -> list[str]:

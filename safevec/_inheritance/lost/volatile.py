@@ -5,7 +5,6 @@ afterwards what a value was at the trainer's import, so this has to be read from
 """
 
 import ast
-import linecache
 import re
 import sys
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from safevec._inheritance.lost.overrides import Overrides, find_overrides
 from safevec._inheritance.own_modules import is_own, own_modules
 from safevec._inheritance.source.needed_modules import imports_anywhere
 from safevec._inheritance.source.syntax import called_name, executed, lies_in, module_named_by, package_of
-from safevec._inheritance.source.users_modules import is_own_module, own_source, parse
+from safevec._inheritance.source.users_modules import is_own_module, own_source, parse_file
 from safevec._inheritance.values import CACHE_NAME
 
 # Each of these is the last name of a function.
@@ -91,7 +90,7 @@ def _trees_that_mention(module: str) -> list[ast.Module | None]:
 
 def _tree_of(module: str) -> ast.Module | None:
     path = getattr(sys.modules.get(module), "__file__", None)
-    return parse("".join(linecache.getlines(path))) if path and is_own(path) else None
+    return parse_file(path) if path and is_own(path) else None
 
 
 def _imported(tree: ast.Module, module: str) -> set[str]:

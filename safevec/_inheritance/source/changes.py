@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from safevec._inheritance.source.syntax import names_bound_by
+from safevec._inheritance.source.syntax import names_bound_by, names_mentioned_in
 
 CHANGING_METHODS = ("update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear")
 _CHANGES = (*CHANGING_METHODS, "seed", "set", "load")  # A method that changes its object begins with one of these.
@@ -19,9 +19,8 @@ def rebound_in(function: ast.AST) -> set[str]:
 def globals_in(function: ast.AST) -> set[str]:
     """Return the variables that this function mentions, without its own."""
     nodes = list(ast.walk(function))
-    mentioned = {node.id for node in nodes if isinstance(node, ast.Name)}
     parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return mentioned.difference(parameters, names_bound_by(nodes)) | rebound_in(function)
+    return names_mentioned_in(function).difference(parameters, names_bound_by(nodes)) | rebound_in(function)
 
 
 def changed_in_place(function: ast.AST) -> set[str]:

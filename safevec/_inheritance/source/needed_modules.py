@@ -3,7 +3,6 @@
 import ast
 import importlib.machinery
 import importlib.util
-import linecache
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,7 +10,7 @@ from contextlib import suppress
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.source.script_analysis import analyse
 from safevec._inheritance.source.syntax import without_main_block
-from safevec._inheritance.source.users_modules import UsersModules, is_own_module, packages_around, parse
+from safevec._inheritance.source.users_modules import UsersModules, is_own_module, packages_around, parse_file
 
 
 def needed_modules(names: Iterable[str], modules: UsersModules) -> set[str]:
@@ -27,7 +26,7 @@ def needed_modules(names: Iterable[str], modules: UsersModules) -> set[str]:
         if is_own_module(name):
             waiting += imports_anywhere(modules.read(name).statements, sys.modules[name].__package__)
         elif name not in sys.modules and (spec := _users_spec(name)) is not None:
-            tree = parse("".join(linecache.getlines(str(spec.origin))))
+            tree = parse_file(str(spec.origin))
             waiting += imports_anywhere(without_main_block(tree.body) if tree else [], spec.parent)
     return found
 

@@ -43,6 +43,11 @@ def names_bound_by(nodes: Iterable[ast.AST]) -> list[str]:
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
+def names_mentioned_in(code: ast.AST) -> set[str]:
+    """Return the variables that this code reads or assigns anywhere, its local ones too."""
+    return {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
+
+
 def first_line_of(node: ast.AST) -> int | None:
     """Return the line at which a function's code begins, or None for any other node."""
     if isinstance(node, ast.FunctionDef):

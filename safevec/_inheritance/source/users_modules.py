@@ -96,6 +96,11 @@ def parse(source: str) -> ast.Module | None:
     return None
 
 
+def parse_file(path: str) -> ast.Module | None:
+    """Return the tree of a source file, or of a notebook's cell. One that cannot be read gives an empty tree."""
+    return parse("".join(linecache.getlines(path)))
+
+
 def loaded(modules: list[str]) -> list[str]:
     """Return those that the trainer did import. The others lie on a branch that was not taken."""
     return [name for name in modules if sys.modules.get(name) is not None]
