@@ -13,6 +13,7 @@ from typing import Any
 
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
 from safevec._inheritance.lost.comparison import Comparison, TrainersValues
+from safevec._inheritance.lost.edited_files import ReadWatch
 from safevec._inheritance.lost.process_settings import comparing_process_settings
 from safevec._inheritance.lost.seeding import DrawWatch
 from safevec._sharing.neighbours import Neighbours
@@ -62,14 +63,18 @@ def _start(
     try:
         _debug_through(parent)
         _end_hangs_by_closing(endpoints.status)
-        set_up(parent.setup, parent.post, parent.warn_once)
+        reads = ReadWatch(is_restart=parent.setup.run_began is not None)
+        with reads.watching():
+            set_up(parent.setup, parent.post, parent.warn_once)
         if parent.setup.run_began is not None:
             _import_what_a_restart_needs()
         build: Build = parent.receive(Build)  # A spare waits here.
         name_child(build.process_identity)
         parent.send(Milestone.BUILDING)
-        with parent.turn(Limit.STARTING, Limit.STARTING in build.limits):
+        with parent.turn(Limit.STARTING, Limit.STARTING in build.limits), reads.watching():
             _build(endpoints, parent, environments, build, neighbours, looks)
+        if reads.found.times:
+            parent.send(reads.found)
         if build.for_pool:
             return Loop(endpoints, parent, build, _serve_pool(endpoints, parent, environments, build))
         serve = _serve_vector(endpoints, parent, environments, build, looks)

@@ -108,7 +108,7 @@ class CrashReport(Stored):
             )
         if self.not_replayed:
             return "resumed, with the plain data that methods had set, but not with what they did to a simulator"
-        return "resumed: nothing is lost"
+        return "resumed: nothing is lost, but whatever the replayed steps print, log or write is there twice"
 
     def _changes(self) -> str:
         shown = 0 if self.env is None else self.envs.index(self.env)

@@ -5,6 +5,7 @@ of a process, whatever began it, arrives at ``_reap``. Nothing here waits, so wo
 """
 
 import math
+import time
 import weakref
 from collections import deque
 from typing import Any
@@ -13,6 +14,7 @@ from safevec._backends.interface import Backend, Death, Link
 from safevec._errors import SafeVecError
 from safevec._inheritance.carried.logs import Logged, handle_in_trainer
 from safevec._inheritance.lost.comparison import Differences
+from safevec._inheritance.lost.edited_files import FilesRead
 from safevec._inheritance.lost.seeding import Draws
 from safevec._options import Options
 from safevec._reports import faults
@@ -74,6 +76,7 @@ class WorkerManager:
         self._turns = Turns(blueprint.limits)
         self._owners: dict[Link, Worker] = {}
         self._is_closing = False
+        self._first_start_ended = math.inf  # A file that has changed since is not what the first workers read.
         # Workers must be built before anyone can know how to step them, so these two change once, when that is done.
         self._workload = Workload()
         self._plan: bytes | None = None
@@ -203,6 +206,9 @@ class WorkerManager:
             case Draws():
                 for topic, text in self._blueprint.seed_check.warnings(message):
                     self._reporter.warn_once(topic, text)
+            case FilesRead():
+                if text := message.warning(self._first_start_ended):
+                    self._reporter.warn_once(text, text)
             case Notice(topic, text):
                 self._reporter.warn_once(topic, text)
             case _:
@@ -210,6 +216,8 @@ class WorkerManager:
                 self._history.on_message(message)
 
     def _on_built(self, worker: Worker, built: Built) -> None:
+        if not worker.ever_built:
+            self._first_start_ended = time.time()
         self.descriptions.update(zip(worker.envs, built.descriptions, strict=False))
         for path, changed_at in self._blueprint.note_imports(worker.index, built):
             self._reporter.warn_once(

@@ -232,7 +232,7 @@ np.save(f"levels/{uuid.uuid4()}", [1])
 np.savetxt(f"levels/{uuid.uuid4()}", [1])
 """
     _, stderr = in_two_workers(tmp_path, top_level, "None")
-    assert re.search(r"files that the trainer does not have: \S+\.npy, \S+\. Move", stderr)
+    assert re.search(r"folders that the trainer does not have: \S+\.npy, \S+\. Move", stderr)
 
 
 @pytest.mark.parametrize(("name", "read"), [("weights.txt", "np.loadtxt('weights.txt')"), ("scene.xml", "")])
@@ -259,7 +259,33 @@ with tempfile.TemporaryDirectory(dir=".") as folder:
     pathlib.Path(folder, "scene").write_text("scratch")
 """
     _, stderr = in_two_workers(tmp_path, top_level, "None", before="os.remove('level')")
-    assert f"files that the trainer does not have: {tmp_path / 'level'}. Move" in stderr
+    assert f"folders that the trainer does not have: {tmp_path / 'level'}. Move" in stderr
+
+
+@pytest.mark.parametrize(
+    ("top_level", "before", "left"),
+    [
+        ("os.makedirs(f'runs/{len(glob.glob(\"runs/*\"))}/videos')", "pass", "runs/1"),
+        ("pathlib.Path('RUNNING').touch()", "os.remove('RUNNING')", "RUNNING"),
+        ("open('RUNNING', 'w').close()", "os.remove('RUNNING')", "RUNNING"),
+    ],
+)
+def test_an_empty_folder_or_marker_that_only_a_rerun_makes_gets_a_warning(tmp_path, top_level, before, left):
+    _, stderr = in_two_workers(tmp_path, f"import glob, os, pathlib\nglob.SETTING = 1\n{top_level}", "None", before)
+    assert f"the trainer does not have: {tmp_path / left}. Move" in stderr
+
+
+def test_the_folders_and_markers_that_the_trainer_has_too_get_no_warning(tmp_path):
+    top_level = """
+import os, pathlib, tempfile, time
+RUN = f"runs/{time.time()}"
+os.makedirs(f"{RUN}/videos")
+pathlib.Path(RUN, "RUNNING").touch()
+open(os.devnull, "w").close()
+tempfile.TemporaryFile(dir=".").close()
+"""
+    _, stderr = in_two_workers(tmp_path, top_level, "None")
+    assert "Warning" not in stderr
 
 
 def test_a_variable_that_the_main_block_replaces_through_globals_keeps_its_first_value_in_a_rerun(tmp_path):

@@ -85,6 +85,8 @@ class _Guard:
         if not self.is_old(path, dir_fd, follow=True):
             fd = real(path, flags, mode, dir_fd=dir_fd)
             self._note_created(fd)
+            if dir_fd is None and os.path.isfile(path):
+                self._new_files.note_created(path)
             return fd
         overwrites = bool(flags & os.O_TRUNC) or self.removed.is_hidden(path, dir_fd)
         self.removed.show(path, dir_fd)
@@ -107,7 +109,8 @@ class _Guard:
         if not self.is_old(file, follow=True):
             opened = real(file, mode, *args, **kwargs)
             self._note_created(opened.fileno())
-            self._new_files.note_created(file)
+            if os.path.isfile(file):  # It may be a device, or the folder of a file that has no name.
+                self._new_files.note_created(file)
             return opened
         overwrites = "w" in mode or self.removed.is_hidden(file)
         self.removed.show(file)
@@ -191,6 +194,8 @@ class _Guard:
         if not (self.is_old(path, dir_fd) and os.path.isdir(path)):
             real(path, mode, dir_fd=dir_fd)
             self._note_created(path, dir_fd)
+            if dir_fd is None:
+                self._new_files.note_created(path)
 
     def link(self, real: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         """Make a link, unless an old one is there, which the code may believe that it has removed."""

@@ -1,8 +1,9 @@
-"""Warns of the files that a top level creates when it runs again in a worker.
+"""Warns of the files and folders that a top level creates when it runs again in a worker.
 
 The trainer has run the same code, so a file is new only if its name differs each time, or if the trainer has removed it
-since. Either way, an environment that lists the folder would find more than the script meant it to. They are
-made all the same, since the top level may read them again, or hand their names to the environments.
+since. Either way, code that lists the folder would find more than the script meant it to. An empty one counts too,
+since it may be a marker, or take a run's number. They are made all the same, since the top level may read them again,
+or hand their names to the environments.
 """
 
 import os
@@ -23,24 +24,21 @@ class NewFiles:
         self._created: dict[Path, None] = {}
 
     def note_created(self, path: Any) -> None:
-        """Note a file that has really been made."""
+        """Note a file or a folder that has really been made."""
         if self._is_repeating():
             self._created[Path(os.path.abspath(os.fsdecode(path)))] = None
 
     def warn_of_those_left(self) -> None:
-        """Warn of the files that are still there and have content, unless they are temporary."""
-        left = [str(path) for path in self._created if _has_content(path) and not _is_temporary(path)]
+        """Warn of those that are still there, unless they are temporary. A new folder stands for all that is in it."""
+        outermost = [path for path in self._created if path.parent not in self._created]
+        left = [str(path) for path in outermost if path.exists() and not _is_temporary(path)]
         if left:
             self._warn_once(
                 "files left by a rerun",
-                f"a worker has run a top level again, and has so made files that the trainer does not have: "
-                f"{', '.join(left[:_MOST_SHOWN])}. Move the code that writes them into the script's "
+                f"a worker has run a top level again, and has so made files or folders that the trainer does not "
+                f"have: {', '.join(left[:_MOST_SHOWN])}. Move the code that makes them into the script's "
                 "`if __name__ == '__main__':` block.",
             )
-
-
-def _has_content(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0
 
 
 def _is_temporary(path: Path) -> bool:
