@@ -10,7 +10,6 @@ from safevec._inheritance.lost.handed_over import FromTheRerun, handed_over_code
 from safevec._inheritance.lost.lost_effects import find_lost_effects
 from safevec._inheritance.lost.patches import patched_places
 from safevec._inheritance.lost.repeated_imports import warn_of_repeated_imports
-from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.rerun.command_line import arguments_as_typed, changes_the_arguments
 from safevec._inheritance.rerun.helper_modules import Helpers, names_of_the_run
 from safevec._inheritance.source.harmless import makes_no_setting
@@ -21,7 +20,7 @@ from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effe
 from safevec._inheritance.source.setting_finder import SettingFinder, classes_that_are_looked_for
 from safevec._inheritance.source.statements import TopLevel, bound_once, compile_top_level, has_plain_values
 from safevec._inheritance.source.syntax import called_name, package_of, without_main_block
-from safevec._inheritance.source.users_modules import UsersModules, is_being_imported, is_own_module, loaded
+from safevec._inheritance.source.users_modules import UsersModules, is_being_imported, loaded
 
 _PARTICULAR_ABOUT_ORDER = ("torch", "tensorflow", "jax")
 
@@ -72,8 +71,7 @@ def plan_script(rerun_main: bool | str, needed: Collection[str], copied_classes:
     _plan_helpers(plan, Helpers(modules, finder, needed), imports)
     rerun = [*plan.helpers] if plan.rerun is None else [*plan.helpers, "__main__"]
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
-    users_files = [modules.read(name).statements for name in own_modules() if is_own_module(name)]
-    plan.patched = patched_places([script.tree.body, *users_files])
+    plan.patched = patched_places(script.tree)
     if plan.from_the_rerun is not None:
         variables = read_from_the_rerun(script, plan.from_the_rerun, needed, modules)
         if variables:

@@ -7,13 +7,15 @@ so often, and in so many ways, that they are always compared.
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from safevec._inheritance.carried.registry import registered_modules
+from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.source.script_analysis import FOR_DISPLAY, concerns_workers
-from safevec._inheritance.source.syntax import imported_paths, lies_in, names_bound_by, package_of
-from safevec._inheritance.source.users_modules import lies_in_own_module, split_at_module
+from safevec._inheritance.source.syntax import imported_paths, lies_in, names_bound_by, package_of, without_main_block
+from safevec._inheritance.source.users_modules import lies_in_own_module, own_source, parse, split_at_module
 from safevec._inheritance.values import attributes, stored_at
 from safevec._system.imports import module_of
 
@@ -22,15 +24,24 @@ _ANY = "*"  # This stands for a name that is computed.
 _ALWAYS_IMPORTED = frozenset({"numpy", "__main__", *sys.stdlib_module_names})
 
 
-def patched_places(files: Iterable[list[ast.stmt]]) -> dict[str, list[str]]:
-    """For each installed module that the trainer has, return the dotted names in it that these files may assign."""
+def patched_places(script: ast.Module) -> dict[str, list[str]]:
+    """For each installed module that the trainer has, return the dotted names in it that the user's code may assign."""
+    assigned = set(_assigned_paths(script.body))
+    for name in own_modules():
+        assigned |= _assigned_by_module(own_source(name))
     places = _constants_of_environment_libraries()
-    for path in sorted({path for statements in files for path in _assigned_paths(statements)}):
+    for path in sorted(assigned):
         place = split_at_module(path)
         if place is not None and (_is_compared(path) or (_holds_a_mock(*place) and concerns_workers(path))):
             module, dotted = place
             places.setdefault(module, []).extend(_names_meant(module, dotted))
     return places
+
+
+@cache  # In a large project, reading every module takes longer than starting the workers.
+def _assigned_by_module(source: str) -> frozenset[str]:
+    tree = parse(source)
+    return frozenset(_assigned_paths(without_main_block(tree.body) if tree else []))
 
 
 def _constants_of_environment_libraries() -> dict[str, list[str]]:
