@@ -342,3 +342,57 @@ def test_a_filter_that_fails_in_the_trainer_is_shown_and_ends_no_run(shared_envs
     monkeypatch.setattr(logging.getLogger("picky"), "filters", [lambda record: record.args[0] > 2])
     assert shared_envs.call("run", lambda: logging.getLogger("picky").warning("nothing") or "done") == ("done",)
     assert "IndexError" in capsys.readouterr().err
+
+
+KEEPING = """
+import io, logging, logging.handlers
+
+class Listing(logging.Handler):
+    messages = ()
+
+    def emit(self, record):
+        self.messages += (record.getMessage(),)
+
+class Writing(Listing):
+    def __init__(self):
+        super().__init__()
+        self.file = open("log", "w")
+"""
+
+
+@pytest.mark.parametrize(
+    ("handler", "kept", "expected"),
+    [
+        ("Listing()", "HANDLER.messages", "1 0"),
+        ("logging.StreamHandler(io.StringIO())", "HANDLER.stream.getvalue().split()", "1 0"),
+        ("logging.handlers.BufferingHandler(10)", "HANDLER.buffer", "1 0"),
+        ("Writing()", "HANDLER.messages", "0 1"),
+        ("logging.handlers.MemoryHandler(10)", "HANDLER.buffer", "0 1"),
+    ],
+)
+def test_a_modules_handler_that_keeps_its_records_runs_where_the_environment_is(tmp_path, handler, kept, expected):
+    world = (
+        f"HANDLER = {handler}\nlog = logging.getLogger('world')\nlog.addHandler(HANDLER)\ncount = lambda: len({kept})"
+    )
+    write_modules(tmp_path, world=KEEPING + world)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+
+        with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
+            print(*envs.call("run", lambda: world.log.warning("diverged") or world.count()), end=" ")
+        print(world.count())
+    """
+    assert run_script(tmp_path, source).stdout.strip() == expected
+
+
+def test_the_scripts_handler_that_keeps_its_records_gets_them_in_the_trainer(tmp_path):
+    write_modules(tmp_path, keeping=KEEPING)
+    top_level = """
+import atexit, logging, keeping
+handler = keeping.Listing()
+logging.getLogger("world").addHandler(handler)
+atexit.register(lambda: print(*handler.messages))
+"""
+    outputs, _ = in_two_workers(tmp_path, top_level, "logging.getLogger('world').warning('diverged')")
+    assert outputs[-1] == "diverged diverged"

@@ -7,6 +7,7 @@
 
 An import or the script's rerun may add a handler in both processes, and those two are *twins*. The worker's twin runs
 if several processes can safely write where it does, since it then sees the record just as under the stock classes.
+It also runs if an import has added it and it keeps its records in memory, since an environment may read them there.
 The trainer's runs otherwise, or if the record has yet to pass a filter or a formatter in the trainer.
 A logger's filter that both processes have runs only in the worker.
 """
@@ -27,6 +28,7 @@ from safevec._inheritance.carried.logs import (
     depth_of,
     give_to_last_resort,
     key_of,
+    may_keep_records,
     name_of_filter,
     reached_by,
     settings_of,
@@ -155,6 +157,8 @@ class Forwarder:
         if handler in self._added_by_environments or self._twin_named_by_pid(logger, handler):
             return True
         if key_of(handler) in theirs:
+            if handler not in self._added_in_trainer_too and may_keep_records(handler):
+                return False  # The script has added it, and may read it in the trainer.
             return twins_may_run and theirs[key_of(handler)] == settings_of(handler)
         if handler in self._added_in_trainer_too:
             return False

@@ -5,10 +5,13 @@ A worker sends its log records to the trainer's handlers, so that each handler g
 """
 
 import builtins
+import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+from safevec._inheritance.own_modules import is_own
 
 HandlerKey = tuple[str, str]  # This is a handler's class, and where it writes.
 # These go by the logger's name. A handler that may also run in a worker has its settings here, and any other has None.
@@ -86,11 +89,13 @@ def all_loggers() -> list[Any]:
 
 def trainers_handlers(same_machine: bool) -> Handlers:
     """Return what handlers the trainer's loggers have."""
+
+    def settings_for_a_twin(handler: Any) -> str | None:
+        may_run_there = (same_machine and _can_be_shared(handler)) or may_keep_records(handler)
+        return settings_of(handler) if may_run_there else None
+
     return {
-        logger.name: {
-            key_of(handler): settings_of(handler) if same_machine and _can_be_shared(handler) else None
-            for handler in logger.handlers
-        }
+        logger.name: {key_of(handler): settings_for_a_twin(handler) for handler in logger.handlers}
         for logger in all_loggers()
         if logger.handlers
     }
@@ -109,6 +114,26 @@ def _can_be_shared(handler: Any) -> bool:
     if type(handler) is logging.FileHandler:
         return handler.mode == "a" and sys.platform != "win32"
     return type(handler) is logging.StreamHandler and handler.stream in (sys.__stdout__, sys.__stderr__)
+
+
+def may_keep_records(handler: Any) -> bool:
+    """Return whether a handler may keep its records in memory, where an environment can read them.
+
+    One of the user's classes may, unless it holds a file or is built on a handler that passes its records on.
+    """
+    logging = sys.modules["logging"]
+    if isinstance(handler, logging.StreamHandler):
+        return isinstance(handler.stream, io.StringIO)
+    bases = [base for base in type(handler).__mro__ if base not in logging.Handler.__mro__]
+    librarys_bases = [base for base in bases if not _is_users_class(base)]
+    only_buffers = all(base.__name__ == "BufferingHandler" for base in librarys_bases)
+    files = [part for part in getattr(handler, "__dict__", {}).values() if isinstance(part, io.IOBase)]
+    return only_buffers and all(isinstance(file, io.StringIO) for file in files)
+
+
+def _is_users_class(cls: type) -> bool:
+    path = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return path is not None and is_own(path)
 
 
 def handle_in_trainer(logged: Logged) -> None:
