@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from safevec._inheritance.carried import global_generators
-from safevec._inheritance.carried.logs import all_loggers
+from safevec._inheritance.carried.logs import all_loggers, key_of
 from safevec._inheritance.lost.comparison import Scope
 from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.own_modules import own_modules
@@ -24,10 +24,10 @@ from safevec._worker.layers import layers_of
 
 
 class Neighbours:
-    """Watches a worker's first two environments.
+    """Watches a worker's first two environments, and what the other factories do to their process.
 
-    It looks after each has been built, and now and then while they run. An environment that cannot be looked into must
-    still run, so an error of a look is passed over.
+    It looks after each of the two has been built, after the last factory, and now and then while they run. An
+    environment that cannot be looked into must still run, so an error of a look is passed over.
     """
 
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
@@ -69,9 +69,11 @@ class Neighbours:
                 self._first_env = DataWatch(env)
                 self._watch_late_modules(env)
             elif local_index == 1 and self._first_env is not None:
-                self._look_at_surroundings()
+                self._look_at_surroundings(local_index)
                 self._first_env.keep_only_what_is_shared_with(env)
                 self._look_at_data()
+            elif local_index == len(self._envs) - 1:  # A list of several tasks often has each of them twice in a row.
+                self._look_at_surroundings(local_index)
 
     def note_ready(self) -> None:
         """Note that all environments have been built."""
@@ -95,15 +97,17 @@ class Neighbours:
         self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in late}
 
     def _surroundings(self) -> dict[str, str]:
-        """Return all that the second factory may change for the first environment, by what a warning calls it."""
+        """Return all that a later factory may change for the first environment, by what a warning calls it."""
         return {**_state_of_the_process(self._scope), "the dict `metadata`": str(self._first_metadata)}
 
-    def _look_at_surroundings(self) -> None:
+    def _look_at_surroundings(self, local_index: int) -> None:
         now = self._surroundings()
         changed = [name for name, first in self._first_surroundings.items() if now.get(name) != first]
+        for name in changed:
+            del self._first_surroundings[name]
         if changed:
-            shared = f"{', '.join(changed)}, which the second factory has changed"
-            self._warn(shared, "Give each environment its own, as an argument or by its name")
+            shared = f"{', '.join(changed)}, which a later factory has changed"
+            self._warn(shared, "Give each environment its own, as an argument or by its name", local_index)
 
     def _look_at_generators(self) -> None:
         if global_generators.drawn_from_since(self._generators):
@@ -127,11 +131,11 @@ class Neighbours:
             "where they may overwrite each other's data. Put env_context().index in its name, or leave out n_workers.",
         )
 
-    def _warn(self, shared: str, advice: str) -> None:
+    def _warn(self, shared: str, advice: str, local_index: int = 1) -> None:
         self._warn_once(
             shared,
-            f"environments {self._envs[0]} and {self._envs[1]} run in one worker and share {shared}. Their results may "
-            f"therefore depend on n_workers. {advice}, or leave out n_workers.",
+            f"environments {self._envs[0]} and {self._envs[local_index]} run in one worker and share {shared}. Their "
+            f"results may therefore depend on n_workers. {advice}, or leave out n_workers.",
         )
 
 
@@ -144,6 +148,6 @@ def _state_of_the_process(scope: Scope) -> dict[str, str]:
     found.update(process_settings())
     for logger in all_loggers():
         found[f"the level of the logger {logger.name!r}"] = str(logger.level)
-        if files := [each.baseFilename for each in logger.handlers if hasattr(each, "baseFilename")]:
-            found[f"the files of the logger {logger.name!r}"] = str(sorted(files))
+        if handlers := [key_of(each) for each in logger.handlers if type(each).__name__ != "NullHandler"]:
+            found[f"the handlers of the logger {logger.name!r}"] = str(sorted(handlers))
     return found

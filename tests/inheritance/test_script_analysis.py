@@ -31,6 +31,7 @@ IMPORTS = "import os, sys, torch, simlib\nimport numpy as np\nimport gymnasium a
         ("def later():\n    simlib.g = 1", None),
         ("os.environ['A'] = 'b'\nsys.path.insert(0, 'x')", None),
         ("gym.register('A-v0', 'a:B')", None),
+        ("from gymnasium.envs.registration import registry\ndel registry['A-v0']", None),
         ("table = np.zeros(3)\ntable[0] = 1\nprint(table)", None),
     ],
 )

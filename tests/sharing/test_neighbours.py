@@ -168,7 +168,7 @@ def test_a_variable_and_a_directory_that_each_factory_sets_are_named(tmp_path):
         os.chdir(tmp_path / rank)
         return Echo()
 
-    with pytest.warns(UserWarning, match="share the working directory, the variable RANK, which the second"):
+    with pytest.warns(UserWarning, match="share the working directory, the variable RANK, which a later"):
         play(make)
 
 
@@ -180,7 +180,7 @@ def test_an_output_and_a_log_file_that_each_factory_sets_are_named(tmp_path):
         logging.getLogger(f"own{rank}").addHandler(logging.FileHandler(tmp_path / f"own{rank}.log"))
         return Echo()
 
-    with pytest.warns(UserWarning, match="share sys.stdout, the files of the logger 'world', which the second"):
+    with pytest.warns(UserWarning, match="share sys.stdout, the handlers of the logger 'world', which a later"):
         play(make)
 
 
@@ -189,8 +189,22 @@ def test_a_librarys_constant_that_each_factory_sets_is_named():
         AcrobotEnv.LINK_MASS_2 = 1 + env_context().index
         return Echo()
 
-    with pytest.warns(UserWarning, match=r"share `gymnasium.*AcrobotEnv.LINK_MASS_2`, which the second"):
+    with pytest.warns(UserWarning, match=r"share `gymnasium.*AcrobotEnv.LINK_MASS_2`, which a later"):
         play(make)
+
+
+def test_what_only_a_later_task_sets_is_named_and_nothing_twice():
+    def make():
+        os.environ["RANK"] = str(env_context().index)
+        os.environ["TASK"] = ["highway", "highway", "parking", "parking"][env_context().index]
+        return Echo()
+
+    with pytest.warns(UserWarning, match="a later factory") as caught:
+        SafeVectorEnv([make] * 4, n_workers=1).close()
+    assert [str(each.message).partition(", which")[0] for each in caught] == [
+        "environments 0 and 1 run in one worker and share the variable RANK",
+        "environments 0 and 3 run in one worker and share the variable TASK",
+    ]
 
 
 def test_a_level_and_numpys_error_handling_that_each_factory_sets_are_named():
@@ -200,7 +214,7 @@ def test_a_level_and_numpys_error_handling_that_each_factory_sets_are_named():
         logging.getLogger("world").setLevel(logging.INFO if is_first else logging.ERROR)
         return Echo()
 
-    with pytest.warns(UserWarning, match="share np.seterr, the level of the logger 'world', which the second"):
+    with pytest.warns(UserWarning, match="share np.seterr, the level of the logger 'world', which a later"):
         play(make)
 
 
@@ -213,12 +227,14 @@ def test_a_shared_space_is_named_if_it_is_seeded_and_sampled(seed, samples, is_w
     assert any("share data that has changed" in str(each.message) for each in caught) is is_warned
 
 
-def test_a_log_file_that_each_factory_adds_again_is_named(tmp_path):
+@pytest.mark.parametrize("to_a_file", [True, False])
+def test_a_log_handler_that_each_factory_adds_again_is_named(tmp_path, to_a_file):
     def make():
-        logging.getLogger("world").addHandler(logging.FileHandler(tmp_path / "all.log"))
+        handler = logging.FileHandler(tmp_path / "all.log") if to_a_file else logging.StreamHandler()
+        logging.getLogger("world").addHandler(handler)
         return Echo()
 
-    with pytest.warns(UserWarning, match="share the files of the logger 'world', which the second"):
+    with pytest.warns(UserWarning, match="share the handlers of the logger 'world', which a later"):
         play(make)
 
 

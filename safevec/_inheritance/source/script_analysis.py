@@ -46,6 +46,7 @@ _CARRIED = (
     "gymnasium.envs.registry",
     "gymnasium.envs.register",
     "gymnasium.envs.registration.register",
+    "gymnasium.envs.registration.registry",
     "safevec",
 )
 # These reach the worker as settings.
