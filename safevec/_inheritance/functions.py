@@ -30,6 +30,17 @@ def rebound_globals(function: types.FunctionType) -> list[str]:
     return [each.argval for each in dis.get_instructions(function) if each.opname == "STORE_GLOBAL"]
 
 
+def updates_an_attribute(function: types.FunctionType) -> bool:
+    """Return whether this function reads an attribute and later assigns it, as ``self.level += 1`` does."""
+    read = set()
+    for instruction in dis.get_instructions(function):
+        if instruction.opname == "LOAD_ATTR":
+            read.add(instruction.argval)
+        elif instruction.opname == "STORE_ATTR" and instruction.argval in read:
+            return True
+    return False
+
+
 def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
     """Return the cell of each variable that this function takes from the functions around it."""
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

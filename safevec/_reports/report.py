@@ -42,7 +42,7 @@ class CrashReport(Stored):
     new_ports: tuple[int | None, ...] = ()
     hint: str | None = None
     not_replayed: tuple[str, ...] = ()
-    """Methods that took arguments or returned None, whose effect the new environment lacks."""
+    """Methods that took arguments, returned None or updated an attribute, whose effect the new environment lacks."""
     task: int | None = None
     """In an ``EpisodePool``, the number of the episode or task."""
     node: str | None = None

@@ -20,14 +20,14 @@ from safevec._inheritance.own_modules import own_modules
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
 from safevec._sharing.process_files import watch_files_named_by_process
 from safevec._system.imports import module_of
-from safevec._worker.layers import layers_of
+from safevec._worker.layers import innermost, layers_of
 
 
 class Neighbours:
-    """Watches a worker's first two environments, and what the other factories do to their process.
+    """Watches a worker's first two environments, the first two of each class, and what the factories do to the process.
 
-    It looks after each of the two has been built, after the last factory, and now and then while they run. An
-    environment that cannot be looked into must still run, so an error of a look is passed over.
+    It looks after the first, the second and the last factory, and now and then while the environments run. One that
+    cannot be looked into must still run, so an error of a look is passed over.
     """
 
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
@@ -36,6 +36,8 @@ class Neighbours:
         self._scope = Scope()
         self._second_factory: DataWatch | None = None
         self._first_env: DataWatch | None = None
+        self._by_class: dict[type, list[tuple[int, Any]]] = {}  # Each environment comes with its local index.
+        self._other_pairs: dict[tuple[int, int], DataWatch] = {}  # These go by the two local indices.
         self._early_modules: set[str] = set()  # These of the user's were imported before any factory ran.
         self._late_modules: dict[str, DataWatch] = {}  # The first factory has imported these.
         self._first_surroundings: dict[str, str] = {}
@@ -74,6 +76,7 @@ class Neighbours:
                 self._look_at_data()
             elif local_index == len(self._envs) - 1:  # A list of several tasks often has each of them twice in a row.
                 self._look_at_surroundings(local_index)
+            self._pair_by_class(local_index, env)
 
     def note_ready(self) -> None:
         """Note that all environments have been built."""
@@ -88,7 +91,19 @@ class Neighbours:
         """Let go of the environments, so that the files which they hold are closed with them."""
         self._first_env = None
         self._second_factory = None
+        self._by_class = {}
+        self._other_pairs = {}
         self._late_modules = {}
+
+    def _pair_by_class(self, local_index: int, env: Any) -> None:
+        """Watch the second environment of a class, since a task may share data that the first two do not have."""
+        alike = self._by_class.setdefault(type(innermost(env)), [])
+        alike.append((local_index, env))
+        if len(alike) == 2 and local_index > 1:
+            first_index, first = alike[0]
+            watch = DataWatch(env)
+            watch.keep_only_what_is_shared_with(first)
+            self._other_pairs[first_index, local_index] = watch
 
     def _watch_late_modules(self, env: Any) -> None:
         """Watch the user's modules that the first factory has imported, unless the environment's watch reaches them."""
@@ -107,7 +122,7 @@ class Neighbours:
             del self._first_surroundings[name]
         if changed:
             shared = f"{', '.join(changed)}, which a later factory has changed"
-            self._warn(shared, "Give each environment its own, as an argument or by its name", local_index)
+            self._warn(shared, "Give each environment its own, as an argument or by its name", (0, local_index))
 
     def _look_at_generators(self) -> None:
         if global_generators.drawn_from_since(self._generators):
@@ -118,11 +133,13 @@ class Neighbours:
         for module, watch in self._late_modules.items():
             names += [f"{module}.{name}" for name in watch.take_changes()]
         self._warn_of_data(names)
+        for pair, watch in self._other_pairs.items():
+            self._warn_of_data(watch.take_changes(), pair)
 
-    def _warn_of_data(self, names: list[str]) -> None:
+    def _warn_of_data(self, names: list[str], pair: tuple[int, int] = (0, 1)) -> None:
         if shown := names_to_show(names):
             advice = "Give each environment a copy of its own, as with copy.deepcopy in the factory"
-            self._warn(f"data that has changed: {shown}", advice)
+            self._warn(f"data that has changed: {shown}", advice, pair)
 
     def _warn_of_a_file(self, path: str) -> None:
         self._warn_once(
@@ -131,11 +148,12 @@ class Neighbours:
             "where they may overwrite each other's data. Put env_context().index in its name, or leave out n_workers.",
         )
 
-    def _warn(self, shared: str, advice: str, local_index: int = 1) -> None:
+    def _warn(self, shared: str, advice: str, pair: tuple[int, int] = (0, 1)) -> None:
+        first, second = (self._envs[local_index] for local_index in pair)
         self._warn_once(
             shared,
-            f"environments {self._envs[0]} and {self._envs[local_index]} run in one worker and share {shared}. Their "
-            f"results may therefore depend on n_workers. {advice}, or leave out n_workers.",
+            f"environments {first} and {second} run in one worker and share {shared}. Their results may therefore "
+            f"depend on n_workers. {advice}, or leave out n_workers.",
         )
 
 

@@ -1,24 +1,29 @@
 """Serves method calls and attributes of a worker's environments."""
 
+import functools
 import pickle
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from safevec._inheritance.functions import updates_an_attribute
 from safevec._system.memory.shared_file import Bytes
 from safevec._system.process.status import LOCAL_INDEX, PHASE
 from safevec._transport.mailboxes import LARGE_MESSAGE
 from safevec._transport.messages import Access, Build, Call, CallOf, Changed, Phase, Rendered
 from safevec._transport.records import RecordWriter
 from safevec._worker.environments import Environments
-from safevec._worker.layers import find, perform
+from safevec._worker.layers import find, layers_of, perform
 from safevec._worker.parent import Parent
 from safevec._worker.stepping.episodes import ServedEpisodes
 
-_READS = (Access.METHOD, Access.METHOD_OR_GET, Access.GET, Access.GET_UNLESS_METHOD)
+_METHODS = (Access.METHOD, Access.METHOD_OR_GET)
+_READS = (*_METHODS, Access.GET, Access.GET_UNLESS_METHOD)
 _SETS = (Access.SET_OUTERMOST, Access.SET_WHERE_FOUND)
 _CALL, _RENDER = int(Phase.CALL), int(Phase.RENDER)
+_updates_an_attribute = functools.lru_cache(256)(updates_an_attribute)  # A learner may call a method at every step.
 
 
 class Caller:
@@ -57,6 +62,7 @@ class Caller:
         # MaskablePPO sends the same bytes before every step, so the latest message is kept in its decoded form.
         self._message = bytearray()
         self._calls: list[tuple[CallOf, Call]] = []
+        self._updating: set[str] = set()  # These of the latest message's methods update an attribute.
         self._name = ""
 
     def serve(self, request: int, local_indices: Sequence[int]) -> None:
@@ -67,6 +73,7 @@ class Caller:
             message = self._mailboxes.read(self._call_mailbox)
             if message != self._message:
                 self._calls = [(entry, Call.read(entry.call)) for entry in pickle.loads(message)]
+                self._updating = {call.name for entry, call in self._calls if self._updates(entry.envs[0], call)}
                 self._message = message
             values = {}
             for entry, call in self._calls:
@@ -74,7 +81,8 @@ class Caller:
                     values[key] = self._call(env, entry, call)
             self._writer.write(self._reply_mailbox, values, "the reply")
             for entry, call in self._calls:
-                if call.args or call.kwargs or call.name in self._replay_methods or values[entry.keys[0]] is None:
+                is_getter = values[entry.keys[0]] is not None and call.name not in self._updating
+                if call.args or call.kwargs or call.name in self._replay_methods or not is_getter:
                     self._note_change(entry, call, request)
         except BaseException as error:
             self._parent.report(error)
@@ -135,8 +143,16 @@ class Caller:
                 self._reported_changes.add(change)
                 self._parent.send(change)
 
+    def _updates(self, env: int, call: Call) -> bool:
+        """Return whether this calls a method such as ``next_level``, which changes what it returns."""
+        if call.args or call.kwargs or call.access not in _METHODS:
+            return False
+        layers = layers_of(self._environments.envs[env - self._first_index])
+        methods = [getattr(type(layer), call.name, None) for layer in layers]  # On a class, no property runs.
+        return any(type(method) is types.FunctionType and _updates_an_attribute(method) for method in methods)
+
     def _is_command(self, env: int, call: Call) -> bool:
-        """A method that takes nothing and returns nothing is there to change something, such as ``next_level``."""
-        if call.access not in (Access.METHOD, Access.METHOD_OR_GET) or call.name in ("render", "reset", "close"):
+        """A method that takes nothing, and is no getter, is there to change something."""
+        if call.access not in _METHODS or call.name in ("render", "reset", "close"):
             return False
         return callable(find(self._environments.envs[env - self._first_index], call.name))

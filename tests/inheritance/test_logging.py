@@ -357,6 +357,10 @@ class Writing(Listing):
     def __init__(self):
         super().__init__()
         self.file = open("log", "w")
+
+class Saving(Listing):
+    def close(self):
+        pass
 """
 
 
@@ -367,6 +371,7 @@ class Writing(Listing):
         ("logging.StreamHandler(io.StringIO())", "HANDLER.stream.getvalue().split()", "1 0"),
         ("logging.handlers.BufferingHandler(10)", "HANDLER.buffer", "1 0"),
         ("Writing()", "HANDLER.messages", "0 1"),
+        ("Saving()", "HANDLER.messages", "0 1"),
         ("logging.handlers.MemoryHandler(10)", "HANDLER.buffer", "0 1"),
     ],
 )

@@ -207,6 +207,27 @@ def test_what_only_a_later_task_sets_is_named_and_nothing_twice():
     ]
 
 
+@pytest.mark.parametrize(("tasks", "pair"), [("eehh", "2 and 3"), ("eheh", "1 and 3")])
+def test_data_that_only_a_later_task_shares_is_named(tasks, pair):
+    class Hard(Echo):
+        def __init__(self, visits):
+            super().__init__()
+            self.visits = visits
+
+        def step(self, action):
+            self.visits[0] += 1
+            return super().step(action)
+
+    visits = np.zeros(1)
+    factories = [{"e": Echo, "h": lambda: Hard(visits)}[task] for task in tasks]
+    with (
+        pytest.warns(UserWarning, match=f"environments {pair} .* has changed: .*visits"),
+        SafeVectorEnv(factories, n_workers=1) as envs,
+    ):
+        envs.reset()
+        envs.step([0] * 4)
+
+
 def test_a_level_and_numpys_error_handling_that_each_factory_sets_are_named():
     def make():
         is_first = env_context().index == 0

@@ -179,6 +179,26 @@ def test_attributes_and_chosen_methods_are_replayed_and_the_rest_is_listed():
         assert venv.crashes[0].not_replayed == ("next_level", "run")
 
 
+def test_a_method_that_returns_what_it_has_updated_is_listed_and_a_getter_is_not():
+    class Curriculum(Counter):
+        stage = 0
+
+        def advance(self):
+            self.stage += 1
+            return self.stage
+
+        def masks(self):
+            self.latest_masks = [True]
+            return self.latest_masks
+
+    with SafeSubprocVecEnv([Curriculum], spares=0) as venv:
+        assert venv.env_method("advance") == [1]
+        assert venv.env_method("masks") == [[True]]
+        kill_and_wait(venv.pids[0])
+        venv.reset()
+        assert venv.crashes[0].not_replayed == ("advance",)
+
+
 def test_normalising_statistics_survive():
     def normalised():
         wrappers = gymnasium.wrappers

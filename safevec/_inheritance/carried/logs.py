@@ -119,21 +119,21 @@ def _can_be_shared(handler: Any) -> bool:
 def may_keep_records(handler: Any) -> bool:
     """Return whether a handler may keep its records in memory, where an environment can read them.
 
-    One of the user's classes may, unless it holds a file or is built on a handler that passes its records on.
+    One of the user's classes may, unless it shows that it passes them on. It then holds a file, has its own ``flush``
+    or ``close``, or is built on a handler that sends or writes.
     """
     logging = sys.modules["logging"]
     if isinstance(handler, logging.StreamHandler):
         return isinstance(handler.stream, io.StringIO)
     bases = [base for base in type(handler).__mro__ if base not in logging.Handler.__mro__]
-    librarys_bases = [base for base in bases if not _is_users_class(base)]
-    only_buffers = all(base.__name__ == "BufferingHandler" for base in librarys_bases)
+    only_buffers = all(base.__name__ == "BufferingHandler" or _is_users_plain_class(base) for base in bases)
     files = [part for part in getattr(handler, "__dict__", {}).values() if isinstance(part, io.IOBase)]
     return only_buffers and all(isinstance(file, io.StringIO) for file in files)
 
 
-def _is_users_class(cls: type) -> bool:
+def _is_users_plain_class(cls: type) -> bool:
     path = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return path is not None and is_own(path)
+    return path is not None and is_own(path) and vars(cls).keys().isdisjoint(("flush", "close"))
 
 
 def handle_in_trainer(logged: Logged) -> None:
