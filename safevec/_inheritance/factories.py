@@ -15,8 +15,9 @@ from safevec._errors import BadTypeError
 from safevec._inheritance.lost.unique_objects import UniqueObjects
 from safevec._inheritance.plan import in_import_order
 from safevec._inheritance.values import is_mapped
+from safevec._system.imports import module_of
 from safevec._system.process.spawn import as_if_spawning, spawning_reducers
-from safevec._transport.code_pickler import CodePickler
+from safevec._transport.code_pickler import CodePickler, copy_the_script_by_value
 from safevec._transport.codec import USE_A_MANAGER
 from safevec._transport.memory import round_up
 from safevec._transport.messages import Factories
@@ -41,7 +42,7 @@ class _Pickler(CodePickler):
 
     def reducer_override(self, value: Any) -> Any:
         """See the class."""
-        if isinstance(value, type) and value.__module__ == "__main__":
+        if isinstance(value, type) and module_of(value) == "__main__":
             self._classes.add(value.__qualname__)
         lock = vars(value).get("_semlock") if type(value).__module__.endswith(".synchronize") else None
         if lock is not None and lock.name is None:  # It was made for a fork, so no other process can open it.
@@ -81,6 +82,7 @@ class PickledFactories:
     """
 
     def __init__(self, factories: Sequence[Callable[[], Any]], groups: list[range], passes_descriptors: bool) -> None:
+        copy_the_script_by_value()
         self._factories = factories
         self._passes_descriptors = passes_descriptors
         self._arrays: dict[tuple[int, int], tuple[slice, memoryview]] = {}  # These go by address and size.

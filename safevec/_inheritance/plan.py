@@ -15,7 +15,7 @@ from safevec._inheritance.rerun.helper_modules import Helpers, names_of_the_run
 from safevec._inheritance.source.harmless import makes_no_setting
 from safevec._inheritance.source.needed_modules import imports_anywhere, needed_modules
 from safevec._inheritance.source.per_process import PerProcess, find_per_process
-from safevec._inheritance.source.running_script import Script, read_script, whole_script
+from safevec._inheritance.source.running_script import Script, read_launchers, read_script, whole_script
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effect, Findings
 from safevec._inheritance.source.setting_finder import SettingFinder, classes_that_are_looked_for
 from safevec._inheritance.source.statements import TopLevel, bound_once, compile_top_level, has_plain_values
@@ -71,7 +71,8 @@ def plan_script(rerun_main: bool | str, needed: Collection[str], copied_classes:
     _plan_helpers(plan, Helpers(modules, finder, needed), imports)
     rerun = [*plan.helpers] if plan.rerun is None else [*plan.helpers, "__main__"]
     plan.lost = find_lost_effects(script, modules, finder, needed, rerun)
-    plan.patched = patched_places(script.tree)
+    # As with ``SubprocVecEnv``, a launcher does not run again. So what it has patched is compared.
+    plan.patched = patched_places([each.tree for each in (script, *read_launchers())])
     if plan.from_the_rerun is not None:
         variables = read_from_the_rerun(script, plan.from_the_rerun, needed, modules)
         if variables:

@@ -24,6 +24,7 @@ import gymnasium
 import numpy as np
 
 from safevec._inheritance.functions import enclosed_values
+from safevec._system.imports import module_of, usual_name
 from safevec._transport.code_pickler import CACHED_FUNCTION
 
 # A number or a bool is itself. Anything else is the text of a checksum, since a string may be a secret.
@@ -65,7 +66,7 @@ def is_settings_object(value: Any, own: Callable[[str], bool]) -> bool:
     """Return whether an object is there only to hold its attributes. ``own`` tells the user's modules by name."""
     kind = type(value)
     holds = issubclass(kind, types.SimpleNamespace) or kind.__module__ == "argparse" or dataclasses.is_dataclass(kind)
-    return (holds or own(_name_of(kind.__module__))) and not issubclass(kind, type | enum.Enum | tuple | Mapping)
+    return (holds or own(module_of(kind))) and not issubclass(kind, type | enum.Enum | tuple | Mapping)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -111,7 +112,7 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
             yield from walk(name + key, part, (*above, id(value)))
 
     values = sorted(attributes(module).items()) if only is None else [(each, stored_at(module, each)) for each in only]
-    return dict(pair for key, value in values for pair in walk(f"{_name_of(module.__name__)}.{key}", value, ()))
+    return dict(pair for key, value in values for pair in walk(f"{usual_name(module.__name__)}.{key}", value, ()))
 
 
 def _items_of(value: Any) -> dict[str, Any]:
@@ -152,7 +153,7 @@ def _other_parts_of(value: Any, module: types.ModuleType, own: Callable[[str], b
 
 def _keeps_data_in_attributes(value: Any, own: Callable[[str], bool]) -> bool:
     kind = type(value)
-    is_users_mapping = issubclass(kind, Mapping) and own(_name_of(kind.__module__))
+    is_users_mapping = issubclass(kind, Mapping) and own(module_of(kind))
     return is_users_mapping or kind in (ChainMap, UserDict, UserList) or is_settings_object(value, own)
 
 
@@ -177,11 +178,6 @@ def _data_in_closure(function: types.FunctionType) -> dict[str, Any]:
     return {
         name: value for name, value in enclosed if type(value) in (dict, list, tuple, np.ndarray) or _is_atom(value)
     }
-
-
-def _name_of(module: str) -> str:
-    """A script that has run again in a worker has another name there."""
-    return "__main__" if module == "__mp_main__" else module
 
 
 def _is_own_class(value: Any, module: types.ModuleType) -> bool:

@@ -13,7 +13,7 @@ from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data, snapshot
 from safevec._replay.state.snapshot import DATA, GENERATOR, HOLDER, Found, Values
 from safevec._replay.state.tracker import Tracker
-from safevec._system.imports import module_of
+from safevec._system.imports import module_of, usual_name
 from safevec._transport.code_pickler import is_generator
 from safevec._worker.monitored import MonitoredFactory
 
@@ -136,7 +136,7 @@ def _is_sampled(space: Any) -> bool:
 
 
 def _worth_watching(values: Values) -> Iterator[Path]:
-    users_modules = {"__main__", "__mp_main__", *own_modules()}
+    users_modules = {"__main__", *own_modules()}
     for path, found in values.items():
         if not (_is_data(path, found) or is_generator(found.value)):
             continue
@@ -175,7 +175,7 @@ def _homes_on_the_way(path: Path, values: Values) -> set[str]:
 
 def _home_of(holder: type | dict[str, Any]) -> str:
     """Return the name of a class's module, or of the module whose globals these are."""
-    return holder.get("__name__", "") if isinstance(holder, dict) else holder.__module__
+    return usual_name(holder.get("__name__", "")) if isinstance(holder, dict) else module_of(holder)
 
 
 def _name_in_factory(path: Path, values: Values) -> str:

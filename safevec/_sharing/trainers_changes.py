@@ -65,7 +65,7 @@ class TrainersChanges:
             )
 
     def _fingerprints(self) -> Fingerprints:
-        script = types.ModuleType("__main__")  # Under this name, the script's classes are looked into.
+        script = types.ModuleType(sys.modules["__main__"].__name__)  # Under this name, its classes are looked into.
         vars(script).update(self._reach.read())
         found = {name.removeprefix("__main__."): each for name, each in fingerprints(script, self._is_own).items()}
         for name in self._modules:

@@ -143,4 +143,9 @@ def once_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
 
 def module_of(thing: Any) -> str:
     """Return the name of a class's or a function's module. Some native classes, such as SWIG's, have none."""
-    return str(getattr(thing, "__module__", ""))
+    return usual_name(str(getattr(thing, "__module__", "")))
+
+
+def usual_name(module: str) -> str:
+    """Return ``__main__`` for the script, which has another name in a process that has run it again."""
+    return "__main__" if module == "__mp_main__" else module

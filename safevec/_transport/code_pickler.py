@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from safevec._system.imports import module_of
 from safevec._transport.class_copies import came_by_value, reduce_class, reduce_received_class
 from safevec.stored import _stored
 
@@ -97,6 +98,16 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_class(cls, reduced, self._refresh, self._fills_rerun)
 
 
+def copy_the_script_by_value() -> None:
+    """In a trainer that ``multiprocessing`` has spawned, have cloudpickle treat the script as it does in any other.
+
+    The script has another name there, so cloudpickle takes it for a module that a worker can import.
+    """
+    script = sys.modules["__main__"]
+    if script.__name__ == "__mp_main__":
+        cloudpickle.register_pickle_by_value(script)
+
+
 def _is_its_own_attributes(value: Any) -> bool:
     """Return whether this is a dict with ``self.__dict__ = self``, which a pickle would make two of."""
     kind: Any = type(value)
@@ -155,7 +166,7 @@ def is_importable(thing: Any) -> bool:
     found = sys.modules.get(getattr(thing, "__module__", ""))
     for name in getattr(thing, "__qualname__", "").split("."):
         found = getattr(found, name, None)
-    return found is thing and getattr(thing, "__module__", "") not in ("__main__", "__mp_main__")
+    return found is thing and module_of(thing) != "__main__"
 
 
 @_stored

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 
+from safevec._system.imports import module_of
 from safevec._transport.messages import Access, Call
 
 _INNER = ("env", "aec_env", "venv")  # Gymnasium, PettingZoo and SB3 keep what they wrap under these names.
@@ -80,7 +81,7 @@ def _set_where_found(env: Any, name: str, value: Any) -> None:
 
 def class_name(cls: type) -> str:
     """Return the name by which a wrapper class is asked for. Sending the class could import torch in each worker."""
-    return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__name__}"
+    return f"{module_of(cls)}.{cls.__name__}"
 
 
 def is_wrapped(env: Any, name: str) -> bool:

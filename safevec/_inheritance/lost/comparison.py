@@ -19,11 +19,11 @@ class Scope(NamedTuple):
         """Return the names of all these modules."""
         return sorted({*self.own, *self.patched})
 
-    def fingerprints(self, module: str) -> Fingerprints:
-        """Return those of one module in this process."""
+    def fingerprints(self, module: str, stand_in: types.ModuleType | None = None) -> Fingerprints:
+        """Return those of one module in this process, or of an object that stands for it."""
         # The script is the user's too, though only some of its variables are compared.
         own = self.own | {"__main__"} if module == "__main__" else self.own
-        return fingerprints(sys.modules[module], own.__contains__, self.patched.get(module))
+        return fingerprints(stand_in or sys.modules[module], own.__contains__, self.patched.get(module))
 
     def librarys_values(self) -> Fingerprints:
         """Return those of the installed modules that this process has imported."""
@@ -38,9 +38,12 @@ class TrainersValues(NamedTuple):
     by_module: Mapping[str, Fingerprints] = {}
 
     @classmethod
-    def take(cls, scope: Scope) -> "TrainersValues":
-        """Look at the trainer's modules."""
-        return cls(scope, {name: scope.fingerprints(name) for name in scope.modules()})
+    def take(cls, scope: Scope, scripts_variables: dict[str, Any]) -> "TrainersValues":
+        """Look at the trainer's modules. Under a profiler, for one, ``__main__`` lacks the script's variables."""
+        script = types.ModuleType("__main__")
+        vars(script).update(scripts_variables)
+        stand_ins = {"__main__": script}
+        return cls(scope, {name: scope.fingerprints(name, stand_ins.get(name)) for name in scope.modules()})
 
 
 class Difference(NamedTuple):

@@ -13,6 +13,7 @@ from safevec._inheritance.lost.searches import warn_of_searches
 from safevec._inheritance.lost.split_variables import CopiedFile
 from safevec._inheritance.source.users_modules import parse_file
 from safevec._inheritance.values import is_unseeded_generator
+from safevec._system.imports import module_of
 from safevec._transport.class_copies import variables_copied_with
 from safevec._warnings import warn
 
@@ -45,7 +46,7 @@ def _read_with_a_rerun(factories: list[FunctionType], registry: EncodedRegistry,
 
 
 def _files_of_the_script(copied: list[FunctionType]) -> Iterator[CopiedFile]:
-    for path in sorted({each.__code__.co_filename for each in copied if each.__module__ == "__main__"}):
+    for path in sorted({each.__code__.co_filename for each in copied if module_of(each) == "__main__"}):
         if (tree := parse_file(path)) is not None:
             yield CopiedFile(path, tree, copied)
 

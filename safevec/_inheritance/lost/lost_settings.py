@@ -6,6 +6,7 @@ from collections.abc import Collection
 from safevec._inheritance.carried.modules import can_inherit
 from safevec._inheritance.lost.comparison import Difference, Scope, TrainersValues
 from safevec._inheritance.lost.volatile import as_dotted, volatile_names
+from safevec._inheritance.source.running_script import scripts_variables
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effect
 from safevec._inheritance.source.syntax import lies_in, package_of
 from safevec._inheritance.values import ATTRIBUTES, CACHED, CLOSURE, stands_for_nothing
@@ -27,7 +28,8 @@ class LostSettings:
         inherited: Collection[str],
     ) -> None:
         compared = frozenset(name for name in own if not lies_in(name, LEARNERS_AND_TOOLS))
-        self.values = TrainersValues.take(Scope(compared, {name: patched[name] for name in patched.keys() - compared}))
+        scope = Scope(compared, {name: patched[name] for name in patched.keys() - compared})
+        self.values = TrainersValues.take(scope, scripts_variables())
         self._own = own
         self._inherited = inherited
         self._effects = [(where, each) for where, each in effects if not self._is_inherited(each)]

@@ -24,9 +24,9 @@ _ANY = "*"  # This stands for a name that is computed.
 _ALWAYS_IMPORTED = frozenset({"numpy", "__main__", *sys.stdlib_module_names})
 
 
-def patched_places(script: ast.Module) -> dict[str, list[str]]:
+def patched_places(scripts: list[ast.Module]) -> dict[str, list[str]]:
     """For each installed module that the trainer has, return the dotted names in it that the user's code may assign."""
-    assigned = set(_assigned_paths(script.body))
+    assigned = {path for script in scripts for path in _assigned_paths(script.body)}
     for name in own_modules():
         assigned |= _assigned_by_module(own_source(name))
     places = _constants_of_environment_libraries()

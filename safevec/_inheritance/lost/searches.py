@@ -6,6 +6,7 @@ from types import FunctionType
 from safevec._inheritance.functions import names_used_by
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.source.users_modules import is_own_module
+from safevec._system.imports import module_of
 from safevec._transport.class_copies import variables_copied_with
 from safevec._warnings import warn
 
@@ -40,6 +41,6 @@ def _has_subclass_outside(functions: list[FunctionType]) -> bool:
     """Return whether the script has a subclass of one of the user's classes, which these functions do not mention."""
     mentioned = variables_copied_with(functions)
     others = [each for name, each in vars(sys.modules["__main__"]).items() if name not in mentioned]
-    classes = [each for each in others if issubclass(type(each), type) and each.__module__ == "__main__"]
-    homes = {base.__module__ for each in classes for base in each.__bases__}
+    classes = [each for each in others if issubclass(type(each), type) and module_of(each) == "__main__"]
+    homes = {module_of(base) for each in classes for base in each.__bases__}
     return "__main__" in homes or any(map(is_own_module, homes))

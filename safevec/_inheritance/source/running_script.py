@@ -1,4 +1,8 @@
-"""Finds the script that is running, and reads its source."""
+"""Finds the script that is running, and reads its source.
+
+It is not always the module ``__main__``. A profiler or ``runpy`` runs it in globals of its own, and in a process that
+``multiprocessing`` has spawned its name is ``__mp_main__``, and its main block has not run.
+"""
 
 import ast
 import dataclasses
@@ -6,13 +10,16 @@ import linecache
 import os
 import sys
 import threading
-from typing import Any
+import traceback
+from types import FrameType
+from typing import Any, NamedTuple
 
 from safevec._errors import BadValueError
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.source.script_analysis import Effect, Findings, analyse
 from safevec._inheritance.source.syntax import without_main_block
 from safevec._inheritance.source.users_modules import loaded, parse
+from safevec._system.imports import usual_name
 
 
 @dataclasses.dataclass
@@ -22,7 +29,7 @@ class Script:
     name: str  # This is its path, or what to call it if it is no file.
     is_file: bool
     variables: dict[str, Any]
-    line: int | None  # Its top level has reached this line. A notebook has none.
+    line: int | None  # Its top level has reached this line. That is None in a notebook, and once it has ended.
     tree: ast.Module
     findings: Findings
 
@@ -33,7 +40,7 @@ class Script:
 
     @property
     def is_guarded(self) -> bool:
-        """Whether it makes the environments in its main block."""
+        """Whether it makes the environments in its main block, or after its top level has ended."""
         return any(self.line is None or self.line in guard for guard in self.findings.guards)
 
     def statements_so_far(self) -> list[ast.stmt]:
@@ -42,7 +49,9 @@ class Script:
 
     def effects_so_far(self) -> list[Effect]:
         """Return the changes that it has made to imported things."""
-        return [each for each in self.findings.effects if self.line is None or each.line <= self.line]
+        reached = [each for each in self.findings.effects if self.line is None or each.line <= self.line]
+        runs_its_main_block = self.variables.get("__name__") != "__mp_main__"
+        return [each for each in reached if runs_its_main_block or not each.guarded]
 
     def all_imports(self) -> list[str]:
         """Return the modules that it has imported, with those of its main block."""
@@ -58,9 +67,29 @@ class Script:
         return loaded([*own_package, *imports])
 
 
+class _Running(NamedTuple):
+    """A script's globals, and the line that its top level has reached, if that is still running."""
+
+    variables: dict[str, Any]
+    line: int | None
+
+
 def read_script() -> Script | None:
     """Return None if the source cannot be read, or is a launcher's such as pytest's, and not the user's."""
-    variables, line = _top_level_frame()
+    return _read(*_running_scripts()[0])
+
+
+def read_launchers() -> list[Script]:
+    """Return the user's other scripts that have started that one in this process, as by ``runpy``."""
+    return [script for each in _running_scripts()[1:] if (script := _read(*each)) is not None]
+
+
+def scripts_variables() -> dict[str, Any]:
+    """Return the globals that the script's functions use."""
+    return _running_scripts()[0].variables
+
+
+def _read(variables: dict[str, Any], line: int | None) -> Script | None:
     path = variables.get("__file__") or ""
     is_file = os.path.isfile(path)
     name, source = (path, "".join(linecache.getlines(path))) if is_file else _source_without_a_file(variables)
@@ -74,7 +103,7 @@ def read_script() -> Script | None:
 
 def whole_script() -> dict[str, str]:
     """Return what tells ``multiprocess`` to run the script as the stock classes do."""
-    variables, _ = _top_level_frame()
+    variables = scripts_variables()
     path = variables.get("__file__") or ""
     if not os.path.isfile(path):
         raise BadValueError("rerun_main=True needs a script file, and this is a notebook, a prompt or stdin.")
@@ -84,23 +113,26 @@ def whole_script() -> dict[str, str]:
     return {"init_main_from_name": name}
 
 
-def _top_level_frame() -> tuple[dict[str, Any], int | None]:
-    """Return the script's globals, and the line that its top level has reached.
-
-    Under a profiler it is not ``__main__``.
-    """
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    found = []
-    while frame is not None:
-        names = frame.f_globals
-        file = frame.f_code.co_filename
-        is_top_level = frame.f_code.co_name == "<module>" and names.get("__name__") == "__main__"
-        # A debugger runs code of its own in the script's globals.
-        if is_top_level and is_own(file) and os.path.basename(names.get("__file__") or file) == os.path.basename(file):
-            found.append((names, frame.f_lineno))
-        frame = frame.f_back
+def _running_scripts() -> list[_Running]:
+    """Return at least one, with the innermost first."""
     main = vars(sys.modules["__main__"])
-    return found[-1] if found and "_ih" not in main else (main, None)
+    if "_ih" in main:  # This is IPython.
+        return [_Running(main, None)]
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [] if innermost is None else [frame for frame, _ in traceback.walk_stack(innermost)]
+    top_levels = [_Running(frame.f_globals, frame.f_lineno) for frame in frames if _is_a_scripts_top_level(frame)]
+    # In a spawned process, ``__main__`` has only a copy of the globals, from when the top level ended.
+    spawned = (frame.f_globals for frame in frames if frame.f_globals.get("__name__") == "__mp_main__")
+    return top_levels or [_Running(next(spawned, main), None)]
+
+
+def _is_a_scripts_top_level(frame: FrameType) -> bool:
+    names = frame.f_globals
+    file = frame.f_code.co_filename
+    is_top_level = frame.f_code.co_name == "<module>" and usual_name(str(names.get("__name__"))) == "__main__"
+    # A debugger runs code of its own in the script's globals, and so does ``exec``. ``python -c`` has no file.
+    is_its_own_code = os.path.basename(names.get("__file__") or "") == os.path.basename(file)
+    return is_top_level and is_own(file) and is_its_own_code
 
 
 def _source_without_a_file(variables: dict[str, Any]) -> tuple[str, str]:

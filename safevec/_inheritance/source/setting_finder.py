@@ -196,7 +196,7 @@ def changes_a_singleton(effect: Effect) -> bool:
 def classes_that_are_looked_for(variables: dict[str, Any], module: str) -> list[str]:
     """Return the names of this module's classes that may be registered by their base or their metaclass."""
     classes = {name: each for name, each in variables.items() if issubclass(type(each), type)}
-    return [name for name, cls in classes.items() if cls.__module__ == module and _is_looked_for(cls)]
+    return [name for name, cls in classes.items() if module_of(cls) == module and _is_looked_for(cls)]
 
 
 def _is_looked_for(cls: type) -> bool:
