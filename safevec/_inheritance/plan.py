@@ -114,7 +114,7 @@ def _top_level_to_rerun(script: Script, per_process: PerProcess, finder: Setting
     top_level = compile_top_level(statements, path, script.variables, per_process.statements, shared, answered)
     if not changes_the_arguments(without_main_block(statements)):
         return top_level  # It sees what a sweep in the main block has put there, as under ``SubprocVecEnv``.
-    return top_level._replace(arguments=arguments_as_typed(script.variables))
+    return top_level._replace(arguments=arguments_as_typed(path, script.variables))
 
 
 def _imported_by_factories(script: Script, at_top_level: list[str]) -> list[str]:

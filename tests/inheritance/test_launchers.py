@@ -5,7 +5,7 @@ import pytest
 from tests.support import run_python, write_modules
 
 TRAIN = """
-import concurrent.futures, multiprocessing
+import concurrent.futures, multiprocessing, os, threading
 import gymnasium, safevec, simlib
 from tests.envs import Echo
 from tests.support import kill_and_wait
@@ -79,6 +79,17 @@ def test_the_script_that_a_launcher_starts_is_the_one_that_runs_again(tmp_path, 
     done = run_trial(tmp_path, "launcher.py")
     assert done.stdout.splitlines() == ["1.6 3"] * 2
     assert "UserWarning" not in done.stderr
+
+
+def test_a_script_is_found_after_it_has_left_the_directory_of_its_relative_path(tmp_path):
+    main_block = "os.mkdir('out'); os.chdir('out'); trial(3)"
+    done = run_trial(tmp_path, "-m", "cProfile", "-o", "profile", "train.py", main_block=main_block)
+    assert done.stdout.splitlines() == ["1.6 3"] * 2
+
+
+def test_a_script_is_found_by_a_thread_that_outlives_its_top_level(tmp_path):
+    main_block = "threading.Thread(target=lambda: (threading.main_thread().join(), trial(3))).start()"
+    assert run_trial(tmp_path, "train.py", main_block=main_block).stdout.splitlines() == ["1.6 3"] * 2
 
 
 def test_a_launchers_own_patch_gets_a_warning(tmp_path):

@@ -31,15 +31,15 @@ def changes_the_arguments(top_level: list[ast.stmt]) -> bool:
     return False
 
 
-def arguments_as_typed(variables: dict[str, Any]) -> list[str] | None:
-    """Return the arguments of the script that has these globals.
+def arguments_as_typed(path: str, variables: dict[str, Any]) -> list[str] | None:
+    """Return the arguments of the script that has this path and these globals.
 
     Return None if another program has started it, since that may have given it other arguments.
     """
     for position, word in enumerate(sys.orig_argv[1:], start=1):
         if not word.startswith("-") and sys.orig_argv[position - 1] not in ("-X", "-W"):
             module = getattr(variables.get("__spec__"), "name", "").removesuffix(".__main__")
-            is_the_script = word == module or os.path.basename(word) == os.path.basename(variables["__file__"])
+            is_the_script = word == module or os.path.basename(word) == os.path.basename(path)
             return sys.orig_argv[position + 1 :] if is_the_script else None
     return None
 

@@ -90,8 +90,8 @@ def scripts_variables() -> dict[str, Any]:
 
 
 def _read(variables: dict[str, Any], line: int | None) -> Script | None:
-    path = variables.get("__file__") or ""
-    is_file = os.path.isfile(path)
+    path = _file_of(variables)
+    is_file = bool(path)
     name, source = (path, "".join(linecache.getlines(path))) if is_file else _source_without_a_file(variables)
     tree = parse(source)
     if tree is None or (is_file and not is_own(path)):
@@ -104,13 +104,25 @@ def _read(variables: dict[str, Any], line: int | None) -> Script | None:
 def whole_script() -> dict[str, str]:
     """Return what tells ``multiprocess`` to run the script as the stock classes do."""
     variables = scripts_variables()
-    path = variables.get("__file__") or ""
-    if not os.path.isfile(path):
+    path = _file_of(variables)
+    if not path:
         raise BadValueError("rerun_main=True needs a script file, and this is a notebook, a prompt or stdin.")
     name = getattr(variables.get("__spec__"), "name", None)
     if name is None or (name == "__main__" and not variables.get("__package__")):  # A profiler gives it that name.
         return {"init_main_from_path": os.path.abspath(path)}
     return {"init_main_from_name": name}
+
+
+def _file_of(variables: dict[str, Any]) -> str:
+    """Return the path of the script that has these globals, or "" if it has no file."""
+    name = variables.get("__file__") or ""
+    is_at_a_prompt = hasattr(sys, "ps1")  # The loader may then be that of a start-up file.
+    if not name and not is_at_a_prompt:
+        # Python deletes ``__file__`` when the top level ends, though a thread may still be training.
+        name = getattr(variables.get("__loader__"), "path", "")
+    # A launcher's path may be relative to a directory that the script has left. That is usually on ``sys.path``.
+    candidates = (os.path.join(folder, name) for folder in ("", *sys.path))
+    return next(filter(os.path.isfile, candidates), "")
 
 
 def _running_scripts() -> list[_Running]:
