@@ -202,7 +202,7 @@ def test_a_record_in_the_trainer_has_its_exception(shared_envs, caplog):
 
 
 @pytest.mark.posix
-def test_a_top_level_handler_that_appends_runs_in_the_worker_unless_the_main_block_has_changed_it(tmp_path):
+def test_a_top_level_handlers_filter_runs_in_the_worker_unless_the_main_block_has_changed_it(tmp_path):
     top_level = """
 import logging, os
 
@@ -221,7 +221,7 @@ if __name__ == "__main__":
 """
     in_two_workers(tmp_path, top_level, "log.warning('')")
     assert (tmp_path / "appended").read_text().split() == ["True"] * 2
-    assert (tmp_path / "written").read_text().split() == ["False"] * 2
+    assert (tmp_path / "written").read_text().split() == ["True"] * 2
     assert (tmp_path / "changed").read_text().split() == ["False"] * 2
 
 
@@ -342,6 +342,27 @@ def test_a_filter_that_fails_in_the_trainer_is_shown_and_ends_no_run(shared_envs
     monkeypatch.setattr(logging.getLogger("picky"), "filters", [lambda record: record.args[0] > 2])
     assert shared_envs.call("run", lambda: logging.getLogger("picky").warning("nothing") or "done") == ("done",)
     assert "IndexError" in capsys.readouterr().err
+
+
+@pytest.mark.posix  # On Windows, a file that a worker has open cannot be renamed.
+def test_a_rotating_files_formatter_gets_the_records_own_objects_and_the_trainer_rotates(tmp_path):
+    top_level = """
+import fractions, logging.handlers
+
+class Numerators(logging.Formatter):
+    def format(self, record):
+        return str(record.msg.numerator)
+
+handler = logging.handlers.RotatingFileHandler("log", maxBytes=6, backupCount=5)
+handler.setFormatter(Numerators())
+handler.addFilter(lambda record: record.msg != 0)
+log = logging.getLogger("world")
+log.addHandler(handler)
+"""
+    probe = "[log.warning(each) for each in (fractions.Fraction(1234, 7), 0, 'has no numerator')]"
+    _, errors = in_two_workers(tmp_path, top_level, probe)
+    assert {path.name: path.read_text() for path in tmp_path.glob("log*")} == {"log": "1234\n", "log.1": "1234\n"}
+    assert errors.count("--- Logging error ---") == 2
 
 
 KEEPING = """

@@ -9,6 +9,7 @@ An import or the script's rerun may add a handler in both processes, and those t
 if several processes can safely write where it does, since it then sees the record just as under the stock classes.
 It also runs if an import has added it and it keeps its records in memory, since an environment may read them there.
 The trainer's runs otherwise, or if the record has yet to pass a filter or a formatter in the trainer.
+If that one writes a file, the worker's twin still filters and formats, since only it has the record's objects.
 A logger's filter that both processes have runs only in the worker.
 """
 
@@ -18,7 +19,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from safevec._inheritance.carried.logs import (
     HandlerKey,
@@ -41,6 +42,13 @@ _DEEPEST = 8
 _LARGEST_ARGUMENT = 1000  # numpy too shortens the text of an array with more numbers.
 # With one of these at the root, the user brings the records to the trainer.
 _FORWARDING_HANDLERS = ("QueueHandler", "SocketHandler")
+
+
+class _Done(NamedTuple):
+    """What a worker's handlers have done with a record. See ``Logged`` for the fields."""
+
+    handled: list[tuple[str, HandlerKey]]
+    texts: dict[tuple[str, HandlerKey], str]
 
 
 class Forwarder:
@@ -104,7 +112,7 @@ class Forwarder:
         reached = list(reached_by(logger))
         filters = tuple(map(name_of_filter, logger.filters))
         has_passed_filters = all(each in filters for owner, each in self._known.filters if owner == logger.name)
-        handled = self._handle_here(reached, record, has_passed_filters)
+        handled, texts = self._handle_here(reached, record, has_passed_filters)
         trainer_handles = any(each.name in self._trainers for each in reached)
         if not (handled or trainer_handles):  # It is shown here, so that a crash report has it too.
             give_to_last_resort(self._logging, record)
@@ -122,25 +130,52 @@ class Forwarder:
                 was_shown=bool(handled) or not trainer_handles,
                 exception=_exception_of(record),
                 filters=filters,
+                texts=texts,
             )
             self._post(logged)
 
-    def _handle_here(self, loggers: list[Any], record: Any, has_passed_filters: bool) -> list[tuple[str, HandlerKey]]:
-        """Give a record to the handlers that run in this process. Return each one's key, with its logger's name."""
-        handled = []
+    def _handle_here(self, loggers: list[Any], record: Any, has_passed_filters: bool) -> _Done:
+        """Give a record to the handlers that run in this process, or that format it here."""
+        done = _Done([], {})
         twins_may_run = has_passed_filters
         for logger in loggers:
             for handler in logger.handlers:
                 if self._runs_here(logger, handler, twins_may_run):
-                    handled.append((logger.name, self._twin_named_by_pid(logger, handler) or key_of(handler)))
+                    done.handled.append((logger.name, self._twin_named_by_pid(logger, handler) or key_of(handler)))
                     if record.levelno >= handler.level:
                         handler.handle(record)
+                elif twins_may_run and self._formats_here(logger, handler):
+                    text = self._text_for(handler, record)
+                    if text is None:
+                        done.handled.append((logger.name, key_of(handler)))
+                    else:
+                        done.texts[logger.name, key_of(handler)] = text
                 else:
                     # The trainer's twin comes first in the script's order. It must not see what later handlers do to
                     # the record, and they must see what it does.
                     record = copy.copy(record)
                     twins_may_run = twins_may_run and not self._may_change_records(handler)
-        return handled
+        return done
+
+    def _formats_here(self, logger: Any, handler: Any) -> bool:
+        """Return whether this is the twin of one of Python's file handlers, and runs code of the user's."""
+        twin = self._trainers.get(logger.name, {}).get(key_of(handler))
+        is_pythons = type(handler).__module__ in ("logging", "logging.handlers")
+        if twin is None or not (is_pythons and isinstance(handler, self._logging.FileHandler)):
+            return False
+        return self._may_change_records(handler) and twin.settings == settings_of(handler)
+
+    def _text_for(self, handler: Any, record: Any) -> str | None:
+        """Return what this handler would write, or None if that is nothing."""
+        passed = record.levelno >= handler.level and handler.filter(record)
+        if not passed:
+            return None
+        try:
+            # From Python 3.12 on, a filter may return another record.
+            return _text_of(handler.format(passed if isinstance(passed, self._logging.LogRecord) else record))
+        except Exception:
+            handler.handleError(record)
+            return None
 
     def _may_change_records(self, handler: Any) -> bool:
         has_own_formatter = handler.formatter is not None and type(handler.formatter) is not self._logging.Formatter
@@ -159,7 +194,8 @@ class Forwarder:
         if key_of(handler) in theirs:
             if handler not in self._added_in_trainer_too and may_keep_records(handler):
                 return False  # The script has added it, and may read it in the trainer.
-            return twins_may_run and theirs[key_of(handler)] == settings_of(handler)
+            twin = theirs[key_of(handler)]
+            return twins_may_run and twin.may_run_in_workers and twin.settings == settings_of(handler)
         if handler in self._added_in_trainer_too:
             return False
         # The trainer's twin may write to another file, if the name has a time in it.

@@ -14,8 +14,16 @@ from typing import Any, NamedTuple
 from safevec._inheritance.own_modules import is_own
 
 HandlerKey = tuple[str, str]  # This is a handler's class, and where it writes.
-# These go by the logger's name. A handler that may also run in a worker has its settings here, and any other has None.
-Handlers = Mapping[str, Mapping[HandlerKey, str | None]]
+
+
+class TrainersHandler(NamedTuple):
+    """What a worker must know of a handler, if it has a twin of that."""
+
+    settings: str
+    may_run_in_workers: bool
+
+
+Handlers = Mapping[str, Mapping[HandlerKey, TrainersHandler]]  # These go by the logger's name.
 
 
 class Logged(NamedTuple):
@@ -28,6 +36,8 @@ class Logged(NamedTuple):
     was_shown: bool
     exception: tuple[str, str, str] | None  # This is the module, the class and the text of the one in ``exc_info``.
     filters: tuple[str, ...]  # It has passed these filters of its logger in the worker.
+    # The twins of these handlers have filtered and formatted it in the worker. Each has the text that is to be written.
+    texts: Mapping[tuple[str, HandlerKey], str]
 
 
 class Known(NamedTuple):
@@ -90,12 +100,12 @@ def all_loggers() -> list[Any]:
 def trainers_handlers(same_machine: bool) -> Handlers:
     """Return what handlers the trainer's loggers have."""
 
-    def settings_for_a_twin(handler: Any) -> str | None:
-        may_run_there = (same_machine and _can_be_shared(handler)) or may_keep_records(handler)
-        return settings_of(handler) if may_run_there else None
+    def describe(handler: Any) -> TrainersHandler:
+        may_run_in_workers = (same_machine and _can_be_shared(handler)) or may_keep_records(handler)
+        return TrainersHandler(settings_of(handler), may_run_in_workers)
 
     return {
-        logger.name: {key_of(handler): settings_for_a_twin(handler) for handler in logger.handlers}
+        logger.name: {key_of(handler): describe(handler) for handler in logger.handlers}
         for logger in all_loggers()
         if logger.handlers
     }
@@ -158,10 +168,25 @@ def _filter_and_handle(logging: Any, record: Any, logged: Logged) -> None:
     reached = [each for each in _with_ancestors(logger) if depth_of(each) >= logged.top_depth]
     handlers = [(each.name, handler) for each in reached for handler in each.handlers]
     for name, handler in handlers:
-        if record.levelno >= handler.level and (name, key_of(handler)) not in logged.handled:
+        place = name, key_of(handler)
+        if record.levelno < handler.level or place in logged.handled:
+            continue
+        if place in logged.texts:
+            _write(handler, record, logged.texts[place])
+        else:
             handler.handle(record)
     if not handlers and not logged.was_shown:
         give_to_last_resort(logging, record)
+
+
+def _write(handler: Any, record: Any, text: str) -> None:
+    """Have a handler write this text for a record, and rotate its file as usual."""
+    with handler.lock:
+        handler.format = lambda record: text
+        try:
+            handler.emit(record)
+        finally:
+            del handler.format
 
 
 def give_to_last_resort(logging: Any, record: Any) -> None:
