@@ -365,6 +365,20 @@ log.addHandler(handler)
     assert errors.count("--- Logging error ---") == 2
 
 
+def test_a_files_filter_that_needs_the_main_block_runs_in_the_trainer(tmp_path):
+    top_level = """
+import logging
+handler = logging.FileHandler("log", "w")
+handler.addFilter(lambda record: record.msg in WANTED)
+log = logging.getLogger("world")
+log.addHandler(handler)
+if __name__ == "__main__":
+    WANTED = ["kept"]
+"""
+    in_two_workers(tmp_path, top_level, "(log.warning('kept'), log.warning('dropped'))")
+    assert (tmp_path / "log").read_text().split() == ["kept"] * 2
+
+
 KEEPING = """
 import io, logging, logging.handlers
 

@@ -145,11 +145,8 @@ class Forwarder:
                     if record.levelno >= handler.level:
                         handler.handle(record)
                 elif twins_may_run and self._formats_here(logger, handler):
-                    text = self._text_for(handler, record)
-                    if text is None:
-                        done.handled.append((logger.name, key_of(handler)))
-                    else:
-                        done.texts[logger.name, key_of(handler)] = text
+                    with suppress(Exception):  # The trainer's twin then tries, and has what the main block has made.
+                        self._filter_and_format(logger, handler, record, done)
                 else:
                     # The trainer's twin comes first in the script's order. It must not see what later handlers do to
                     # the record, and they must see what it does.
@@ -165,17 +162,16 @@ class Forwarder:
             return False
         return self._may_change_records(handler) and twin.settings == settings_of(handler)
 
-    def _text_for(self, handler: Any, record: Any) -> str | None:
-        """Return what this handler would write, or None if that is nothing."""
+    def _filter_and_format(self, logger: Any, handler: Any, record: Any, done: _Done) -> None:
+        """Note in ``done`` what this handler would write, or else that it has dealt with the record."""
+        place = logger.name, key_of(handler)
         passed = record.levelno >= handler.level and handler.filter(record)
         if not passed:
-            return None
-        try:
-            # From Python 3.12 on, a filter may return another record.
-            return _text_of(handler.format(passed if isinstance(passed, self._logging.LogRecord) else record))
-        except Exception:
-            handler.handleError(record)
-            return None
+            done.handled.append(place)
+            return
+        if isinstance(passed, self._logging.LogRecord):  # From Python 3.12 on, a filter may return another record.
+            record = passed
+        done.texts[place] = _text_of(handler.format(record))
 
     def _may_change_records(self, handler: Any) -> bool:
         has_own_formatter = handler.formatter is not None and type(handler.formatter) is not self._logging.Formatter
