@@ -5,7 +5,7 @@ import pytest
 from tests.support import run_python, write_modules
 
 TRAIN = """
-import concurrent.futures, multiprocessing, os, threading
+import multiprocessing, os, threading
 import gymnasium, safevec, simlib
 from tests.envs import Echo
 from tests.support import kill_and_wait
@@ -31,7 +31,7 @@ def trial(level):
 if __name__ == "__main__":
     {main_block}
 """
-IN_A_CHILD = "concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context({!r})).submit(trial, 3).result()"
+IN_A_CHILD = "child = multiprocessing.get_context({!r}).Process(target=trial, args=[3]); child.start(); child.join()"
 SPAWNED = IN_A_CHILD.format("spawn")
 BY_ID = "lambda: gymnasium.make('Mine-v0')"
 
