@@ -379,6 +379,39 @@ if __name__ == "__main__":
     assert (tmp_path / "log").read_text().split() == ["kept"] * 2
 
 
+@pytest.mark.parametrize("handler", ["FileHandler('log')", "handlers.RotatingFileHandler('log')"])
+def test_an_environments_changes_to_its_modules_handler_hold(tmp_path, handler):
+    world = f"""
+        import logging.handlers
+        log = logging.getLogger("world")
+        log.setLevel(logging.DEBUG)
+        handler = logging.{handler}
+        handler.setLevel(logging.INFO)
+        log.addHandler(handler)
+
+        def change_and_log():
+            log.debug("quiet")
+            handler.setLevel(logging.DEBUG)
+            log.debug("verbose")
+            handler.setFormatter(logging.Formatter("rank-%(message)s"))
+            handler.addFilter(lambda record: record.msg != "filtered")
+            log.info("filtered")
+            log.info("formatted")
+            log.removeHandler(handler)
+            log.info("removed")
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+
+        with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
+            envs.call("run", world.change_and_log)
+    """
+    run_script(tmp_path, source)
+    assert (tmp_path / "log").read_text().split() == ["verbose", "rank-formatted"]
+
+
 KEEPING = """
 import io, logging, logging.handlers
 

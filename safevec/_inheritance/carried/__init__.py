@@ -9,4 +9,5 @@ main_module.py        the names that an environment looks for in ``__main__``
 global_generators.py  the seeds and states of ``random``, numpy and torch
 log_levels.py         the loggers' levels
 logs.py               log records, which log_forwarding.py sends the other way, to the trainer's handlers
+log_records.py        a record as plain data
 """

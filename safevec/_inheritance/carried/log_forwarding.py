@@ -10,6 +10,7 @@ if several processes can safely write where it does, since it then sees the reco
 It also runs if an import has added it and it keeps its records in memory, since an environment may read them there.
 The trainer's runs otherwise, or if the record has yet to pass a filter or a formatter in the trainer.
 If that one writes a file, the worker's twin still filters and formats, since only it has the record's objects.
+If an environment changes or removes such a twin, that holds for this worker's records.
 A logger's filter that both processes have runs only in the worker.
 """
 
@@ -21,11 +22,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from safevec._inheritance.carried.log_records import exception_of, plain_fields, text_of
 from safevec._inheritance.carried.logs import (
     HandlerKey,
     Handlers,
     Known,
     Logged,
+    TrainersHandler,
     depth_of,
     give_to_last_resort,
     key_of,
@@ -37,9 +40,6 @@ from safevec._inheritance.carried.logs import (
 from safevec._inheritance.rerun import own_settings
 from safevec._inheritance.rerun.confinement import is_rerunning
 
-_PLAIN = (str, int, float, bool, type(None))
-_DEEPEST = 8
-_LARGEST_ARGUMENT = 1000  # numpy too shortens the text of an array with more numbers.
 # With one of these at the root, the user brings the records to the trainer.
 _FORWARDING_HANDLERS = ("QueueHandler", "SocketHandler")
 
@@ -52,7 +52,7 @@ class _Done(NamedTuple):
 
 
 class Forwarder:
-    """Replaces three functions of the module ``logging``. ``post`` sends the trainer a record, and never blocks."""
+    """Replaces a few functions of the module ``logging``. ``post`` sends the trainer a record, and never blocks."""
 
     def __init__(self, logging: Any, trainers: Handlers, known: Known, post: Callable[[Logged], None]) -> None:
         self._logging = logging
@@ -62,14 +62,17 @@ class Forwarder:
         self._pid = os.getpid()
         self._real_call_handlers = logging.Logger.callHandlers
         self._real_add_handler = logging.Logger.addHandler
+        self._real_remove_handler = logging.Logger.removeHandler
         self._real_basic_config = logging.basicConfig
         self._added_by_environments: weakref.WeakSet[Any] = weakref.WeakSet()
         self._added_by_script: weakref.WeakSet[Any] = weakref.WeakSet()
         self._added_in_trainer_too: weakref.WeakSet[Any] = weakref.WeakSet()
+        # An environment has changed each of these handlers, which had these settings until then.
+        self._first_settings: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         # This was the root's level before a ``basicConfig`` in this process alone set one for a log of its own.
         self._trainers_root_level: int | None = None
-        # An environment has put handlers of its own in place of these of the trainer's.
-        self._replaced: list[tuple[str, HandlerKey]] = []
+        # An environment has removed these handlers of the trainer's, or has put its own in their place.
+        self._replaced: set[tuple[str, HandlerKey]] = set()
 
     def install(self, is_configured: bool) -> None:
         """Begin. ``is_configured`` says that the script's top level has called ``basicConfig``, and is not run here."""
@@ -78,7 +81,28 @@ class Forwarder:
             logging.root.addHandler(logging.NullHandler())
         logging.Logger.addHandler = lambda logger, hdlr: self._add_handler(logger, hdlr)
         logging.Logger.callHandlers = lambda logger, record: self._call_handlers(logger, record)
+        logging.Logger.removeHandler = lambda logger, hdlr: self._remove_handler(logger, hdlr)
         logging.basicConfig = self._basic_config
+        for name in ("setLevel", "setFormatter", "addFilter", "removeFilter"):
+            setattr(logging.Handler, name, self._noting_changes(getattr(logging.Handler, name)))
+
+    def _noting_changes(self, method: Callable[..., None]) -> Callable[..., None]:
+        """Return a handler's method that remembers the settings from before an environment's first change."""
+
+        def change(handler: Any, *args: Any, **kwargs: Any) -> None:
+            if _is_an_environments_doing() and handler not in self._first_settings:
+                with suppress(AttributeError):  # A subclass may call this before ``Handler.__init__``.
+                    self._first_settings[handler] = settings_of(handler)
+            method(handler, *args, **kwargs)
+
+        return change
+
+    def _remove_handler(self, logger: Any, handler: Any) -> None:
+        is_from_a_top_level = handler in logger.handlers and handler not in self._added_by_environments
+        is_twin = is_from_a_top_level and key_of(handler) in self._trainers.get(logger.name, {})
+        if is_twin and _is_an_environments_doing():
+            self._replaced.add((logger.name, key_of(handler)))
+        self._real_remove_handler(logger, handler)
 
     def _add_handler(self, logger: Any, handler: Any) -> None:
         importing = _module_being_imported()
@@ -97,7 +121,7 @@ class Forwarder:
         importing = _module_being_imported()
         is_only_here = not is_rerunning() and importing not in self._known.modules
         if is_only_here and importing is None and settings.get("force"):
-            self._replaced = [("root", key) for key in self._trainers.get("root", ())]
+            self._replaced.update(("root", key) for key in self._trainers.get("root", ()))
         if is_only_here and "level" in settings and "root" in self._trainers and not self._logging.root.handlers:
             self._trainers_root_level = self._logging.root.level
         if settings or "root" not in self._trainers:
@@ -124,11 +148,11 @@ class Forwarder:
         top = reached[-1]
         if trainer_handles or top.parent is None:  # The trainer may have added a handler to the root since.
             logged = Logged(
-                fields=_fields(self._logging, record),
+                fields=plain_fields(self._logging, record),
                 top_depth=depth_of(top),
                 handled=(*handled, *self._replaced),
                 was_shown=bool(handled) or not trainer_handles,
-                exception=_exception_of(record),
+                exception=exception_of(record),
                 filters=filters,
                 texts=texts,
             )
@@ -155,12 +179,17 @@ class Forwarder:
         return done
 
     def _formats_here(self, logger: Any, handler: Any) -> bool:
-        """Return whether this is the twin of one of Python's file handlers, and runs code of the user's."""
+        """Return whether this is the twin of one of Python's file handlers, and may write other lines than that."""
         twin = self._trainers.get(logger.name, {}).get(key_of(handler))
         is_pythons = type(handler).__module__ in ("logging", "logging.handlers")
         if twin is None or not (is_pythons and isinstance(handler, self._logging.FileHandler)):
             return False
-        return self._may_change_records(handler) and twin.settings == settings_of(handler)
+        may_differ = self._may_change_records(handler) or handler in self._first_settings
+        return may_differ and self._is_like(twin, handler)
+
+    def _is_like(self, twin: TrainersHandler, handler: Any) -> bool:
+        """Return False if the main block has changed the trainer's twin."""
+        return twin.settings in (settings_of(handler), self._first_settings.get(handler))
 
     def _filter_and_format(self, logger: Any, handler: Any, record: Any, done: _Done) -> None:
         """Note in ``done`` what this handler would write, or else that it has dealt with the record."""
@@ -171,7 +200,7 @@ class Forwarder:
             return
         if isinstance(passed, self._logging.LogRecord):  # From Python 3.12 on, a filter may return another record.
             record = passed
-        done.texts[place] = _text_of(handler.format(record))
+        done.texts[place] = text_of(handler.format(record))
 
     def _may_change_records(self, handler: Any) -> bool:
         has_own_formatter = handler.formatter is not None and type(handler.formatter) is not self._logging.Formatter
@@ -191,12 +220,17 @@ class Forwarder:
             if handler not in self._added_in_trainer_too and may_keep_records(handler):
                 return False  # The script has added it, and may read it in the trainer.
             twin = theirs[key_of(handler)]
-            return twins_may_run and twin.may_run_in_workers and twin.settings == settings_of(handler)
+            return twins_may_run and twin.may_run_in_workers and self._is_like(twin, handler)
         if handler in self._added_in_trainer_too:
             return False
         # The trainer's twin may write to another file, if the name has a time in it.
         has_twin = handler in self._added_by_script and type(handler).__qualname__ in {kind for kind, _ in theirs}
         return not has_twin
+
+
+def _is_an_environments_doing() -> bool:
+    """Return False inside a top level, which the trainer has run too."""
+    return not is_rerunning() and _module_being_imported() is None
 
 
 def _module_being_imported() -> str | None:
@@ -207,53 +241,3 @@ def _module_being_imported() -> str | None:
             return frame.f_globals.get("__name__")
         frame = caller
     return None
-
-
-def _fields(logging: Any, record: Any) -> dict[str, Any]:
-    """Return a record as plain data, so that nothing fails to be pickled, and the trainer imports nothing."""
-    message, arguments = _message_and_arguments(record)
-    text = record.exc_text
-    if record.exc_info and not text:
-        text = logging.Formatter().formatException(record.exc_info)
-    fields = {**vars(record), "msg": message, "args": None, "exc_info": None, "exc_text": text}
-    plain = {_text_of(name): _plain(value) for name, value in fields.items()}
-    return {**plain, "args": arguments}
-
-
-def _message_and_arguments(record: Any) -> tuple[Any, Any]:
-    """Return ``msg`` and ``args``, which a filter may read. If plain ones would give another text, return the text."""
-    if type(record.msg) in (dict, list) and not record.args:  # A formatter may write it as JSON.
-        return record.msg, ()
-    try:
-        text = record.getMessage()
-    except Exception as error:  # ``logging`` never raises an error for a bad format.
-        return f"{_text_of(record.msg)} % {_text_of(record.args)} ({_text_of(error)})", ()
-    with suppress(Exception):
-        arguments = _plain(record.args)
-        is_small = all(getattr(each, "size", 0) <= _LARGEST_ARGUMENT for each in arguments)
-        if arguments and is_small and str(record.msg) % arguments == text:
-            return str(record.msg), arguments
-    return text, ()
-
-
-def _exception_of(record: Any) -> tuple[str, str, str] | None:
-    error = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
-    return None if error is None else (type(error).__module__, type(error).__name__, _text_of(error))
-
-
-def _plain(value: Any, depth: int = _DEEPEST) -> Any:
-    is_numbers = type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
-    if type(value) in _PLAIN or is_numbers:
-        return value
-    if isinstance(value, dict) and depth:
-        return {_plain(key, 0): _plain(part, depth - 1) for key, part in list(value.items())}
-    if type(value) in (list, tuple) and depth:
-        return type(value)(_plain(part, depth - 1) for part in value)
-    return _text_of(value)
-
-
-def _text_of(value: Any) -> str:
-    try:
-        return str.__str__(str(value))  # ``str`` may return a subclass, which could not be pickled.
-    except Exception:
-        return f"<unprintable {type(value).__name__}>"

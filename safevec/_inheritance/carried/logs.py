@@ -169,11 +169,9 @@ def _filter_and_handle(logging: Any, record: Any, logged: Logged) -> None:
     handlers = [(each.name, handler) for each in reached for handler in each.handlers]
     for name, handler in handlers:
         place = name, key_of(handler)
-        if record.levelno < handler.level or place in logged.handled:
-            continue
         if place in logged.texts:
             _write(handler, record, logged.texts[place])
-        else:
+        elif record.levelno >= handler.level and place not in logged.handled:
             handler.handle(record)
     if not handlers and not logged.was_shown:
         give_to_last_resort(logging, record)
