@@ -161,7 +161,7 @@ class _Recorder:
             holders = (found.value for found in values.values() if found.role == snapshot.HOLDER)
             watch_list = None
             if not self._must_be_exact or all(map(snapshot.is_stock, holders)):
-                watch_list = WatchList(layers, self._tracker, values, changes, all_changes=self._must_be_exact)
+                watch_list = WatchList(self._tracker, values, changes, all_changes=self._must_be_exact)
             self._plan = _Plan(self._env, watch_list, self._header)
             # What only a reset changes can first be seen before the third one. After that, searches get ever rarer.
             self._next_search = self.resets + (1 if self.resets < 2 else min(8 * self.resets, _LONGEST_GAP))

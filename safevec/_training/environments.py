@@ -126,7 +126,7 @@ class _SavedPlainEnv:
     def __init__(self, env: Any) -> None:
         self._env = env
         self._tracker = Tracker(env, Checksums())
-        self._tracker.set_baseline(self._tracker.look(thoroughly=True))
+        self._tracker.set_baseline(self._tracker.look_with_code(thoroughly=True))
 
     def save(self) -> Saved:
         """Return the ``Monitor`` files, and how the environment differs from what the script made."""

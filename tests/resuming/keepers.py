@@ -7,6 +7,7 @@ import collections
 import ctypes
 import dataclasses
 import functools
+import io
 import itertools
 import os
 import random
@@ -15,6 +16,9 @@ import tempfile
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+from tests.resuming.level_lists import next_level
+from tests.resuming.samplers import Sampler
 
 MODULES_GENERATOR = np.random.default_rng(1)
 
@@ -191,5 +195,87 @@ class Stock(Counts):
         return self.table.loc[0, "left"] if super().draw() > 6 else 0
 
 
-EXACT = (Counts, Cursor, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns)
-TOLD = (Iterates, DrawsWhenBuilt, Stock)
+def count_calls():
+    count_calls.calls += 1
+    return count_calls.calls
+
+
+count_calls.calls = 0
+
+
+def make_counter():
+    count = 0
+
+    def next_count():
+        nonlocal count
+        count += 1
+        return count
+
+    return next_count
+
+
+next_count = make_counter()
+
+
+class InFunctions(Keeper):
+    """Keeps state in default arguments, in a function's attribute, and in the closure of a module's function."""
+
+    def draw(self):
+        return self.by_position() + 10 * self.by_name() + 100 * count_calls() + 1000 * next_count()
+
+    def by_position(self, seen=[]):  # noqa: B006
+        seen.append(None)
+        return len(seen)
+
+    def by_name(self, *, seen={}):  # noqa: B006
+        seen[len(seen)] = None
+        return len(seen)
+
+
+class InOtherModules(Keeper):
+    def draw(self):
+        return next_level() + Sampler.sample()
+
+
+def count_steps():
+    count_steps.steps = getattr(count_steps, "steps", 0) + 1
+
+
+class InLateAttribute(Counts):
+    """Its function has no attribute until the first step."""
+
+    def note(self, action):
+        count_steps()
+
+    def draw(self):
+        return count_steps.steps if super().draw() > 6 else 0
+
+
+class IsGivenItsCode(Keeper):
+    """Its own module names neither the function nor the class that it uses."""
+
+    def __init__(self):
+        from tests.resuming import rewards
+
+        self.bonus = rewards.bonus
+        self.task = rewards.Task()
+
+    def draw(self):
+        self.task = type(self.task)()
+        return self.bonus() + 100 * self.task.number
+
+
+class InText(Counts):
+    def __init__(self):
+        self.text = io.StringIO()
+
+    def draw(self):
+        self.text.write("x")
+        return len(self.text.getvalue()) if super().draw() > 6 else 0
+
+
+EXACT = (
+    *(Counts, Cursor, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns),
+    *(InFunctions, InLateAttribute, InOtherModules, IsGivenItsCode),
+)
+TOLD = (Iterates, DrawsWhenBuilt, Stock, InText)

@@ -8,6 +8,7 @@ and then stayed, as those are, is therefore never carried.
     plain_data.py  checksums and pickles numbers, arrays and containers of them
     generators.py  saves and restores random generators
     snapshot.py    walks an environment, and lists every value with the path to it
+    users_code.py  finds the functions and classes from which a snapshot must start too
     tracker.py     compares snapshots with the baseline, and names what cannot be carried
     restoring.py   puts the saved values into a successor
     outside.py     recognises values that name something outside the process

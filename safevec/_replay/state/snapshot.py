@@ -1,8 +1,9 @@
 """Walks an environment, and lists every value that it holds.
 
-A *path* starts with a layer, counted from the innermost at -1. Each further key is a string for an attribute, or a
-tuple of one for an item, so ``(-1, "levels", (0,))`` stands for ``env.unwrapped.levels[0]``. Closures, bound methods,
-classes and modules are reached by their own attributes, such as ``__closure__``.
+A *path* starts with a *root*. That is a layer, counted from the innermost at -1, or the name of a function or a class
+that ``users_code.py`` has found. Each further key is a string for an attribute, or a tuple of one for an item, so
+``(-1, "levels", (0,))`` stands for ``env.unwrapped.levels[0]``. Closures, bound methods, classes and modules are
+reached by their own attributes, such as ``__closure__``.
 
 Only what is stored is read. No property runs, so nothing lazy is loaded.
 """
@@ -18,7 +19,7 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ _OWN_SPACES = frozenset({"observation_space", "action_space", "_observation_spac
 _DESCRIPTIONS = frozenset(
     {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata", "_ezpickle_args", "_ezpickle_kwargs"}
 )
+_INSIDE_A_FUNCTION = ("__closure__", "__defaults__", "__kwdefaults__")
 _CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, property, staticmethod, classmethod)
 
 
@@ -72,16 +74,21 @@ class Found(NamedTuple):
 
 
 Values = dict[Path, Found]  # A holder comes before its parts.
+Roots = Mapping[int | str, Any]
 
 
-def take(layers: Sequence[Any], checksum_of: Callable[[Path, Any], plain_data.Checksum]) -> Values:
-    """List all that these layers hold, nearest first, up to ``MOST_VALUES``."""
+def take(roots: Roots, checksum_of: Callable[[Path, Any], plain_data.Checksum]) -> Values:
+    """List all that these roots hold, nearest first, up to ``MOST_VALUES``."""
     values: Values = {}
-    roots = [((depth,), layers[depth]) for depth in range(-1, -len(layers) - 1, -1)]
-    first_paths: dict[int, Path] = {id(layer): path for path, layer in roots}
-    waiting: deque[tuple[Path, Any]] = deque(roots)
-    while waiting and len(values) < MOST_VALUES:
-        path, value = waiting.popleft()
+    waiting: deque[tuple[Path, Any]] = deque(((key,), root) for key, root in roots.items() if type(key) is int)
+    first_paths: dict[int, Path] = {id(layer): path for path, layer in waiting}
+    # Code comes last, and only if nothing has led to it. So all that a layer reaches has a path from a layer.
+    code = (((key,), root) for key, root in roots.items() if type(key) is str and id(root) not in first_paths)
+    while len(values) < MOST_VALUES:
+        following = waiting.popleft() if waiting else next(code, None)
+        if following is None:
+            break
+        path, value = following
         if len(path) > 1 and id(value) in first_paths:
             earlier = first_paths[id(value)]
             values[path] = Found(ALIAS, _checksum_of_text(earlier), value, keys=earlier)
@@ -183,21 +190,22 @@ def is_stock(value: Any) -> bool:
 
 def _parts_of(path: Path, value: Any) -> dict[Any, Any] | None:
     """Return a holder's parts by key, or None if it cannot be looked into."""
-    if len(path) == 1:
+    if len(path) == 1 and type(path[0]) is int:
         return _parts_of_layer(value)
     if path[-1] == "__globals__":
         return {(name,): part for name, part in _settings_in(path, value).items()}
     if isinstance(value, type) and path[-1] in ("__class__", "__base__"):
         return _parts_of_class(value)
     if isinstance(value, type | types.ModuleType):
-        return _settings_in(path, vars(value)) if _holds_settings(path, value) else None
+        return _settings_in(path, vars(value)) if len(path) == 1 or _holds_settings(path, value) else None
     if isinstance(value, gymnasium.Space):
         # The bounds of the environment's own spaces are fixed, and can be large. Another may be a range of goals.
         names = ["_np_random", "spaces", "feature_space", *(("low", "high") if _OWN_SPACES.isdisjoint(path) else ())]
         return {name: part for name, part in vars(value).items() if name in names}
     if isinstance(value, types.FunctionType):
-        names = ["__closure__", "__defaults__", *([] if is_stock(value) else ["__globals__"])]
-        return {name: getattr(value, name) for name in names if getattr(value, name)}
+        names = [*_INSIDE_A_FUNCTION, *([] if is_stock(value) else ["__globals__"])]
+        parts = {name: getattr(value, name) for name in names if getattr(value, name)}
+        return parts | _settings_in(path, vars(value))
     if isinstance(value, types.CellType):
         with suppress(ValueError):  # It may be empty.
             return {"cell_contents": value.cell_contents}
@@ -293,6 +301,8 @@ def _keep_attributes_quick(stored: Any) -> None:
 def _outward_state(value: Any) -> Any:
     """Return whatever can be seen from outside of an opaque value's changes."""
     with suppress(Exception):
+        if isinstance(value, io.StringIO | io.BytesIO):
+            return value.tell(), plain_data.checksum(value.getvalue()).value
         if isinstance(value, io.IOBase):
             return value.tell() if value.readable() and not value.writable() else None
         if isinstance(value, set | frozenset | dict):
@@ -326,9 +336,9 @@ def keeps_hidden_state(value: Any) -> bool:
     return isinstance(value, Iterator)
 
 
-def follow(layers: Sequence[Any], path: Path) -> Any:
+def follow(roots: Roots, path: Path) -> Any:
     """Return the value at a path. Raise ``AttributeError``, ``LookupError`` or ``TypeError`` if there is none."""
-    value = layers[path[0]]
+    value = roots[path[0]]
     for key in path[1:]:
         if type(key) is str:
             value = getattr(value, key)
@@ -339,21 +349,24 @@ def follow(layers: Sequence[Any], path: Path) -> Any:
     return value
 
 
-def name_of(layers: Sequence[Any], path: Path) -> str:
+def name_of(roots: Roots, path: Path) -> str:
     """Return a path as a user would write it, such as ``Maze.levels[0]``."""
     if path[-1] == "__globals__":
-        return f"the module of {name_of(layers, path[:-1])}"
+        return f"the module of {name_of(roots, path[:-1])}"
     if "__globals__" in path:
         start = len(path) - path[::-1].index("__globals__")
         name = f"the global {path[start][0]}"
         keys = path[start + 1 :]
+    elif type(path[0]) is str:
+        name = path[0].removeprefix("__main__.")
+        keys = path[1:]
     else:
-        name = type(layers[path[0]]).__name__ if -len(layers) <= path[0] else "a wrapper"
+        name = type(roots[path[0]]).__name__ if path[0] in roots else "a wrapper"
         keys = path[1:]
     for key in keys:
         if key in ("__class__", "__base__"):
             continue
-        if key in ("__closure__", "__self__", "__defaults__"):
+        if key in ("__self__", *_INSIDE_A_FUNCTION):
             break
         name += f".{key}" if type(key) is str else f"[{key[0]!r}]"
     return name

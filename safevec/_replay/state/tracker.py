@@ -11,7 +11,7 @@ import gymnasium
 
 from safevec._inheritance.carried import global_generators
 from safevec._replay.recording import Path
-from safevec._replay.state import generators, plain_data, snapshot
+from safevec._replay.state import generators, plain_data, snapshot, users_code
 from safevec._replay.state.outside import has_outside_name, is_made_on_first_use
 from safevec._replay.state.plain_data import MOST_BYTES, Checksum, Checksums, NotPlainError
 from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, MOST_VALUES, OPAQUE, RESOURCE, Found, Values
@@ -61,6 +61,13 @@ class Tracker:
         self.not_carried: dict[str, None] = {}  # These have been seen to outlive a reset, and cannot be carried.
         self._checksums = checksums
         self._baseline: dict[Path, _Known] = {}
+        self._code: dict[str, users_code.Code] = {}
+
+    def roots(self) -> snapshot.Roots:
+        """Return the environment's layers, from the innermost on, and then the user's code that it uses."""
+        layers = all_layers(self.env)
+        roots: dict[int | str, Any] = {depth: layers[depth] for depth in range(-1, -len(layers) - 1, -1)}
+        return roots | self._code
 
     def look(self, thoroughly: bool = False) -> Values:
         """Take a snapshot. Unless ``thoroughly``, large data that has never changed may not be read again."""
@@ -73,7 +80,16 @@ class Tracker:
                 value, is_known=not self._baseline or (known is not None and known.is_same_object(value))
             )
 
-        return snapshot.take(all_layers(self.env), checksum_of)
+        return snapshot.take(self.roots(), checksum_of)
+
+    def look_with_code(self, thoroughly: bool = False) -> Values:
+        """Find the user's code that the environment uses by now, and take a snapshot.
+
+        Later snapshots start from the same code, so that their paths stay the same whatever an episode holds.
+        """
+        values = self.look(thoroughly)
+        self._code = users_code.used_by(found.value for found in values.values())
+        return self.look(thoroughly) if self._code else values
 
     def set_baseline(self, values: Values) -> None:
         """Measure all later changes against this snapshot."""
@@ -81,7 +97,7 @@ class Tracker:
 
     def note_first_reset(self, start: bytes) -> Values:
         """Make the environment as it is now the baseline. ``start`` is that of the reset that it has just had."""
-        values = self.look()
+        values = self.look_with_code()
         self.set_baseline(values)
         self.origin = start, {path: found.checksum for path, found in values.items()}
         return values
@@ -106,7 +122,7 @@ class Tracker:
 
     def name_of(self, path: Path) -> str:
         """Return a path as a user would write it."""
-        return snapshot.name_of(all_layers(self.env), path)
+        return snapshot.name_of(self.roots(), path)
 
     def changes(self, values: Values) -> Changes:
         """Return what a successor must be given, after its own first reset, to hold these values."""
@@ -179,11 +195,11 @@ class Tracker:
 
     def note_survivors(self, doubtful: dict[Path, Any]) -> None:
         """Just after a reset, note which of the values that could not be carried are still there."""
-        layers = all_layers(self.env)
+        roots = self.roots()
         for path, value in doubtful.items():
             with suppress(AttributeError, LookupError, TypeError):
-                if snapshot.follow(layers, path) is value:
-                    self.not_carried[snapshot.name_of(layers, path)] = None
+                if snapshot.follow(roots, path) is value:
+                    self.not_carried[snapshot.name_of(roots, path)] = None
 
 
 def _keeps_hidden_state(value: Any) -> bool:
@@ -235,7 +251,8 @@ class Trackers:
 
         def is_shared(path: Path) -> bool:
             holders = (values.get(path[:length]) for length in range(2, len(path) + 1))
-            return "__class__" in path or any(found and id(found.value) in self._shared_ids for found in holders)
+            is_in_code = type(path[0]) is str or "__class__" in path
+            return is_in_code or any(found and id(found.value) in self._shared_ids for found in holders)
 
         return list(filter(is_shared, paths))
 

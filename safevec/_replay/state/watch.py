@@ -17,7 +17,7 @@ from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data, snapshot
 from safevec._replay.state.outside import is_made_on_first_use
 from safevec._replay.state.plain_data import SCALARS, NotPlainError
-from safevec._replay.state.snapshot import DATA, GENERATOR, Found, Values
+from safevec._replay.state.snapshot import DATA, GENERATOR, Found, Roots, Values
 from safevec._replay.state.tracker import Changes, Entry, Tracker
 
 MOST_WATCHED_BYTES = 32 * 1024  # This is the limit for one value, unless every change is to be watched.
@@ -33,13 +33,12 @@ class WatchList:
     of the user's own classes. A checkpoint's snapshot makes up for the rest.
     """
 
-    def __init__(
-        self, layers: Sequence[Any], tracker: Tracker, values: Values, changes: Changes, all_changes: bool
-    ) -> None:
+    def __init__(self, tracker: Tracker, values: Values, changes: Changes, all_changes: bool) -> None:
+        roots = tracker.roots()
         chosen = {
             path: found
             for path, found in values.items()
-            if found.role == GENERATOR or _is_worth_watching(layers, tracker, path, found, changes, all_changes)
+            if found.role == GENERATOR or _is_worth_watching(roots, tracker, path, found, changes, all_changes)
         }
         in_attributes = {path: found for path, found in chosen.items() if found.role == DATA and _dotted(path)}
         others = {path: found for path, found in chosen.items() if path not in in_attributes}
@@ -47,11 +46,11 @@ class WatchList:
             (path, generators.kind_of(type(found.value)), tracker.is_new_object(path, found))
             for path, found in (in_attributes | others).items()
         ]
-        holder = types.SimpleNamespace(**{f"layer{-depth}": layers[depth] for depth in range(-len(layers), 0)})
+        holder = types.SimpleNamespace(**{f"layer{-key}": root for key, root in roots.items() if type(key) is int})
         names = [_dotted(path) for path in in_attributes]
         # With two names more, the getter returns a tuple even for a single value. They are cut off again.
         self._read_attributes = partial(operator.attrgetter(*names, "__class__", "__class__"), holder)
-        self._read_others = [_reader(layers, holder, path, found) for path, found in others.items()]
+        self._read_others = [_reader(roots, holder, path, found) for path, found in others.items()]
 
     def read(self) -> list[Any]:
         """Return the values, in the order of ``watched``. Raise an error if one is no longer there."""
@@ -59,14 +58,15 @@ class WatchList:
 
 
 def _is_worth_watching(
-    layers: Sequence[Any], tracker: Tracker, path: Path, found: Found, changes: Changes, all_changes: bool
+    roots: Roots, tracker: Tracker, path: Path, found: Found, changes: Changes, all_changes: bool
 ) -> bool:
     if found.role != DATA or path in changes.inside_new_objects or tracker.is_set_on_first_use(path, found):
         return False
     is_single = type(found.value) in SCALARS or isinstance(found.value, np.generic)
-    is_users = not snapshot.is_stock(layers[path[0]])
+    is_users = not snapshot.is_stock(roots[path[0]])
     if not tracker.has_changed(path, found):
-        return is_single and is_users and len(path) == 2 and not found.size  # A method may set it at any time.
+        is_on_a_layer = len(path) == 2 and type(path[0]) is int
+        return is_single and is_users and is_on_a_layer and not found.size  # A method may set it at any time.
     if not _pickles(found.value):
         return False
     return all_changes or is_single or (is_users and found.size <= MOST_WATCHED_BYTES)
@@ -80,18 +80,20 @@ def _pickles(value: Any) -> bool:
 
 
 def _dotted(path: Path) -> str:
-    """Return the name by which ``attrgetter`` reaches a path, or "" if an item lies on the way."""
-    keys = path[1:]
-    return ".".join((f"layer{-path[0]}", *keys)) if all(type(key) is str and key.isidentifier() for key in keys) else ""
+    """Return the name by which ``attrgetter`` reaches a path from a layer, or "" if an item lies on the way."""
+    root, *keys = path
+    if type(root) is int and all(type(key) is str and key.isidentifier() for key in keys):
+        return ".".join((f"layer{-root}", *keys))
+    return ""
 
 
-def _reader(layers: Sequence[Any], holder: Any, path: Path, found: Found) -> Callable[[], Any]:
+def _reader(roots: Roots, holder: Any, path: Path, found: Found) -> Callable[[], Any]:
     if found.role == DATA:
-        return partial(snapshot.follow, layers, path)
+        return partial(snapshot.follow, roots, path)
     kind = generators.kind_of(type(found.value)) or ""
     if kind == "numpy.Generator" and _dotted(path) and found.value.bit_generator._seed_seq is not None:
         return partial(operator.attrgetter(*(f"{_dotted(path)}.{name}" for name in generators.NUMPY_STATE)), holder)
-    return lambda: generators.KINDS[kind].save(snapshot.follow(layers, path))
+    return lambda: generators.KINDS[kind].save(snapshot.follow(roots, path))
 
 
 def entries_of(watched: Sequence[tuple[Path, str | None, bool, Any]], baseline: dict[Path, int]) -> Iterator[Entry]:
