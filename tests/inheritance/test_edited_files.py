@@ -5,7 +5,7 @@ import pytest
 from tests.support import run_script, write_modules
 
 SCRIPT = """
-import json, pathlib, time
+import json, pathlib, shutil, time
 import safevec
 from tests.envs import Echo
 from tests.support import kill_and_wait, wait_until
@@ -16,8 +16,9 @@ def make_env():
     return Echo()
 
 def edit(path, now):
-    path.write_text("1.6")
-    return path.stat().st_mtime > now  # A file's clock is coarser than this one.
+    {edit}
+    found = path.lstat()
+    return max(found.st_mtime, found.st_ctime) > now  # A file's clock is coarser than this one.
 
 if __name__ == "__main__":
     with {vector_env} as envs:
@@ -31,10 +32,12 @@ READ = "json.loads(pathlib.Path('gravity.json').read_text())"
 PLAIN = "safevec.SafeVectorEnv([make_env], spares=0)"
 
 
-def warnings_of(folder, top_level="", factory="pass", vector_env=PLAIN):
+def warnings_of(folder, top_level="", factory="pass", vector_env=PLAIN, edit="path.write_text('1.6')"):
     (folder / "gravity.json").write_text("9.8")
+    (folder / "moon.json").write_text("1.6")
     write_modules(folder, world=f"import json, pathlib\nGRAVITY = {READ}")
-    return run_script(folder, SCRIPT.format(top_level=top_level, factory=factory, vector_env=vector_env)).stderr
+    source = SCRIPT.format(top_level=top_level, factory=factory, vector_env=vector_env, edit=edit)
+    return run_script(folder, source).stderr
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,12 @@ def warnings_of(folder, top_level="", factory="pass", vector_env=PLAIN):
 )
 def test_an_edited_file_gets_one_warning(tmp_path, reader):
     assert warnings_of(tmp_path, **reader).count(f"has read {tmp_path / 'gravity.json'}, which changed") == 1
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("edit", ["shutil.copy2('moon.json', path)", "path.unlink(); path.symlink_to('moon.json')"])
+def test_a_file_that_is_replaced_by_an_older_one_gets_the_warning_too(tmp_path, edit):
+    assert "gravity.json, which changed" in warnings_of(tmp_path, factory=READ, edit=edit)
 
 
 def test_files_that_the_environment_has_made_for_itself_get_no_warning(tmp_path):

@@ -5,7 +5,6 @@ that would go on with the next run's settings. The worker notes what it reads, a
 """
 
 import os
-import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -61,10 +60,10 @@ class ReadWatch:
             self._is_watching = False
         for path in filter(_may_hold_settings, self._read - self._written):
             with suppress(OSError, ValueError):
-                found = os.stat(path)
+                changed_at = _changed_at(path)
                 # A newer file was written by native code, or by a program that an environment has just started.
-                if stat.S_ISREG(found.st_mode) and found.st_mtime < began:
-                    self.found.times[path] = found.st_mtime
+                if os.path.isfile(path) and changed_at < began:
+                    self.found.times[path] = changed_at
         self._read.clear()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -75,6 +74,16 @@ class ReadWatch:
             path = os.path.abspath(os.fsdecode(file))
             is_written = flags & (os.O_WRONLY | os.O_RDWR)
             (self._written if is_written else self._read).add(path)
+
+
+def _changed_at(path: str) -> float:
+    """Return when this path got its present content, whether by a write, a rename or a new link.
+
+    A file keeps its time of modification through a rename or ``shutil.copy2``. Its time of change is then new, except
+    on Windows.
+    """
+    file = os.stat(path)
+    return max(file.st_mtime, file.st_ctime, os.lstat(path).st_ctime)
 
 
 def _may_hold_settings(path: str) -> bool:
