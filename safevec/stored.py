@@ -9,7 +9,7 @@ _HOMES = {
     "_inheritance.carried.gin_bindings": ("bind", "enter_scope", "itself", "reference"),
     "_inheritance.carried.modules": ("Parts", "fill_module"),
     "_inheritance.carried.settings": ("set_numpy_errors", "set_start_method"),
-    "_inheritance.carried.log_levels": ("name_levels", "set_levels"),
+    "_inheritance.logs.levels": ("name_levels", "set_levels"),
     "_system.imports": ("when_imported",),
     "_transport.class_copies": ("class_to_fill", "fill_class", "fill_enum"),
     "_transport.code_pickler": (

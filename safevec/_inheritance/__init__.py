@@ -5,7 +5,8 @@ each new process. ``plan.py`` decides what workers do about the script, and ``fa
 
     source/    reads the user's script and modules, to learn what they may set
     rerun/     runs their top levels again in a worker, and keeps that from doing harm
-    carried/   copies settings from the trainer, such as Gymnasium's registry and the logging levels
+    carried/   copies settings from the trainer, such as Gymnasium's registry
+    logs/      copies the logging levels, and brings a worker's records to the trainer's handlers
     lost/      warns of what reaches the workers in neither way
 
 ``own_modules.py`` tells the user's modules from installed ones, ``values.py`` takes fingerprints of their values, and

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from safevec._inheritance.carried import global_generators
-from safevec._inheritance.carried.log_forwarding import Forwarder
-from safevec._inheritance.carried.log_levels import LoggerState, keep_states_through_imports
-from safevec._inheritance.carried.logs import Handlers, Known
 from safevec._inheritance.carried.main_module import TrainersMain, answer_for_the_script
 from safevec._inheritance.carried.registry import install_registry, registered_modules
+from safevec._inheritance.logs.forwarding import Forwarder
+from safevec._inheritance.logs.handlers import Handlers, Known
+from safevec._inheritance.logs.levels import LoggerState, keep_states_through_imports
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
 from safevec._inheritance.rerun.confinement import WarnOnce, is_rerunning

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from safevec._inheritance.apply import Inheritance
 from safevec._inheritance.carried.absl_flags import absl_settings
 from safevec._inheritance.carried.gin_bindings import gin_settings
-from safevec._inheritance.carried.log_levels import level_settings, logger_states
-from safevec._inheritance.carried.logs import known_to_trainer, trainers_handlers
 from safevec._inheritance.carried.main_module import describe_main
 from safevec._inheritance.carried.modules import checked_modules, module_setting
 from safevec._inheritance.carried.registry import encode_registry, registered_modules
 from safevec._inheritance.carried.settings import standard_settings
 from safevec._inheritance.factories import PickledFactories
+from safevec._inheritance.logs.handlers import known_to_trainer, trainers_handlers
+from safevec._inheritance.logs.levels import level_settings, logger_states
 from safevec._inheritance.lost.copied_code import warn_of_copied_code
 from safevec._inheritance.lost.lost_settings import LostSettings
 from safevec._inheritance.lost.process_settings import process_settings

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from safevec._inheritance.carried import global_generators
-from safevec._inheritance.carried.logs import all_loggers, key_of
+from safevec._inheritance.logs.handlers import all_loggers, key_of
 from safevec._inheritance.lost.comparison import Scope
 from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.own_modules import own_modules

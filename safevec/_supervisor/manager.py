@@ -12,7 +12,8 @@ from typing import Any
 
 from safevec._backends.interface import Backend, Death, Link
 from safevec._errors import SafeVecError
-from safevec._inheritance.carried.logs import Logged, handle_in_trainer
+from safevec._inheritance.logs.delivery import handle_in_trainer
+from safevec._inheritance.logs.records import Logged
 from safevec._inheritance.lost.comparison import Differences
 from safevec._inheritance.lost.edited_files import FilesRead
 from safevec._inheritance.lost.seeding import Draws

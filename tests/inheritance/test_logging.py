@@ -202,7 +202,7 @@ def test_a_record_in_the_trainer_has_its_exception(shared_envs, caplog):
 
 
 @pytest.mark.posix
-def test_a_top_level_handlers_filter_runs_in_the_worker_unless_the_main_block_has_changed_it(tmp_path):
+def test_a_top_level_handlers_filter_runs_in_the_worker(tmp_path):
     top_level = """
 import logging, os
 
@@ -222,7 +222,7 @@ if __name__ == "__main__":
     in_two_workers(tmp_path, top_level, "log.warning('')")
     assert (tmp_path / "appended").read_text().split() == ["True"] * 2
     assert (tmp_path / "written").read_text().split() == ["True"] * 2
-    assert (tmp_path / "changed").read_text().split() == ["False"] * 2
+    assert (tmp_path / "changed").read_text().split() == ["True"] * 2
 
 
 @pytest.mark.parametrize(
@@ -439,7 +439,7 @@ class Saving(Listing):
         ("logging.StreamHandler(io.StringIO())", "HANDLER.stream.getvalue().split()", "1 0"),
         ("logging.handlers.BufferingHandler(10)", "HANDLER.buffer", "1 0"),
         ("Writing()", "HANDLER.messages", "0 1"),
-        ("Saving()", "HANDLER.messages", "0 1"),
+        ("Saving()", "HANDLER.messages", "1 0"),
         ("logging.handlers.MemoryHandler(10)", "HANDLER.buffer", "0 1"),
     ],
 )

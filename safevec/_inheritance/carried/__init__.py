@@ -7,7 +7,4 @@ gin_bindings.py       gin's bindings
 modules.py            the plain data of the modules in ``inherit=``
 main_module.py        the names that an environment looks for in ``__main__``
 global_generators.py  the seeds and states of ``random``, numpy and torch
-log_levels.py         the loggers' levels
-logs.py               log records, which log_forwarding.py sends the other way, to the trainer's handlers
-log_records.py        a record as plain data
 """

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from safevec._inheritance.carried.logs import all_loggers
+from safevec._inheritance.logs.handlers import all_loggers
 from safevec._system.imports import prefer_the_search_path
 
 _own_log_settings: list[Callable[[], object]] = []

@@ -1,11 +1,34 @@
 """Turns a worker's log record into plain data, which can always be sent to the trainer."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+from safevec._inheritance.logs.handlers import Place
 
 _PLAIN = (str, int, float, bool, type(None))
 _DEEPEST = 8
 _LARGEST_ARGUMENT = 1000  # numpy too shortens the text of an array with more numbers.
+
+
+class Prepared(NamedTuple):
+    """What a worker's handler has done with a record, for its twin in the trainer to finish."""
+
+    filters: tuple[str, ...] = ()  # The record has passed these first filters of the handler's.
+    fields: Mapping[str, Any] = {}  # They have set these.
+    text: str | None = None  # If there is one, the twin has only to write this.
+
+
+class Logged(NamedTuple):
+    """A worker's message with one record."""
+
+    fields: dict[str, Any]
+    top_depth: int  # The record propagates up to the logger with so many parts in its name. The root has none.
+    handled: tuple[Place, ...]  # The twins of these handlers have dealt with it in the worker.
+    was_shown: bool
+    exception: tuple[str, str, str] | None  # This is the module, the class and the text of the one in ``exc_info``.
+    filters: tuple[str, ...]  # It has passed these filters of its logger in the worker.
+    prepared: Mapping[Place, Prepared]
 
 
 def plain_fields(logging: Any, record: Any) -> dict[str, Any]:
@@ -17,6 +40,14 @@ def plain_fields(logging: Any, record: Any) -> dict[str, Any]:
     fields = {**vars(record), "msg": message, "args": None, "exc_info": None, "exc_text": text}
     plain = {text_of(name): _plain(value) for name, value in fields.items()}
     return {**plain, "args": arguments}
+
+
+def changed_fields(logging: Any, record: Any, before: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those plain fields of a record that have been set since it had the fields in ``before``."""
+    changed = {name for name, value in vars(record).items() if name not in before or value is not before[name]}
+    if not changed.isdisjoint(("msg", "args")):  # The plain form of each depends on the other.
+        changed.update(("msg", "args"))
+    return {name: value for name, value in plain_fields(logging, record).items() if name in changed}
 
 
 def _message_and_arguments(record: Any) -> tuple[Any, Any]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from safevec._inheritance.carried.logs import all_loggers
 from safevec._inheritance.carried.settings import Setting
+from safevec._inheritance.logs.handlers import all_loggers
 from safevec._system.imports import before_import, when_imported
 from safevec.stored import _stored
 

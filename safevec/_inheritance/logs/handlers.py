@@ -1,0 +1,178 @@
+"""Describes the trainer's handlers, so that a worker can tell which of its own are their twins."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from safevec._inheritance.own_modules import is_own
+
+HandlerKey = tuple[str, str]  # This is a handler's class, and where it writes.
+Place = tuple[str, HandlerKey]  # This is the name of a logger, and the key of one of its handlers.
+
+
+class Settings(NamedTuple):
+    """What the script's main block may have changed of a handler. Classes and functions go by their names."""
+
+    level: int
+    formatter: str
+    format: str | None
+    filters: tuple[str, ...]
+
+
+class StandIn(NamedTuple):
+    """How a worker makes a handler like one of ``basicConfig``'s."""
+
+    path: str | None  # This is None for the console.
+    encoding: str | None
+    is_stdout: bool
+    date_format: str | None
+    style: str
+
+    def make(self, settings: Settings) -> Any:
+        """Return the handler. It opens its file only if it ever writes."""
+        logging = sys.modules["logging"]
+        if self.path is None:
+            handler = logging.StreamHandler(sys.stdout if self.is_stdout else sys.stderr)
+        else:
+            handler = logging.FileHandler(self.path, encoding=self.encoding, delay=True)
+        handler.setLevel(settings.level)
+        handler.setFormatter(logging.Formatter(settings.format, self.date_format, self.style, validate=False))
+        return handler
+
+
+class TrainersHandler(NamedTuple):
+    """What a worker must know of a handler, if it has a twin of that."""
+
+    settings: Settings
+    may_run_in_workers: bool
+    stand_in: StandIn | None
+
+
+Handlers = Mapping[str, Mapping[HandlerKey, TrainersHandler]]  # These go by the logger's name.
+
+
+class Known(NamedTuple):
+    """The names of what the trainer has. If it lacks a handler that such a module adds, it has removed that one."""
+
+    modules: frozenset[str] = frozenset()
+    loggers: frozenset[str] = frozenset()
+    pid: int = 0
+    filters: frozenset[tuple[str, str]] = frozenset()  # Each is the name of a logger, and that of a filter on it.
+
+
+def key_of(handler: Any) -> HandlerKey:
+    """Return what is the same for two handlers that do one job in two processes."""
+    stream = getattr(handler, "stream", None)
+    on_console = any(stream is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
+    target = getattr(handler, "baseFilename", None) or ("" if on_console else getattr(stream, "name", type(stream)))
+    return type(handler).__qualname__, str(target)
+
+
+def settings_of(handler: Any) -> Settings:
+    """Describe a handler, so that a twin that lacks what the script's main block has set is told apart."""
+    formatter = handler.formatter
+    text = getattr(formatter, "_fmt", None)
+    filters = tuple(map(name_of_filter, handler.filters))
+    return Settings(handler.level, type(formatter).__qualname__, None if text is None else str(text), filters)
+
+
+def name_of_filter(log_filter: Any) -> str:
+    """Return the name of a filter's function, or else of its class."""
+    return getattr(log_filter, "__qualname__", type(log_filter).__qualname__)
+
+
+def reached_by(logger: Any) -> Iterator[Any]:
+    """Yield a logger, and each one that its records propagate to."""
+    while logger is not None:
+        yield logger
+        logger = logger.parent if logger.propagate else None
+
+
+def depth_of(logger: Any) -> int:
+    """Return how many parts a logger's name has. The root has none."""
+    return 0 if logger.parent is None else logger.name.count(".") + 1
+
+
+def all_loggers() -> list[Any]:
+    """Return every logger that exists. There is none until something has imported ``logging``."""
+    logging = sys.modules.get("logging")
+    if logging is None:
+        return []
+    made = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(logger for logger in made if isinstance(logger, logging.Logger))]
+
+
+def trainers_handlers(same_machine: bool) -> Handlers:
+    """Return what handlers the trainer's loggers have."""
+
+    def describe(handler: Any) -> TrainersHandler:
+        may_run_in_workers = (same_machine and _can_be_shared(handler)) or may_keep_records(handler)
+        return TrainersHandler(settings_of(handler), may_run_in_workers, _stand_in_for(handler))
+
+    return {
+        logger.name: {key_of(handler): describe(handler) for handler in logger.handlers}
+        for logger in all_loggers()
+        if logger.handlers
+    }
+
+
+def known_to_trainer() -> Known:
+    """Return the names of the trainer's modules and loggers."""
+    loggers = all_loggers()
+    filters = frozenset((logger.name, name_of_filter(each)) for logger in loggers for each in logger.filters)
+    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid(), filters)
+
+
+def _stand_in_for(handler: Any) -> StandIn | None:
+    """Return None for a handler that ``basicConfig`` would not have made."""
+    logging = sys.modules["logging"]
+    formatter = handler.formatter
+    is_file = type(handler) is logging.FileHandler
+    if type(formatter) is not logging.Formatter or not (is_file or _is_console(handler)):
+        return None
+    styles = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
+    return StandIn(
+        path=handler.baseFilename if is_file else None,
+        encoding=handler.encoding if is_file else None,
+        is_stdout=handler.stream is sys.__stdout__,
+        date_format=formatter.datefmt,
+        style=styles.get(type(formatter._style), "%"),
+    )
+
+
+def opens_a_plain_file(handler: Any) -> bool:
+    """Return whether this is a ``FileHandler`` that opens its file as Python's does, and not, say, with gzip."""
+    opens_as_usual = getattr(type(handler), "_open", None) is sys.modules["logging"].FileHandler._open
+    return opens_as_usual and hasattr(handler, "baseFilename")
+
+
+def _is_console(handler: Any) -> bool:
+    return type(handler) is sys.modules["logging"].StreamHandler and handler.stream in (sys.__stdout__, sys.__stderr__)
+
+
+def _can_be_shared(handler: Any) -> bool:
+    """Return whether it writes to the real console, or appends to a file. Windows' appends can overwrite each other."""
+    if opens_a_plain_file(handler):
+        return handler.mode == "a" and not hasattr(handler, "doRollover") and sys.platform != "win32"
+    return _is_console(handler)
+
+
+def may_keep_records(handler: Any) -> bool:
+    """Return whether a handler may keep its records in memory, where an environment can read them.
+
+    One of the user's classes may, unless it holds a file, or is built on a handler that sends or writes.
+    """
+    logging = sys.modules["logging"]
+    if isinstance(handler, logging.StreamHandler):
+        return isinstance(handler.stream, io.StringIO)
+    bases = [base for base in type(handler).__mro__ if base not in logging.Handler.__mro__]
+    only_buffers = all(base.__name__ == "BufferingHandler" or _is_users_class(base) for base in bases)
+    files = [part for part in getattr(handler, "__dict__", {}).values() if isinstance(part, io.IOBase)]
+    return only_buffers and all(isinstance(file, io.StringIO) for file in files)
+
+
+def _is_users_class(cls: type) -> bool:
+    path = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return path is not None and is_own(path)
