@@ -107,6 +107,19 @@ def test_a_modules_filter_sees_the_environment_though_the_script_has_changed_its
     assert logs_after(tmp_path, top_level, in_environment, in_script) == {"a.log": expected}
 
 
+@pytest.mark.posix
+@pytest.mark.parametrize("home", ["top_level", "in_script"])
+def test_a_forked_child_and_the_trainer_do_not_overwrite_each_other(tmp_path, home):
+    configure = "logging.basicConfig(filename='a.log', filemode='w', format='%(message)s')"
+    child = "__import__('multiprocessing').get_context('fork').Process(target=log.warning, args=['child'])"
+    setup = {"top_level": "handler = logging.NullHandler()", "in_script": ""}
+    setup[home] += f"\n{configure}"
+    logs = logs_after(
+        tmp_path, in_environment=f"child = {child}; child.start(); child.join(); log.warning('env')", **setup
+    )
+    assert logs == {"a.log": ["child", "env"]}
+
+
 @pytest.mark.parametrize("mode", ["a", "w"])
 def test_an_environment_finds_and_changes_the_handler_of_a_basic_config_that_is_not_run_again(tmp_path, mode):
     top_level = f"""

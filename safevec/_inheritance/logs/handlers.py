@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from safevec._inheritance.own_modules import is_own
@@ -105,9 +106,10 @@ def all_loggers() -> list[Any]:
 
 
 def trainers_handlers(same_machine: bool) -> Handlers:
-    """Return what handlers the trainer's loggers have."""
+    """Make the trainer's handlers ready for workers, and describe them."""
 
     def describe(handler: Any) -> TrainersHandler:
+        append_from_now_on(handler)
         may_run_in_workers = (same_machine and _can_be_shared(handler)) or may_keep_records(handler)
         return TrainersHandler(settings_of(handler), may_run_in_workers, _stand_in_for(handler))
 
@@ -116,6 +118,19 @@ def trainers_handlers(same_machine: bool) -> Handlers:
         for logger in all_loggers()
         if logger.handlers
     }
+
+
+def append_from_now_on(handler: Any) -> None:
+    """Have a handler that was opened with ``"w"`` write at its file's end, and not over another process's lines.
+
+    A program that an environment forks has no way to the trainer, and writes to that file itself.
+    """
+    if sys.platform != "win32" and opens_a_plain_file(handler):
+        import fcntl
+
+        with suppress(AttributeError, OSError, TypeError, ValueError):  # It may be closed, or not be open yet.
+            flags = fcntl.fcntl(handler.stream, fcntl.F_GETFL)
+            fcntl.fcntl(handler.stream, fcntl.F_SETFL, flags | os.O_APPEND)
 
 
 def known_to_trainer() -> Known:

@@ -28,6 +28,7 @@ from safevec._inheritance.logs.handlers import (
     Place,
     Settings,
     TrainersHandler,
+    append_from_now_on,
     key_of,
     may_keep_records,
     settings_of,
@@ -65,6 +66,8 @@ class Twins:
         """Note who is adding a handler."""
         origin = self._who_is_adding_to(logger) if origin is None else origin
         self._origins[handler] = max(origin, self._origins.get(handler, origin))
+        if origin is Origin.IMPORT:
+            append_from_now_on(handler)
 
     def _who_is_adding_to(self, logger: Any) -> Origin:
         importing = module_being_imported()
