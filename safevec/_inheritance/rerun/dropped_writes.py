@@ -6,7 +6,8 @@ A top level may use one scratch file for several things in turn. The real file t
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 _MOST_FILES = 32  # Each takes a descriptor, so only the latest are remembered.
@@ -32,19 +33,30 @@ class DroppedWrites:
         if overwrites:
             if key in self._scratch and not key.endswith(_READ_BY_PYTHON):
                 self.warn_if_stale(key)
-            self._forget(key)
-            self._scratch[key] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (``_forget`` closes it.)
+            self.forget(key)
+            self._scratch[key] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (``forget`` closes it.)
         if key not in self._scratch:  # This only appends, as the trainer has done to the real file.
             with tempfile.TemporaryFile() as unread:
                 return os.dup(unread.fileno())
         if len(self._scratch) > _MOST_FILES:
-            self._forget(next(iter(self._scratch)))
+            self.forget(next(iter(self._scratch)))
+        self._scratch[key].seek(0, os.SEEK_END)
         return os.dup(self._scratch[key].fileno())
+
+    def rename(self, source: Any, target: Any) -> None:
+        """Have the code find under a new name what it would have found under the old one."""
+        if source in self:
+            scratch = self._scratch.pop(_key(source))
+            self.forget(target)
+            self._scratch[_key(target)] = scratch
+        elif os.path.isfile(source) and not os.path.exists(target):  # Otherwise the trainer's renamed file is there.
+            with open(source, "rb") as real, open(self.stand_in(target, overwrites=True), "wb") as copy:
+                shutil.copyfileobj(real, copy)
 
     def warn_if_stale(self, path: Any) -> None:
         """Warn if the real file lacks what was written to it here, and may have been read."""
         key = _key(path)
-        if self._scratch[key].tell() > 0 and self._differs(key):
+        if os.fstat(self._scratch[key].fileno()).st_size and self._differs(key):
             self._warn_once(
                 f"stale {key}",
                 f"a top level writes {key}, which the trainer has overwritten since. A worker runs that top level "
@@ -58,8 +70,8 @@ class DroppedWrites:
         if not self._differs(key):
             return None
         with tempfile.TemporaryFile(buffering=0) as copy:
-            self._scratch[key].seek(0)
-            shutil.copyfileobj(self._scratch[key], copy)
+            with _from_the_start(self._scratch[key]) as scratch:
+                shutil.copyfileobj(scratch, copy)
             copy.seek(0)
             return os.dup(copy.fileno())
 
@@ -68,25 +80,33 @@ class DroppedWrites:
         for key in list(self._scratch):
             if key.endswith(_READ_BY_SIMULATORS):
                 self.warn_if_stale(key)
-            self._forget(key)
+            self.forget(key)
 
     def _differs(self, key: str) -> bool:
-        scratch = self._scratch[key]
-        scratch.seek(0)
         try:
-            with open(key, "rb") as real:
+            with _from_the_start(self._scratch[key]) as scratch, open(key, "rb") as real:
                 while chunk := scratch.read(_CHUNK):
                     if chunk != real.read(len(chunk)):
                         return True
                 return bool(real.read(1))
         except FileNotFoundError:  # The trainer has removed it meanwhile.
             return True
-        finally:
-            scratch.seek(0, os.SEEK_END)  # A writer that is still open shares this position.
 
-    def _forget(self, key: str) -> None:
-        if key in self._scratch:
-            self._scratch.pop(key).close()
+    def forget(self, path: Any) -> None:
+        """Let go of what was written to this file, if anything was."""
+        if path in self:
+            self._scratch.pop(_key(path)).close()
+
+
+@contextmanager
+def _from_the_start(scratch: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Rewind a scratch file for a while. A writer that is still open shares its position."""
+    position = scratch.tell()
+    scratch.seek(0)
+    try:
+        yield scratch
+    finally:
+        scratch.seek(position)
 
 
 def _key(path: Any) -> str:

@@ -3,20 +3,20 @@
 The usual functions pretend to succeed, so that the code after them still runs. Any other way is refused by an audit
 hook, except that an environment's module may overwrite a file once a copy is kept: refusing that would end the run.
 Native code and other programs are out of reach. ``dropped_writes.py`` keeps what was held back,
-``removed_files.py`` hides what was to be removed, and ``new_files.py`` warns of the files that are really made.
+``removed_files.py`` hides what was to be removed, ``new_files.py`` warns of the files that are really made, and
+``open_files.py`` looks after those that stay open.
 """
 
 import builtins
 import functools
-import gc
 import io
+import mmap
 import operator
 import os
 import pathlib
 import shutil
 import stat
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from os import stat as real_stat  # The guard's own ``os.stat`` finds no removed file.
@@ -28,6 +28,7 @@ from safevec._inheritance.rerun.copies import keep_copy_unless_large
 from safevec._inheritance.rerun.dropped_writes import DroppedWrites
 from safevec._inheritance.rerun.native_writers import copy_files_through_python
 from safevec._inheritance.rerun.new_files import NewFiles
+from safevec._inheritance.rerun.open_files import OpenFiles, identity
 from safevec._inheritance.rerun.removed_files import RemovedFiles
 
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -53,14 +54,11 @@ class _Guard:
         self.removed = RemovedFiles(is_rerunning)
         self._is_rerunning = is_rerunning
         self._warn_once = warn_once
-        self._binary: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Each file has its mode.
         self._created: set[tuple[int, int]] = set()
-        self._muted: dict[int, tuple[str, tuple[int, int]]] = {}  # A descriptor has its path and its stand-in.
-        self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._open_files = OpenFiles(warn_once)
         self._dropped = DroppedWrites(warn_once)
         self._new_files = new_files
         self._trusted = False
-        self._os_open = os.open
 
     def is_old(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> bool:
         """Return whether this exists, and was not created under this guard.
@@ -73,10 +71,10 @@ class _Guard:
             found = os.fstat(path) if isinstance(path, int) else real_stat(path, dir_fd=dir_fd, follow_symlinks=follow)
         except (OSError, ValueError):
             return False
-        return _identity(found) not in self._created and (not follow or stat.S_ISREG(found.st_mode))
+        return identity(found) not in self._created and (not follow or stat.S_ISREG(found.st_mode))
 
     def _note_created(self, path: Any, dir_fd: int | None = None) -> None:
-        self._created.add(_identity(os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd)))
+        self._created.add(identity(os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd)))
 
     def os_open(self, real: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         """Open a scratch file in place of an old one that would be truncated or appended to."""
@@ -99,7 +97,10 @@ class _Guard:
             self._trusted = False
 
     def open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """Open a scratch file in place of an old one. One that is also to be read is the real one, with writing off."""
+        """Open a scratch file in place of an old one.
+
+        To update a file that the code has not written, open the real one with writing off. It has the update already.
+        """
         if isinstance(file, int):
             return real(file, mode, *args, **kwargs)
         if not set(mode) & set("wax"):  # Only these modes create a file, so any other needs it to be there.
@@ -116,19 +117,15 @@ class _Guard:
         self.removed.show(file)
         self._trusted = True
         try:
-            if "r" in mode:
+            if "r" in mode and file not in self._dropped:
                 opened = real(file, mode, *args, **kwargs)
-                # These three take the same arguments as the methods, and change nothing.
-                opened.write = len
-                opened.writelines = list
-                opened.truncate = lambda size=0: size
+                self._open_files.mute(opened)
             else:
                 kwargs["opener"] = lambda path, flags: self._stand_in(path, overwrites)
                 opened = real(file, mode, *args, **kwargs)
-            if "b" in mode:
-                self._binary[opened] = mode
-            elif "r" in mode:
-                self._updating.add(opened)
+                if "r" in mode:
+                    opened.seek(0)
+            self._open_files.note_opened(opened, mode)
             return opened
         finally:
             self._trusted = False
@@ -154,12 +151,14 @@ class _Guard:
     def _stand_in(self, path: Any, overwrites: bool) -> int:
         with self._paused():
             fd = self._dropped.stand_in(path, overwrites)
-        self._muted[fd] = os.path.abspath(path), _identity(os.fstat(fd))
-        self._created.add(self._muted[fd][1])
+        self._open_files.note_redirected(fd, path)
+        self._note_created(fd)
         return fd
 
     def remove(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
         """Remove only what is new."""
+        if dir_fd is None and not self.is_old(path):
+            self._dropped.forget(path)
         if self.is_old(path, dir_fd):
             self.removed.hide(path, dir_fd)
         else:
@@ -170,6 +169,9 @@ class _Guard:
         """Rename only what is new. If that would replace an old file, the new one is dropped."""
         self.removed.show_with_content(dst, dst_dir_fd)
         if self.is_old(src, src_dir_fd):
+            if src_dir_fd is None and dst_dir_fd is None:
+                with self._paused():
+                    self._dropped.rename(src, dst)
             self.removed.hide(src, src_dir_fd)
             return
         with suppress(FileNotFoundError):
@@ -226,6 +228,11 @@ class _Guard:
         """Refuse a change that has come by some way other than the replaced functions."""
         if self._trusted:
             return
+        if event == "mmap.__new__":
+            fd, _, access, _ = arguments
+            if access not in (mmap.ACCESS_READ, mmap.ACCESS_COPY) and not self._is_rerunning():
+                self._open_files.warn_of_memory_map(fd)
+            return
         if event == "open":
             self._look_for_a_stale_read(arguments[0], arguments[2])
             harms = isinstance(arguments[2], int) and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int)
@@ -263,64 +270,15 @@ class _Guard:
         self._dropped.close()
         with suppress(OSError):  # Another worker may remove a file meanwhile.
             self._new_files.warn_of_those_left()
-        for file, mode in self._binary.items():
-            # An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file. So a binary
-            # file goes on only if it was opened to append, and has no header that was dropped.
-            if not file.closed and ("a" not in mode or "+" in mode or file.tell()):
-                self._keep_muted(file)
-        for file in self._updating:
-            del file.write, file.writelines, file.truncate
-        still_open = {fd: path for fd, (path, stand_in) in self._muted.items() if _is_open_as(fd, stand_in)}
-        for file in _open_files(still_open):
-            file.flush()
-        for fd, path in still_open.items():
-            with suppress(OSError):
-                real = self._os_open(path, os.O_RDWR | os.O_APPEND)
-                os.dup2(real, fd, inheritable=False)
-                os.close(real)
-
-    def _keep_muted(self, file: Any) -> None:
-        self._muted.pop(file.fileno(), None)
-        path = file.name
-
-        def drop(data: Any) -> int:
-            if not sys.is_finalizing():
-                self._warn_once(
-                    f"muted {path}",
-                    f"what an environment writes to {path} is dropped. The script or one of its modules has opened "
-                    "that file in the trainer too, and two writers would ruin it. Open it in the factory, with "
-                    "env_context().index in its name.",
-                )
-            return memoryview(data).nbytes
-
-        file.write = drop
-
-
-def _identity(found: os.stat_result) -> tuple[int, int]:
-    return found.st_dev, found.st_ino
+        self._open_files.release()
 
 
 def _fd(number: int | None) -> int | None:
     return None if number is None or number < 0 else number
 
 
-def _is_open_as(fd: int, identity: tuple[int, int]) -> bool:
-    with suppress(OSError):
-        return _identity(os.fstat(fd)) == identity
-    return False
-
-
-def _open_files(fds: dict[int, str]) -> Iterator[Any]:
-    """Yield the file objects with these descriptors, whose buffers hold what was written to the stand-ins."""
-    for file in gc.get_objects() if fds else ():
-        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(OSError, ValueError):
-                if file.fileno() in fds:
-                    yield file
-
-
 _guards: list[_Guard] = []  # This has the latest guard, once there has been one.
-_AUDITED = frozenset({"open", "os.remove", "os.rmdir", "os.rename", "os.truncate"})
+_AUDITED = frozenset({"open", "os.remove", "os.rmdir", "os.rename", "os.truncate", "mmap.__new__"})
 # For each function of ``os`` that is replaced, this has the guard's method.
 _METHODS = {
     "open": "os_open",

@@ -5,6 +5,7 @@ something is cut short, and the user is warned, unless nothing can have been los
 """
 
 import datetime
+import io
 import marshal
 import os
 import pickle
@@ -127,8 +128,18 @@ def _working_directory() -> str | None:
 
 def _print_nothing(*values: Any, **settings: Any) -> None:
     """Stand in for the script's ``print``. The script may keep this in a wrapper of its own, so later it does print."""
-    if not is_rerunning() or settings.get("file") not in (None, sys.stdout, sys.stderr):
+    if not is_rerunning() or not _leads_to_the_console(settings.get("file") or sys.stdout):
         _print(*values, **settings)
+
+
+def _leads_to_the_console(stream: Any) -> bool:
+    """Return False if the script has redirected its output to a file, which it may read back. A tee is no file."""
+    if stream is not sys.stdout and stream is not sys.stderr:
+        return False
+    if type(stream) is io.TextIOWrapper:
+        with suppress(OSError):
+            return stream.fileno() in (1, 2)
+    return type(stream) is not io.StringIO
 
 
 def _run_statement(statement: Statement, names: dict[str, Any], trainers_values: dict[str, bytes]) -> str | None:

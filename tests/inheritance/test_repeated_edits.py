@@ -1,0 +1,111 @@
+"""A top level that writes a file, edits it and reads it back gets the same in every worker, and harms nothing."""
+
+import pytest
+
+from tests.inheritance.support import in_two_workers
+from tests.support import run_script, write_modules
+
+IMPORTS = "import contextlib, fileinput, json, os, pathlib, zipfile\nimport numpy as np\nfile = pathlib.Path('data')\n"
+EDITS = {
+    "in place": """
+file.write_text("2")
+with open(file, "r+") as opened:
+    old = int(opened.read())
+    opened.seek(0)
+    opened.write(str(3 * old))
+json.VALUE = int(file.read_text())
+""",
+    "an archive": """
+for mode, text in ("w", "1"), ("a", "5"):
+    with zipfile.ZipFile(file, mode) as archive:
+        archive.writestr(zipfile.ZipInfo(mode), text)
+with zipfile.ZipFile(file) as archive:
+    json.VALUE = sum(int(archive.read(name)) for name in archive.namelist())
+""",
+    "through a backup": """
+file.write_text("2")
+for line in fileinput.input("data", inplace=True):
+    print(3 * int(line))
+json.VALUE = int(file.read_text())
+""",
+    "an old file through a backup": """
+for line in fileinput.input("data", inplace=True):
+    print(line.replace("2", "6"), end="")
+json.VALUE = int(file.read_text())
+""",
+    "by printing": """
+with open(file, "w") as opened, contextlib.redirect_stdout(opened):
+    print(6)
+json.VALUE = int(file.read_text())
+""",
+    "a memory map": """
+file.write_bytes(bytes([2]))
+mapped = np.memmap(file, mode="r+")
+mapped *= 3
+del mapped
+json.VALUE = file.read_bytes()[0]
+""",
+}
+KEEP_A_COPY = "import shutil; shutil.copy('data', 'before')"
+
+
+@pytest.mark.parametrize("home", ["a module", "the script"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_each_worker_reads_what_it_has_edited(tmp_path, edit, home):
+    (tmp_path / "data").write_text("2")
+    if home == "a module":
+        write_modules(tmp_path, world=IMPORTS + EDITS[edit])
+        source = """
+            import shutil, safevec, world
+            from tests.envs import Echo
+            from tests.support import kill_and_wait
+
+            with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
+                shutil.copy("data", "before")
+                for _ in range(2):
+                    print(*envs.call("run", lambda: world.json.VALUE))
+                    kill_and_wait(envs.pids[0])
+        """
+        values = run_script(tmp_path, source).stdout.split()
+    else:
+        values, _ = in_two_workers(tmp_path, IMPORTS + EDITS[edit], "json.VALUE", KEEP_A_COPY)
+    assert values == ["6", "6"]
+    assert (tmp_path / "data").read_bytes() == (tmp_path / "before").read_bytes()
+    assert not (tmp_path / "data.bak").exists()
+
+
+RESTARTING = """
+    import safevec, world
+    from tests.envs import Echo
+    from tests.support import kill_and_wait
+
+    with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
+        envs.call("run", lambda: world.report("first"))
+        kill_and_wait(envs.pids[0])
+        envs.call("run", lambda: world.report("later"))
+"""
+
+
+def test_a_file_that_stays_open_is_rewritten_if_the_environment_seeks(tmp_path):
+    world = """
+        file = open("status", "w")
+        def report(text):
+            file.seek(0)
+            print(text, file=file, flush=True)
+    """
+    write_modules(tmp_path, world=world)
+    run_script(tmp_path, RESTARTING)
+    assert (tmp_path / "status").read_text() == "later\n"
+
+
+@pytest.mark.posix  # Windows cannot truncate a file that the trainer has mapped.
+def test_a_memory_map_that_a_restart_cannot_share_gets_a_warning(tmp_path):
+    world = """
+        import numpy as np
+        shared = np.memmap("status", mode="w+", shape=5)
+        def report(text):
+            shared[:] = list(text.encode())
+    """
+    write_modules(tmp_path, world=world)
+    assert f"writes to {tmp_path / 'status'} is dropped" in run_script(tmp_path, RESTARTING).stderr
+    assert (tmp_path / "status").read_text() == "first"
