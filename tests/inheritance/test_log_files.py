@@ -120,6 +120,23 @@ def test_a_forked_child_and_the_trainer_do_not_overwrite_each_other(tmp_path, ho
     assert logs == {"a.log": ["child", "env"]}
 
 
+@pytest.mark.posix
+def test_a_scripts_handler_that_opens_its_file_for_each_record_gets_the_records_objects_in_the_worker(tmp_path):
+    top_level = """
+import fractions, logging, os
+
+class Appending(logging.Handler):
+    def emit(self, record):
+        with open(f"{os.getpid()}.log", "a") as file:
+            print(record.msg.numerator, file=file)
+
+log = logging.getLogger("world")
+log.addHandler(Appending())
+"""
+    in_two_workers(tmp_path, top_level, "log.warning(fractions.Fraction(3, 7))")
+    assert [path.read_text() for path in tmp_path.glob("*.log")] == ["3\n"] * 2
+
+
 @pytest.mark.parametrize("mode", ["a", "w"])
 def test_an_environment_finds_and_changes_the_handler_of_a_basic_config_that_is_not_run_again(tmp_path, mode):
     top_level = f"""

@@ -171,17 +171,26 @@ def _can_be_shared(handler: Any) -> bool:
     """Return whether it writes to the real console, or appends to a file. Windows' appends can overwrite each other."""
     if opens_a_plain_file(handler):
         return handler.mode == "a" and not hasattr(handler, "doRollover") and sys.platform != "win32"
-    return _is_console(handler)
+    return _is_console(handler) or (_opens_its_file_for_each_record(handler) and sys.platform != "win32")
+
+
+def _opens_its_file_for_each_record(handler: Any) -> bool:
+    """Return whether this is of a class of the user's whose ``emit`` calls ``open``, as to add a line of JSON."""
+    emit = getattr(type(handler).emit, "__code__", None)
+    is_pythons_writer = isinstance(handler, sys.modules["logging"].StreamHandler)
+    return emit is not None and is_own(emit.co_filename) and "open" in emit.co_names and not is_pythons_writer
 
 
 def may_keep_records(handler: Any) -> bool:
     """Return whether a handler may keep its records in memory, where an environment can read them.
 
-    One of the user's classes may, unless it holds a file, or is built on a handler that sends or writes.
+    One of the user's classes may, unless it holds or opens a file, or is built on a handler that sends or writes.
     """
     logging = sys.modules["logging"]
     if isinstance(handler, logging.StreamHandler):
         return isinstance(handler.stream, io.StringIO)
+    if _opens_its_file_for_each_record(handler):
+        return False
     bases = [base for base in type(handler).__mro__ if base not in logging.Handler.__mro__]
     only_buffers = all(base.__name__ == "BufferingHandler" or _is_users_class(base) for base in bases)
     files = [part for part in getattr(handler, "__dict__", {}).values() if isinstance(part, io.IOBase)]
