@@ -580,6 +580,7 @@ with open("scene.xml", "w") as scene: pass
         ("atexit.register(shutil.rmtree, 'scratch', True)", True),
         ("class Tracker:\n    def __del__(self): self.save()\n    def save(self): ...\nTRACKER = Tracker()", True),
         ("class Tracker:\n    def __del__(self): self.save()", False),
+        ("import weakref\nweakref.finalize(shutil, shutil.rmtree, 'scratch', True)", True),
         ("atexit.register(print)", False),
         ("FOLDER = tempfile.mkdtemp()\natexit.register(shutil.rmtree, FOLDER)", False),
     ],

@@ -100,7 +100,7 @@ MULTI_AGENT = {
 }
 SLOW = ("CarRacing-v3", "highway-fast-v0", "roundabout-v0", "parking-v0")
 # These may be exact, but safevec cannot vouch for that, and says so. docs/resuming.md has the same list.
-TOLD = ("BipedalWalker-v3", "FrozenLake with a random map", "Iterates", "DrawsWhenBuilt", "Stock")
+TOLD = ("BipedalWalker-v3", "FrozenLake with a random map", *(cls.__name__ for cls in keepers.TOLD))
 
 
 @pytest.mark.parametrize("name", [*SINGLE, *MULTI_AGENT])

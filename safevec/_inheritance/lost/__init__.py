@@ -10,6 +10,7 @@ seeding.py           warns of draws that the script's seed misses
 repeated_imports.py  warns where an environment's module undoes the trainer's work
 unique_objects.py    finds the objects that a copy cannot stand for, such as a module's sentinel
 late_binding.py      warns of factories that share a loop's variable
-copied_code.py       warns of what a copy of the script's code lacks, through searches.py and split_variables.py
+copied_code.py       warns of what a copy of the script's code lacks, through searches.py, split_variables.py and
+                     cached_results.py
 edited_files.py      warns of a file that was edited between the start and a restart
 """

@@ -1,13 +1,14 @@
 """Warns where the script's code acts otherwise in a worker, because it gets there as a copy.
 
-This file sorts the functions by the way in which they reach a worker. ``searches.py`` and ``split_variables.py`` read
-them.
+This file sorts the functions by the way in which they reach a worker. ``searches.py``, ``split_variables.py`` and
+``cached_results.py`` read them.
 """
 
 from collections.abc import Collection, Iterator
 from types import FunctionType
 
 from safevec._inheritance.carried.registry import EncodedRegistry
+from safevec._inheritance.lost.cached_results import warn_of_changed_results
 from safevec._inheritance.lost.handed_over import FromTheRerun
 from safevec._inheritance.lost.searches import warn_of_searches
 from safevec._inheritance.lost.split_variables import CopiedFile
@@ -32,6 +33,7 @@ def _read_without_a_rerun(factories: list[FunctionType], registered: list[Functi
     for file in _files_of_the_script(copied):
         file.warn_of_split_variables([file.source_of(factories), file.source_of(registered)])
         file.warn_of_split_objects()
+        warn_of_changed_results(file.path, file.tree, copied)
 
 
 def _read_with_a_rerun(factories: list[FunctionType], registry: EncodedRegistry, rerun: FromTheRerun) -> None:
@@ -43,6 +45,7 @@ def _read_with_a_rerun(factories: list[FunctionType], registry: EncodedRegistry,
         of_the_rerun = [*file.source_of(registry.by_name), *rerun.handed_over]
         file.warn_of_split_variables([file.source_of(factories), file.source_of(registry.by_value), of_the_rerun])
         file.warn_of_split_objects()
+        warn_of_changed_results(file.path, file.tree, copied)
 
 
 def _files_of_the_script(copied: list[FunctionType]) -> Iterator[CopiedFile]:

@@ -134,7 +134,7 @@ def _exit_code(statement: ast.stmt, definitions: Mapping[str, ast.stmt]) -> Iter
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
     nodes += [node for name in called & definitions.keys() for node in ast.walk(definitions[name])]
     for node in nodes:
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "atexit.register":
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("atexit.register", "weakref.finalize"):
             yield node
         elif isinstance(node, ast.FunctionDef):
             is_registered = "atexit.register" in map(ast.unparse, node.decorator_list)

@@ -35,15 +35,15 @@ class CopiedFile:
     """One file of the script, with those of the ``copied`` functions that lie in it. A notebook's cell is one too."""
 
     def __init__(self, path: str, tree: ast.Module, copied: list[FunctionType]) -> None:
-        self._path = path
-        self._tree = tree
+        self.path = path
+        self.tree = tree
         self._functions = [each for each in copied if each.__code__.co_filename == path]
         self._globals = {name: value for each in self._functions for name, value in each.__globals__.items()}
 
     def source_of(self, functions: list[FunctionType]) -> list[ast.AST]:
         """Return the source of those of these functions that lie in this file."""
-        lines = {each.__code__.co_firstlineno for each in functions if each.__code__.co_filename == self._path}
-        return [node for node in ast.walk(self._tree) if first_line_of(node) in lines]
+        lines = {each.__code__.co_firstlineno for each in functions if each.__code__.co_filename == self.path}
+        return [node for node in ast.walk(self.tree) if first_line_of(node) in lines]
 
     def warn_of_split_variables(self, parts: list[list[ast.AST]]) -> None:
         """Warn of a variable that several of these parts of the code mention, if one of them changes it."""
@@ -52,7 +52,7 @@ class CopiedFile:
         for name in sorted(self._changed_by([function for part in parts for function in part])):
             if sum(name in names for names in mentioned) > 1 and not CACHE_NAME.search(name):
                 warn(
-                    f"the environments' code in {self._path} changes `{name}`, which a worker has twice. The "
+                    f"the environments' code in {self.path} changes `{name}`, which a worker has twice. The "
                     "factories' code has one, and code that the script has registered or patched in has another. Move "
                     f"it into a module, and write `module.{name}`."
                 )
@@ -62,13 +62,13 @@ class CopiedFile:
         variables = dict(self._globals)
         for function in self._functions:
             variables.update(enclosed_values(function))
-        origins = dict(_imported_objects(self._tree, variables))
+        origins = dict(_imported_objects(self.tree, variables))
         changed = {name for function in self.source_of(self._functions) for name in changed_in_place(function)}
         for name in sorted(changed & origins.keys()):
             home, name_there = origins[name]
             if _is_used_outside_the_script(home, name_there):
                 warn(
-                    f"the environments' code in {self._path} changes `{name}`, or compares it with `is`. In a worker "
+                    f"the environments' code in {self.path} changes `{name}`, or compares it with `is`. In a worker "
                     f"that is a copy, and `{home}` keeps an object of its own. Import the module, and write "
                     f"`{home}.{name_there}`."
                 )

@@ -25,11 +25,12 @@ def globals_in(function: ast.AST) -> set[str]:
 
 def changed_in_place(function: ast.AST) -> set[str]:
     """Return the global variables that this function assigns into, calls a changing method of, or tests with ``is``."""
-    holders = [holder for node in ast.walk(function) for holder in _changed_by(node)]
+    holders = [holder for node in ast.walk(function) for holder in changed_by(node)]
     return {each.id for each in holders if isinstance(each, ast.Name)} & globals_in(function)
 
 
-def _changed_by(node: ast.AST) -> Iterator[ast.expr]:
+def changed_by(node: ast.AST) -> Iterator[ast.expr]:
+    """Yield the variable or the call whose value this node changes in place, or tests with ``is``."""
     match node:
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
             yield _outermost_holder(node)
