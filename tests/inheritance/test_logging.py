@@ -1,5 +1,6 @@
 """Each of a worker's log records reaches each handler once, as it would under the stock classes."""
 
+import http
 import logging
 import os
 import sys
@@ -336,6 +337,20 @@ def test_a_record_keeps_its_arguments_if_they_give_the_same_text(shared_envs, ca
     shared_envs.call("run", lambda: logging.getLogger("simulator").warning(*logged))
     [record] = caplog.records
     assert (record.msg, record.args) == arrived
+
+
+@pytest.mark.parametrize("message", [{"seen": {3}, "steps": 2}, [range(5), 2]])
+def test_a_container_arrives_as_one_and_gives_the_same_text(shared_envs, caplog, message):
+    shared_envs.call("run", lambda: logging.getLogger("simulator").warning(message))
+    [record] = caplog.records
+    assert isinstance(record.msg, type(message))
+    assert record.getMessage() == str(message)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="an IntEnum prints as its name there")
+def test_an_int_enum_arrives_as_a_number(shared_envs, caplog):
+    shared_envs.call("run", lambda: logging.getLogger("simulator").warning("", extra={"status": http.HTTPStatus.OK}))
+    assert caplog.records[0].status == 200
 
 
 def test_a_filter_that_fails_in_the_trainer_is_shown_and_ends_no_run(shared_envs, capsys, monkeypatch):

@@ -39,7 +39,32 @@ def plain_fields(logging: Any, record: Any) -> dict[str, Any]:
         text = logging.Formatter().formatException(record.exc_info)
     fields = {**vars(record), "msg": message, "args": None, "exc_info": None, "exc_text": text}
     plain = {text_of(name): _plain(value) for name, value in fields.items()}
-    return {**plain, "args": arguments}
+    return {**plain, "msg": _showing_the_same(plain["msg"], message), "args": arguments}
+
+
+class _ShownAsBefore:
+    """A container's plain copy that prints as the original does, in which an object shows its ``repr``."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Dict(_ShownAsBefore, dict[Any, Any]):
+    pass
+
+
+class _List(_ShownAsBefore, list[Any]):
+    pass
+
+
+def _showing_the_same(plain: Any, message: Any) -> Any:
+    if type(plain) not in (dict, list) or text_of(plain) == text_of(message):
+        return plain
+    shown = _Dict(plain) if type(plain) is dict else _List(plain)
+    shown.text = text_of(message)
+    return shown
 
 
 def changed_fields(logging: Any, record: Any, before: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,6 +101,8 @@ def _plain(value: Any, depth: int = _DEEPEST) -> Any:
     is_numbers = type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
     if type(value) in _PLAIN or is_numbers:
         return value
+    if isinstance(value, int) and text_of(value) == text_of(int(value)):  # This may be an ``IntEnum``.
+        return int(value)
     if isinstance(value, dict) and depth:
         return {_plain(key, 0): _plain(part, depth - 1) for key, part in list(value.items())}
     if type(value) in (list, tuple) and depth:
