@@ -11,6 +11,7 @@ import io
 import itertools
 import os
 import random
+import sys
 import tempfile
 
 import gymnasium
@@ -275,7 +276,11 @@ class InText(Counts):
 
 
 EXACT = (
-    *(Counts, Cursor, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns),
+    *(Counts, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns),
     *(InFunctions, InLateAttribute, InOtherModules, IsGivenItsCode),
 )
 TOLD = (Iterates, DrawsWhenBuilt, Stock, InText)
+if sys.version_info < (3, 14):  # From then on, the objects of itertools cannot be pickled.
+    EXACT += (Cursor,)
+else:
+    TOLD += (Cursor,)
