@@ -74,6 +74,34 @@ def test_each_worker_reads_what_it_has_edited(tmp_path, edit, home):
     assert not (tmp_path / "data.bak").exists()
 
 
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "use_a_link",
+    [
+        "os.symlink('data', 'new'); os.chmod('new', 0o600); os.remove('new')",
+        "os.symlink('nowhere', 'new'); os.rename('new', 'other'); os.unlink('other')",
+        "os.symlink('.', 'new'); os.replace('new', 'latest')",
+        "os.link('data', 'new'); open('new', 'w').close(); os.replace('new', 'latest')",
+        "os.mkfifo('new'); os.remove('new')",
+        "os.mkdir('new'); os.symlink('../data', 'new/link'); shutil.rmtree('new')",
+    ],
+)
+def test_a_link_that_a_top_level_makes_and_takes_away_is_not_left_and_harms_no_file(tmp_path, use_a_link):
+    (tmp_path / "data").touch()
+    before = "os.chmod('data', 0o644); open('data', 'w').write('results')"
+    _, errors = in_two_workers(tmp_path, f"import os, shutil\n{use_a_link}", "0", before)
+    assert {"new", "other"}.isdisjoint(path.name for path in tmp_path.iterdir())
+    assert (tmp_path / "data").read_text() == "results"
+    assert (tmp_path / "data").stat().st_mode & 0o777 == 0o644
+    assert "Warning" not in errors
+
+
+@pytest.mark.posix
+def test_a_link_that_the_trainer_has_removed_and_a_restart_brings_back_gets_a_warning(tmp_path):
+    _, errors = in_two_workers(tmp_path, "import os\nos.symlink('nowhere', 'running')", "0", "os.remove('running')")
+    assert f"does not have: {tmp_path / 'running'}" in errors
+
+
 RESTARTING = """
     import safevec, world
     from tests.envs import Echo

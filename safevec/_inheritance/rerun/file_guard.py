@@ -29,7 +29,7 @@ from safevec._inheritance.rerun.dropped_writes import DroppedWrites
 from safevec._inheritance.rerun.native_writers import copy_files_through_python
 from safevec._inheritance.rerun.new_files import NewFiles
 from safevec._inheritance.rerun.open_files import OpenFiles, identity
-from safevec._inheritance.rerun.removed_files import RemovedFiles
+from safevec._inheritance.rerun.removed_files import RemovedFiles, Version, version_of
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _COMPRESSED = (".gz", ".bz2", ".xz", ".lzma")  # numpy compresses a file with such a name.
@@ -55,6 +55,8 @@ class _Guard:
         self._is_rerunning = is_rerunning
         self._warn_once = warn_once
         self._created: set[tuple[int, int]] = set()
+        # These links and pipes are new. They go by their names, since the file that a link leads to may be old.
+        self._entries: set[Version | None] = set()
         self._open_files = OpenFiles(warn_once)
         self._dropped = DroppedWrites(warn_once)
         self._new_files = new_files
@@ -63,7 +65,7 @@ class _Guard:
     def is_old(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> bool:
         """Return whether this exists, and was not created under this guard.
 
-        With ``follow``, only a regular file counts.
+        With ``follow``, a link stands for its file, and only a regular file counts.
         """
         try:
             if "__pycache__" in str(path):
@@ -71,7 +73,13 @@ class _Guard:
             found = os.fstat(path) if isinstance(path, int) else real_stat(path, dir_fd=dir_fd, follow_symlinks=follow)
         except (OSError, ValueError):
             return False
+        if not follow and self._is_new_entry(path, dir_fd):
+            return False
         return identity(found) not in self._created and (not follow or stat.S_ISREG(found.st_mode))
+
+    def _is_new_entry(self, path: Any, dir_fd: int | None) -> bool:
+        entry = version_of(path, dir_fd) if self._entries and not isinstance(path, int) else None
+        return entry is not None and entry in self._entries
 
     def _note_created(self, path: Any, dir_fd: int | None = None) -> None:
         self._created.add(identity(os.stat(path) if isinstance(path, int) else os.stat(path, dir_fd=dir_fd)))
@@ -176,8 +184,13 @@ class _Guard:
             return
         with suppress(FileNotFoundError):
             if not self.is_old(dst, dst_dir_fd):
+                is_link = self._is_new_entry(src, src_dir_fd)
                 real(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
                 self._new_files.note_created(dst)
+                if is_link:
+                    self._entries.add(version_of(dst, dst_dir_fd))
+            elif os.path.islink(src):
+                os.remove(src)
             elif os.path.isfile(src):
                 with open(src, "rb") as new, open(self._stand_in(dst, overwrites=True), "wb") as stand_in:
                     shutil.copyfileobj(new, stand_in)
@@ -200,16 +213,30 @@ class _Guard:
                 self._new_files.note_created(path)
 
     def link(self, real: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-        """Make a link, unless an old one is there, which the code may believe that it has removed."""
+        """Make a link, unless an old one is there."""
         dir_fd = kwargs.get("dir_fd", kwargs.get("dst_dir_fd"))
-        self.removed.show(dst, dir_fd)
-        if not self.is_old(dst, dir_fd):
-            real(src, dst, *args, **kwargs)
+        self._make_entry(functools.partial(real, src, dst, *args, **kwargs), dst, dir_fd)
+
+    def mkfifo(self, real: Any, path: Any, mode: int = 0o666, *, dir_fd: int | None = None) -> None:
+        """Make a named pipe, unless an old one is there."""
+        self._make_entry(functools.partial(real, path, mode, dir_fd=dir_fd), path, dir_fd)
+
+    def _make_entry(self, make: Callable[[], None], path: Any, dir_fd: int | None) -> None:
+        """The code may believe that it has removed an old entry, so one that is there is no error."""
+        self.removed.show(path, dir_fd)
+        if self.is_old(path, dir_fd):
+            return
+        with suppress(FileExistsError):  # Another worker has just made it.
+            make()
+            self._entries.add(version_of(path, dir_fd))
+            if dir_fd is None:
+                self._new_files.note_created(path)
 
     def change_status(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         """Change the mode or the time only of what is new. ``Path.touch`` sets the time to make a file."""
         self.removed.show(path, kwargs.get("dir_fd"))
-        if not self.is_old(path, kwargs.get("dir_fd")):
+        is_link = self._is_new_entry(path, kwargs.get("dir_fd"))
+        if not is_link and not self.is_old(path, kwargs.get("dir_fd")):  # A new link may lead to an old file.
             real(path, *args, **kwargs)
 
     def savetxt(self, real: Any, fname: Any, *args: Any, **kwargs: Any) -> None:
@@ -283,6 +310,7 @@ _AUDITED = frozenset({"open", "os.remove", "os.rmdir", "os.rename", "os.truncate
 _METHODS = {
     "open": "os_open",
     "mkdir": "mkdir",
+    **({"mkfifo": "mkfifo"} if hasattr(os, "mkfifo") else {}),
     **dict.fromkeys(("link", "symlink"), "link"),
     **dict.fromkeys(("chmod", "utime"), "change_status"),
     **dict.fromkeys(("truncate", "ftruncate"), "truncate"),

@@ -31,7 +31,7 @@ class NewFiles:
     def warn_of_those_left(self) -> None:
         """Warn of those that are still there, unless they are temporary. A new folder stands for all that is in it."""
         outermost = [path for path in self._created if path.parent not in self._created]
-        left = [str(path) for path in outermost if path.exists() and not _is_temporary(path)]
+        left = [str(path) for path in outermost if os.path.lexists(path) and not _is_temporary(path)]
         if left:
             self._warn_once(
                 "files left by a rerun",

@@ -14,7 +14,7 @@ from os import stat as real_stat
 from typing import Any, NamedTuple
 
 
-class _Version(NamedTuple):
+class Version(NamedTuple):
     """A folder's entry as it is now, by whatever path it is reached. A hard link to its file is another entry."""
 
     folder: tuple[int, int]  # This is the folder's device and its inode.
@@ -27,7 +27,7 @@ class RemovedFiles:
 
     def __init__(self, applies: Callable[[], bool]) -> None:
         self._applies = applies
-        self._hidden: set[_Version] = set()
+        self._hidden: set[Version] = set()
 
     def hide(self, path: Any, dir_fd: int | None = None) -> None:
         """Hide a file, or a folder with all that is in it."""
@@ -37,7 +37,7 @@ class RemovedFiles:
     def show(self, path: Any, dir_fd: int | None = None) -> None:
         """Show a file or a folder that has been made again. What was in the folder stays hidden."""
         if self._hidden and not isinstance(path, int):
-            self._hidden.discard(_version_of(path, dir_fd))
+            self._hidden.discard(version_of(path, dir_fd))
 
     def show_with_content(self, path: Any, dir_fd: int | None = None) -> None:
         """Show a file, or a folder with all that is in it."""
@@ -49,7 +49,7 @@ class RemovedFiles:
 
     def is_hidden(self, path: Any, dir_fd: int | None = None) -> bool:
         """Return whether this is hidden. A folder is not, if native code has written into it."""
-        if not self._hidden or isinstance(path, int) or _version_of(path, dir_fd) not in self._hidden:
+        if not self._hidden or isinstance(path, int) or version_of(path, dir_fd) not in self._hidden:
             return False
         return self._hidden.issuperset(_versions_under(path, dir_fd))
 
@@ -101,8 +101,8 @@ class _Entries(AbstractContextManager["_Entries"], Iterator[Any]):
         self._entries = iter(())
 
 
-def _version_of(path: Any, dir_fd: int | None) -> _Version | None:
-    """Return None if there is no such file."""
+def version_of(path: Any, dir_fd: int | None) -> Version | None:
+    """Return the entry at this path, or None if there is none."""
     try:
         parent, name = os.path.split(os.path.normpath(os.fsdecode(path)))
         folder = real_stat(parent or os.curdir, dir_fd=dir_fd)
@@ -110,12 +110,12 @@ def _version_of(path: Any, dir_fd: int | None) -> _Version | None:
     except (OSError, ValueError):
         return None
     modified = None if stat.S_ISDIR(found.st_mode) else found.st_mtime_ns
-    return _Version((folder.st_dev, folder.st_ino), os.path.normcase(name), modified)
+    return Version((folder.st_dev, folder.st_ino), os.path.normcase(name), modified)
 
 
-def _versions_under(path: Any, dir_fd: int | None) -> Iterator[_Version]:
+def _versions_under(path: Any, dir_fd: int | None) -> Iterator[Version]:
     """Yield the version of this file or folder, and of all that is in it."""
-    version = _version_of(path, dir_fd)
+    version = version_of(path, dir_fd)
     if version is None:
         return
     yield version
