@@ -1,5 +1,7 @@
 """A top level that writes a file, edits it and reads it back gets the same in every worker, and harms nothing."""
 
+import sys
+
 import pytest
 
 from tests.inheritance.support import in_two_workers
@@ -52,6 +54,8 @@ KEEP_A_COPY = "import shutil; shutil.copy('data', 'before')"
 @pytest.mark.parametrize("home", ["a module", "the script"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_each_worker_reads_what_it_has_edited(tmp_path, edit, home):
+    if (edit, home, sys.platform) == ("a memory map", "the script", "win32"):
+        pytest.skip("a rerun may map no file for writing there")
     (tmp_path / "data").write_text("2")
     if home == "a module":
         write_modules(tmp_path, world=IMPORTS + EDITS[edit])

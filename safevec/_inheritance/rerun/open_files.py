@@ -118,7 +118,7 @@ def _stop_appending_at_a_seek(file: Any, path: str) -> None:
 def _reopen(fd: int, path: str, flags: int) -> None:
     """Make a descriptor lead to the real file, unless that is gone."""
     with suppress(OSError):
-        real = real_open(path, flags)
+        real = real_open(path, flags | getattr(os, "O_BINARY", 0))  # Windows would translate each line's end again.
         os.dup2(real, fd, inheritable=False)
         os.close(real)
 
