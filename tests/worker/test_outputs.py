@@ -20,7 +20,7 @@ from stable_baselines3.common.monitor import Monitor, load_results
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVectorEnv, env_context
 from safevec._inheritance.rerun import copies
 from tests.envs import Counter, Echo, Fault, LeavesArchivesOpen
-from tests.support import kill_and_wait, long, run_script
+from tests.support import kill_and_wait, long, run_script, wait_until
 
 
 @pytest.mark.parametrize(
@@ -358,4 +358,22 @@ def test_a_copy_is_kept_of_a_file_that_is_truncated_as_it_is_opened_to_append(tm
     with SafeSubprocVecEnv([make], spares=0) as venv:
         kill_and_wait(venv.pids[0])
         venv.reset()
+    assert (tmp_path / "log.before-restart-1").read_text() == "life 0"
+
+
+def test_a_file_that_is_touched_before_it_is_overwritten_is_kept_too(tmp_path):
+    path = tmp_path / "log"
+
+    def touch_until_its_time_is_new(began):
+        path.touch()
+        return path.stat().st_mtime > began + 0.1
+
+    def factory():
+        wait_until(functools.partial(touch_until_its_time_is_new, time.time()))
+        path.write_text(f"life {env_context().restarts}")
+        return Echo()
+
+    with SafeVectorEnv([factory], spares=0) as envs:
+        kill_and_wait(envs.pids[0])
+        envs.reset()
     assert (tmp_path / "log.before-restart-1").read_text() == "life 0"

@@ -87,6 +87,9 @@ class CopyKeeper:
         elif event == "os.rename":
             path = arguments[1]
             overwrites = True
+        elif event == "os.utime":  # ``Path.touch`` gives a predecessor's file a new time, as appending does.
+            path = arguments[0]
+            overwrites = False
         else:
             return
         self._note_write(path, overwrites, is_in_place)
