@@ -1,5 +1,7 @@
 """Each of a worker's log records reaches each handler once, as it would under the stock classes."""
 
+import datetime
+import decimal
 import http
 import logging
 import os
@@ -351,6 +353,12 @@ def test_a_container_arrives_as_one_and_gives_the_same_text(shared_envs, caplog,
 def test_an_int_enum_arrives_as_a_number(shared_envs, caplog):
     shared_envs.call("run", lambda: logging.getLogger("simulator").warning("", extra={"status": http.HTTPStatus.OK}))
     assert caplog.records[0].status == 200
+
+
+@pytest.mark.parametrize("value", [decimal.Decimal("1.50"), datetime.date(2020, 1, 2)])
+def test_a_price_or_a_date_arrives_as_it_is(shared_envs, caplog, value):
+    shared_envs.call("run", lambda: logging.getLogger("simulator").warning("", extra={"value": value}))
+    assert caplog.records[0].value == value
 
 
 def test_a_filter_that_fails_in_the_trainer_is_shown_and_ends_no_run(shared_envs, capsys, monkeypatch):

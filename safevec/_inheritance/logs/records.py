@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from safevec._inheritance.logs.handlers import Place
 
 _PLAIN = (str, int, float, bool, type(None))
+_FORMATTED = ("decimal.Decimal", "datetime.date", "datetime.datetime", "datetime.timedelta")  # A format may need one.
 _DEEPEST = 8
 _LARGEST_ARGUMENT = 1000  # numpy too shortens the text of an array with more numbers.
 
@@ -100,6 +101,8 @@ def exception_of(record: Any) -> tuple[str, str, str] | None:
 def _plain(value: Any, depth: int = _DEEPEST) -> Any:
     is_numbers = type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
     if type(value) in _PLAIN or is_numbers:
+        return value
+    if f"{type(value).__module__}.{type(value).__name__}" in _FORMATTED and getattr(value, "tzinfo", None) is None:
         return value
     if isinstance(value, int) and text_of(value) == text_of(int(value)):  # This may be an ``IntEnum``.
         return int(value)
