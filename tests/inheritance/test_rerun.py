@@ -398,6 +398,21 @@ SEEN = look()
     assert in_two_workers(tmp_path, top_level, "sys.modules['__main__'].SEEN")[0] == [str(FILLED)] * 2
 
 
+@pytest.mark.parametrize(
+    ("seeding", "suffix", "is_warned"),
+    [
+        ("random.seed(0)", "random.randint(0, 999)", True),
+        ("generator = random.Random(0)", "generator.choice('abc')", True),
+        ("random.seed(0)", "1", False),
+        ("pass", "random.randint(0, 999)", False),
+    ],
+)
+def test_a_statement_that_is_cut_short_before_a_seeded_draw_gets_a_warning(tmp_path, seeding, suffix, is_warned):
+    top_level = f"import random, subprocess\n{seeding}\nRUN = subprocess.getoutput('echo abc') + str({suffix})"
+    _, errors = in_two_workers(tmp_path, top_level, "0")
+    assert ("line 3: it starts another program" in errors) is is_warned
+
+
 def test_a_program_that_is_asked_in_a_try_gives_the_trainers_answer_with_no_warning(tmp_path):
     top_level = """
 import string, subprocess, sys

@@ -67,14 +67,14 @@ def run_statements(
                 continue
             _take_trainers_values(statement.only_assigns, names, top_level.trainers_values)
             is_made_good = statement.only_assigns and all(name in names for name in statement.only_assigns)
-            if not is_made_good:
+            if statement.draws or not is_made_good:
                 missing.append(statement)
                 problems.append(f"line {statement.line}: {problem}")
     if not is_rerunning():  # Otherwise this is a helper, and the statements after its import may need its changes.
         lists.put_back()
     if names.get("print") is _print_nothing:
         del names["print"]
-    if not all(statement.only_assigns for statement in missing):
+    if any(statement.draws or not statement.only_assigns for statement in missing):
         warn_once(
             f"rerun {top_level.path}",
             f"workers run the top level of {top_level.path} again, for its settings, and these statements were cut "
@@ -152,6 +152,8 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
         names.update({name: pickle.loads(trainers_values[name]) for name in known})
         if str(error) == STARTS_A_THREAD:  # The trainer's thread does nothing for this process.
             return f"it {error}, which runs only in the trainer"
+        if statement.draws:
+            return f"it {error}, and so may have missed a random draw"
         # If the call did nothing else, and the trainer has its results, then nothing is lost and nothing is invented.
         if assigned is not None and len(known) == len(assigned) and error.is_direct():
             return None

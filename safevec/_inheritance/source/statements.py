@@ -3,15 +3,19 @@
 import ast
 import marshal
 import pickle
+import re
 import warnings
 from collections import Counter
 from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from safevec._inheritance.source.syntax import executed, names_bound_by, without_main_block
+from safevec._inheritance.source.syntax import called_name, executed, names_bound_by, without_main_block
 
 _LONGEST_VALUE = 64 * 1024
+# These match the names of functions, in ``random``, numpy and torch alike.
+_SEEDS = re.compile(r"\w*seed\w*|default_rng|RandomState|Random")
+_DRAWS = re.compile(r"rand\w*|getrandbits|integers|choices?|sample|uniform|gauss|\w*normal|permutation|shuffle")
 
 
 class Statement(NamedTuple):
@@ -24,6 +28,7 @@ class Statement(NamedTuple):
     binds: tuple[str, ...] = ()  # If one of these gets a string, a path or a date, the trainer's takes its place.
     is_per_process: bool = False  # It tells processes apart, so what it sets is the worker's own.
     only_assigns: tuple[str, ...] = ()  # If it does nothing but give values to variables, this has their names.
+    draws: bool = False  # It draws from a generator that may be seeded, so later draws differ if it is cut short.
 
 
 class TopLevel(NamedTuple):
@@ -64,6 +69,7 @@ def compile_top_level(
     ``without_settings`` are the statements that are known to change no other module.
     """
     futures = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    is_seeded = _calls_any(_SEEDS, without_main_block(nodes))
     statements: list[Statement] = []
     for node in without_main_block(nodes):
         # Any string that is compiled alone would become the docstring.
@@ -79,9 +85,15 @@ def compile_top_level(
         assigned = names_bound_by(executed([node])) if isinstance(node, ast.Assign | ast.AnnAssign) else []
         binds = tuple(name for name in assigned if name in shared_names)
         only_assigns = _only_assigns(node) if node in without_settings else ()
-        statements.append(
-            Statement(node.lineno, marshal.dumps(code), _assigns_call_to(node), binds, only_assigns=only_assigns)
+        statement = Statement(
+            node.lineno,
+            marshal.dumps(code),
+            assigns_call_to=_assigns_call_to(node),
+            binds=binds,
+            only_assigns=only_assigns,
+            draws=is_seeded and _calls_any(_DRAWS, [node]),
         )
+        statements.append(statement)
     wanted = {name for each in statements for name in (*each.binds, *each.only_assigns, *(each.assigns_call_to or ()))}
     simple = {name: variables[name] for name in wanted if name in variables and _is_simple(variables[name])}
     values = {name: pickled for name, value in simple.items() if len(pickled := pickle.dumps(value)) <= _LONGEST_VALUE}
@@ -98,6 +110,11 @@ def has_plain_values(statement: ast.stmt, shared_names: Collection[str], variabl
     """Return whether the trainer can give a worker every value that this statement assigns."""
     names = names_bound_by(executed([statement]))
     return all(name in shared_names and name in variables and _is_simple(variables[name]) for name in names)
+
+
+def _calls_any(functions: re.Pattern[str], statements: list[ast.stmt]) -> bool:
+    calls = [node for node in executed(statements) if isinstance(node, ast.Call)]
+    return any(functions.fullmatch(called_name(call) or "") for call in calls)
 
 
 def _assigns_call_to(node: ast.stmt) -> tuple[str, ...] | None:
