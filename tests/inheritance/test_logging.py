@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -359,6 +360,31 @@ def test_an_int_enum_arrives_as_a_number(shared_envs, caplog):
 def test_a_price_or_a_date_arrives_as_it_is(shared_envs, caplog, value):
     shared_envs.call("run", lambda: logging.getLogger("simulator").warning("", extra={"value": value}))
     assert caplog.records[0].value == value
+
+
+@pytest.mark.parametrize(
+    "logged", [("at %s", np.array([1 / 3])), ("at %s", [np.array([1 / 3])]), ([np.array([1 / 3])],)]
+)
+def test_an_array_is_shown_with_the_workers_print_options(shared_envs, caplog, logged):
+    def log():
+        with np.printoptions(precision=2):
+            logging.getLogger("simulator").warning(*logged)
+
+    shared_envs.call("run", log)
+    assert "[0.33]" in caplog.messages[0]
+
+
+def test_a_record_for_the_trainers_handler_on_a_parent_logger_is_not_also_shown_bare(tmp_path):
+    source = """
+        import logging, safevec
+        from tests.envs import Echo
+
+        logging.getLogger("project").addHandler(logging.FileHandler("log"))
+        with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+            envs.call("run", lambda: [logging.getLogger(name).warning(name) for name in ("project.env", "other.env")])
+    """
+    assert run_script(tmp_path, source).stderr == "other.env\n"
+    assert (tmp_path / "log").read_text() == "project.env\n"
 
 
 def test_a_filter_that_fails_in_the_trainer_is_shown_and_ends_no_run(shared_envs, capsys, monkeypatch):

@@ -101,7 +101,8 @@ class Forwarder:
         filters = tuple(map(name_of_filter, logger.filters))
         has_passed_filters = all(each in filters for owner, each in self._known.filters if owner == logger.name)
         handled, prepared = self._handle_here(reached, record, has_passed_filters)
-        trainer_handles = any(each.name in self._trainers for each in reached)
+        top = reached[-1]
+        trainer_handles = any(name in self._trainers for name in _names_up_to(top, logger))
         if not (handled or trainer_handles):  # It is shown here, so that a crash report has it too.
             give_to_last_resort(self._logging, record)
         if any(name == "root" and kind in _FORWARDING_HANDLERS for name, (kind, _) in handled):
@@ -109,7 +110,6 @@ class Forwarder:
         has_roots_level = not any(each.level for each in reached if each.parent is not None)
         if has_roots_level and record.levelno < (self._trainers_root_level or 0):
             return
-        top = reached[-1]
         if trainer_handles or top.parent is None:  # The trainer may have added a handler to the root since.
             logged = Logged(
                 fields=plain_fields(self._logging, record),
@@ -171,6 +171,12 @@ class Forwarder:
         if isinstance(result, self._logging.LogRecord):
             return result
         return record if result else None
+
+
+def _names_up_to(top: Any, logger: Any) -> list[str]:
+    """Return the names from a logger up to ``top``. The trainer may have loggers in between that this process lacks."""
+    parts = logger.name.split(".")
+    return [".".join(parts[:depth]) or "root" for depth in range(depth_of(top), depth_of(logger) + 1)]
 
 
 def _precede(cls: type, name: str, first: Callable[..., None]) -> None:

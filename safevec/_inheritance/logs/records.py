@@ -9,7 +9,6 @@ from safevec._inheritance.logs.handlers import Place
 _PLAIN = (str, int, float, bool, type(None))
 _FORMATTED = ("decimal.Decimal", "datetime.date", "datetime.datetime", "datetime.timedelta")  # A format may need one.
 _DEEPEST = 8
-_LARGEST_ARGUMENT = 1000  # numpy too shortens the text of an array with more numbers.
 
 
 class Prepared(NamedTuple):
@@ -61,7 +60,7 @@ class _List(_ShownAsBefore, list[Any]):
 
 
 def _showing_the_same(plain: Any, message: Any) -> Any:
-    if type(plain) not in (dict, list) or text_of(plain) == text_of(message):
+    if type(plain) not in (dict, list) or (text_of(plain) == text_of(message) and not _holds_an_array(plain)):
         return plain
     shown = _Dict(plain) if type(plain) is dict else _List(plain)
     shown.text = text_of(message)
@@ -86,10 +85,16 @@ def _message_and_arguments(record: Any) -> tuple[Any, Any]:
         return f"{text_of(record.msg)} % {text_of(record.args)} ({text_of(error)})", ()
     with suppress(Exception):
         arguments = _plain(record.args)
-        is_small = all(getattr(each, "size", 0) <= _LARGEST_ARGUMENT for each in arguments)
-        if arguments and is_small and str(record.msg) % arguments == text:
+        if arguments and not _holds_an_array(arguments) and str(record.msg) % arguments == text:
             return str(record.msg), arguments
     return text, ()
+
+
+def _holds_an_array(plain: Any) -> bool:
+    """An array's text depends on numpy's print options, which may be others in the trainer."""
+    if type(plain) in (dict, list, tuple):
+        return any(map(_holds_an_array, plain.values() if type(plain) is dict else plain))
+    return type(plain).__name__ == "ndarray"
 
 
 def exception_of(record: Any) -> tuple[str, str, str] | None:
