@@ -106,6 +106,20 @@ def test_a_link_that_the_trainer_has_removed_and_a_restart_brings_back_gets_a_wa
     assert f"does not have: {tmp_path / 'running'}" in errors
 
 
+@pytest.mark.parametrize(
+    ("opening", "writing"),
+    [
+        ("with open('log', 'a') as file: os.dup2(file.fileno(), 1)", "os.write(1, b'heard ')"),
+        ("file = open('log', 'a'); os.FD = os.dup(file.fileno())", "os.write(os.FD, b'heard ')"),
+        ("os.FILE = codecs.open('log.txt', 'w', 'utf-8')", "(os.FILE.write('heard '), os.FILE.flush())"),
+    ],
+)
+def test_what_an_environment_writes_to_a_top_levels_log_arrives_by_any_descriptor(tmp_path, opening, writing):
+    top_level = f"import codecs, os\nopen('log', 'a').write('earlier ')\n{opening}"
+    in_two_workers(tmp_path, top_level, f"{writing} and 0".replace("os.", "__import__('os')."))
+    assert "".join(path.read_text() for path in tmp_path.glob("log*")).count("heard") == 2
+
+
 RESTARTING = """
     import safevec, world
     from tests.envs import Echo

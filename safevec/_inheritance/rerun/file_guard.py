@@ -57,7 +57,7 @@ class _Guard:
         self._created: set[tuple[int, int]] = set()
         # These links and pipes are new. They go by their names, since the file that a link leads to may be old.
         self._entries: set[Version | None] = set()
-        self._open_files = OpenFiles(warn_once)
+        self.open_files = OpenFiles(warn_once)
         self._dropped = DroppedWrites(warn_once)
         self._new_files = new_files
         self._trusted = False
@@ -127,13 +127,13 @@ class _Guard:
         try:
             if "r" in mode and file not in self._dropped:
                 opened = real(file, mode, *args, **kwargs)
-                self._open_files.mute(opened)
+                self.open_files.mute(opened)
             else:
                 kwargs["opener"] = lambda path, flags: self._stand_in(path, overwrites)
                 opened = real(file, mode, *args, **kwargs)
                 if "r" in mode:
                     opened.seek(0)
-            self._open_files.note_opened(opened, mode)
+            self.open_files.note_opened(opened, mode)
             return opened
         finally:
             self._trusted = False
@@ -159,7 +159,7 @@ class _Guard:
     def _stand_in(self, path: Any, overwrites: bool) -> int:
         with self._paused():
             fd = self._dropped.stand_in(path, overwrites)
-        self._open_files.note_redirected(fd, path)
+        self.open_files.note_redirected(fd, path)
         self._note_created(fd)
         return fd
 
@@ -258,7 +258,7 @@ class _Guard:
         if event == "mmap.__new__":
             fd, _, access, _ = arguments
             if access not in (mmap.ACCESS_READ, mmap.ACCESS_COPY) and not self._is_rerunning():
-                self._open_files.warn_of_memory_map(fd)
+                self.open_files.warn_of_memory_map(fd)
             return
         if event == "open":
             self._look_for_a_stale_read(arguments[0], arguments[2])
@@ -297,7 +297,7 @@ class _Guard:
         self._dropped.close()
         with suppress(OSError):  # Another worker may remove a file meanwhile.
             self._new_files.warn_of_those_left()
-        self._open_files.release()
+        self.open_files.release()
 
 
 def _fd(number: int | None) -> int | None:
@@ -317,6 +317,7 @@ _METHODS = {
     **dict.fromkeys(("remove", "unlink", "rmdir"), "remove"),
     **dict.fromkeys(("rename", "replace"), "rename"),
     **dict.fromkeys(("stat", "lstat"), "removed.stat"),
+    **dict.fromkeys(("dup", "dup2"), "open_files.duplicate"),
     "listdir": "removed.listdir",
     "scandir": "removed.scandir",
 }

@@ -14,6 +14,8 @@ from contextlib import suppress
 from os import open as real_open  # The guard replaces the functions in ``os``.
 from typing import Any, NamedTuple
 
+_TEXT = (".log", ".out", ".txt", ".csv", ".tsv", ".jsonl")
+
 
 class _Redirected(NamedTuple):
     """A descriptor that leads to a scratch file."""
@@ -39,6 +41,13 @@ class OpenFiles:
         """Note that this descriptor stands for the file at ``path``."""
         self._redirected[fd] = _Redirected(os.path.abspath(path), identity(os.fstat(fd)))
 
+    def duplicate(self, real: Any, fd: int, *args: Any, **kwargs: Any) -> int:
+        """Stand for ``os.dup`` and ``os.dup2``, by which a top level may send all of its output to a log."""
+        duplicate: int = real(fd, *args, **kwargs)
+        if self._is_redirected(fd):
+            self._redirected[duplicate] = self._redirected[fd]
+        return duplicate
+
     def mute(self, file: Any) -> None:
         """Turn off the writes to a real file. The replacements take the same arguments as the methods."""
         file.write = len
@@ -55,9 +64,7 @@ class OpenFiles:
         """Let the files that are still open write to the real ones."""
         files = {file: mode for file, mode in self._modes.items() if not file.closed}
         for file, mode in files.items():
-            if "b" in mode and ("a" not in mode or "+" in mode or file.tell()):
-                # An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file. So a
-                # binary file goes on only if it was opened to append, and has no header that was dropped.
+            if _may_be_an_archive(file, mode):
                 self._keep_muted(file)
             elif file in self._muted:
                 del file.write, file.writelines, file.truncate
@@ -100,6 +107,17 @@ def identity(found: os.stat_result) -> tuple[int, int]:
     return found.st_dev, found.st_ino
 
 
+def _may_be_an_archive(file: Any, mode: str) -> bool:
+    """An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file.
+
+    A binary file is none if it was opened to append, and has no header that was dropped. Nor is text, which
+    ``codecs.open`` writes as bytes.
+    """
+    if "b" not in mode or str(file.name).endswith(_TEXT):
+        return False
+    return "a" not in mode or "+" in mode or bool(file.tell())
+
+
 def _stop_appending_at_a_seek(file: Any, path: str) -> None:
     """Code that seeks to a position means to write there, as into a status file that it keeps rewriting."""
     reference = weakref.ref(file)  # The file must still be closed as soon as nothing else holds it.
@@ -119,7 +137,7 @@ def _reopen(fd: int, path: str, flags: int) -> None:
     """Make a descriptor lead to the real file, unless that is gone."""
     with suppress(OSError):
         real = real_open(path, flags | getattr(os, "O_BINARY", 0))  # Windows would translate each line's end again.
-        os.dup2(real, fd, inheritable=False)
+        os.dup2(real, fd, inheritable=os.get_inheritable(fd))
         os.close(real)
 
 
