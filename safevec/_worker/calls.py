@@ -134,8 +134,9 @@ class Caller:
         if call.access in _SETS or call.name in self._replay_methods:
             key = call.access.value, call.name
             self._parent.send(Changed(entry.envs, call.name, key, entry.call, request=request))
-        elif call.name == "set_wrapper_attr" and call.args:
-            key = Access.SET_WHERE_FOUND.value, call.args[0]
+        elif call.name == "set_wrapper_attr" and has_arguments:
+            attribute = call.args[0] if call.args else call.kwargs.get("name", "")
+            key = Access.SET_WHERE_FOUND.value, attribute
             self._parent.send(Changed(entry.envs, call.name, key, entry.call, request=request))
         elif has_arguments or self._is_command(entry.envs[0], call):
             change = Changed(entry.envs, call.name)

@@ -168,6 +168,7 @@ def test_attributes_and_chosen_methods_are_replayed_and_the_rest_is_listed():
         venv.set_attr("colour", "red")
         venv.set_attr("colour", "blue", indices=1)
         venv.env_method("set_wrapper_attr", "length", 9)
+        venv.env_method("set_wrapper_attr", name="size", value=4)
         venv.env_method("set_level", 1)
         venv.env_method("set_level", level=2)
         venv.env_method("run", int)
@@ -175,7 +176,7 @@ def test_attributes_and_chosen_methods_are_replayed_and_the_rest_is_listed():
         venv.env_method("set_wrapper_attr", "next_level", lambda: None)
         venv.env_method("next_level")
         step(venv)
-        assert [venv.get_attr(name, 1)[0] for name in ("colour", "length", "level")] == ["blue", 9, 2]
+        assert [venv.get_attr(name, 1)[0] for name in ("colour", "length", "size", "level")] == ["blue", 9, 4, 2]
         assert venv.crashes[0].not_replayed == ("next_level", "run")
 
 
