@@ -198,7 +198,16 @@ def _fingerprint(value: Any) -> bool | int | float | str:
     return value if type(value) in (bool, int, float) else f"#{zlib.crc32(_text(value, 3).encode(errors='replace'))}"
 
 
+def _without_safevecs_wrappers(value: Any) -> Any:
+    """After ``from os.path import exists``, a module keeps the wrapper that has protected files in a rerun."""
+    function = value.func if type(value) is functools.partial else value
+    module = function.__globals__.get("__name__") if type(function) is types.FunctionType else None
+    is_our_wrapper = str(module).startswith("safevec.") and "__wrapped__" in vars(value)
+    return _without_safevecs_wrappers(value.__wrapped__) if is_our_wrapper else value
+
+
 def _text(value: Any, depth: int) -> str:
+    value = _without_safevecs_wrappers(value)
     kind = type(value)
     if issubclass(kind, str | bytes):
         return f"{len(value)} {value[:_MOST_BYTES]!r}"

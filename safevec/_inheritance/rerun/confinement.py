@@ -19,7 +19,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial, reduce
+from functools import cache, partial, reduce, wraps
 from typing import Any
 
 from safevec._errors import MisuseError
@@ -210,6 +210,7 @@ def _replace(replacements: ExitStack, holder: Any, name: str, deed: str) -> None
 def _refusing(real: Callable[..., Any], deed: str) -> Callable[..., Any]:
     """A module that is imported meanwhile may keep the replacement. Afterwards it does what the real one does."""
 
+    @wraps(real, updated=())
     def refuse(*args: Any, **kwargs: Any) -> Any:
         only_reads = deed == "calls h5py.File" and kwargs.get("mode", args[2] if len(args) > 2 else "r") == "r"
         if _is_rerunning and not only_reads and _is_the_scripts_doing():
@@ -222,11 +223,12 @@ def _refusing(real: Callable[..., Any], deed: str) -> Callable[..., Any]:
 @contextmanager
 def _dropping_handlers() -> Iterator[None]:
     """The script's handlers would save or delete the trainer's results when a worker ends."""
-    register = atexit.register
+    register: Any = atexit.register
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals() - _OWN_SIGNALS}
     finalizers: Any = weakref.finalize._registry  # type: ignore[attr-defined]
     earlier = set(finalizers)
 
+    @wraps(register)
     def register_unless_the_scripts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_pythons = str(getattr(function, "__module__", "")) == "weakref"
         is_dropped = _is_rerunning and not is_pythons and _is_the_scripts_doing()

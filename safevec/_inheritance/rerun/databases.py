@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from safevec._system.imports import when_imported
@@ -39,6 +39,7 @@ def _replace_connect(applies: Callable[[], bool], cleanup: ExitStack, has_ended:
             connection.rollback()  # A refused change has begun a transaction, which could lock the trainer out.
             connection.execute("PRAGMA query_only = OFF")
 
+    @wraps(real)
     def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
         global _is_connecting
         if has_ended.is_set() or database == ":memory:" or not applies():
