@@ -125,12 +125,24 @@ def append_from_now_on(handler: Any) -> None:
 
     A program that an environment forks has no way to the trainer, and writes to that file itself.
     """
-    if sys.platform != "win32" and opens_a_plain_file(handler):
+    if opens_a_plain_file(handler):
+        _append_to(getattr(handler, "stream", None))
+
+
+def append_redirected_output() -> None:
+    """Do the same for a file that the script has put in place of ``sys.stdout``, as each worker's rerun will."""
+    for stream in (sys.stdout, sys.stderr):
+        name = getattr(stream, "name", None) if type(stream) is io.TextIOWrapper else None
+        if isinstance(name, str | os.PathLike) and os.path.isfile(name):
+            _append_to(stream)
+
+
+def _append_to(stream: Any) -> None:
+    if sys.platform != "win32":
         import fcntl
 
-        with suppress(AttributeError, OSError, TypeError, ValueError):  # It may be closed, or not be open yet.
-            flags = fcntl.fcntl(handler.stream, fcntl.F_GETFL)
-            fcntl.fcntl(handler.stream, fcntl.F_SETFL, flags | os.O_APPEND)
+        with suppress(OSError, TypeError, ValueError):  # It may be closed, or not be open yet.
+            fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def known_to_trainer() -> Known:
