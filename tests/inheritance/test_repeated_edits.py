@@ -120,6 +120,80 @@ def test_what_an_environment_writes_to_a_top_levels_log_arrives_by_any_descripto
     assert "".join(path.read_text() for path in tmp_path.glob("log*")).count("heard") == 2
 
 
+@pytest.mark.posix
+def test_a_file_that_stands_for_stdout_gets_the_trainers_and_the_workers_prints(tmp_path):
+    in_two_workers(tmp_path, "import sys\nsys.stdout = open('log', 'w')", "print('worker', flush=True) or 'trainer'")
+    assert sorted((tmp_path / "log").read_text().split()) == ["trainer", "trainer", "worker", "worker"]
+
+
+@pytest.mark.posix
+def test_a_modules_read_only_map_of_the_scripts_file_shows_the_trainers_writes_after_a_restart(tmp_path):
+    write_modules(tmp_path, world="import numpy as np\nlevel = np.load('level.npy', mmap_mode='r')")
+    top_level = "import numpy as np\nnp.save('level.npy', [0])\nimport world"
+    source = f"""{top_level}
+if __name__ == "__main__":
+    import safevec
+    from tests.envs import Echo
+    from tests.support import kill_and_wait
+
+    level = np.load("level.npy", mmap_mode="r+")
+    level[0] = 1
+    with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
+        for _ in range(2):
+            envs.reset()
+            level[0] += 1
+            print(*envs.call("run", lambda: int(world.level[0])))
+            kill_and_wait(envs.pids[0])
+"""
+    assert run_script(tmp_path, source).stdout.split() == ["2", "3"]
+
+
+@pytest.mark.posix
+def test_a_modules_writable_map_of_the_scripts_file_is_shared_or_gets_a_warning(tmp_path):
+    world = """
+        import numpy as np
+        visits = np.load("visits.npy", mmap_mode="r+")
+        def visit():
+            visits[0] += 1
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+import numpy as np, safevec
+from tests.envs import Echo
+np.save("visits.npy", [0])
+import world
+if __name__ == "__main__":
+    for _ in range(2):
+        with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
+            envs.call("run", world.visit)
+        print(world.visits[0])
+"""
+    done = run_script(tmp_path, source)
+    assert done.stdout.split() == ["1", "1"]
+    assert done.stderr.count("visits.npy is dropped") == 1
+
+
+def test_a_function_that_a_module_has_imported_by_name_during_a_rerun_gets_no_warning(tmp_path):
+    world = """
+        from atexit import register
+        from functools import partial
+        from os import listdir
+        from os.path import exists
+        from sqlite3 import connect
+        from numpy import savetxt
+        append = partial(open, mode="a")
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+import random, safevec, sqlite3, world
+from tests.envs import Echo
+random.seed(0)
+if __name__ == "__main__":
+    safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+"""
+    assert run_script(tmp_path, source).stderr == ""
+
+
 RESTARTING = """
     import safevec, world
     from tests.envs import Echo

@@ -7,7 +7,7 @@ own_settings.py    keeps what a per-process statement sets
 confinement.py     stops what would reach outside the process, with databases.py and file_locks.py
 file_guard.py      holds back changes to files; dropped_writes.py lets the code read them back, removed_files.py
                    hides those that it has removed, new_files.py warns of those that it adds, and open_files.py
-                   looks after those that it leaves open
+                   and memory_maps.py look after those that it leaves open
 copies.py          keeps a copy of a file that a restarted environment overwrites, and native_writers.py tells it
                    of those that native code writes
 """

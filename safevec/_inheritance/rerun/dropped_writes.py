@@ -56,7 +56,7 @@ class DroppedWrites:
     def warn_if_stale(self, path: Any) -> None:
         """Warn if the real file lacks what was written to it here, and may have been read."""
         key = _key(path)
-        if os.fstat(self._scratch[key].fileno()).st_size and self._differs(key):
+        if os.fstat(self._scratch[key].fileno()).st_size and self.differs(key):
             self._warn_once(
                 f"stale {key}",
                 f"a top level writes {key}, which the trainer has overwritten since. A worker runs that top level "
@@ -67,7 +67,7 @@ class DroppedWrites:
     def read_back(self, path: Any) -> int | None:
         """Return a descriptor from which to read what was written, or None if the real file has the same."""
         key = _key(path)
-        if not self._differs(key):
+        if not self.differs(key):
             return None
         with tempfile.TemporaryFile(buffering=0) as copy:
             with _from_the_start(self._scratch[key]) as scratch:
@@ -82,7 +82,8 @@ class DroppedWrites:
                 self.warn_if_stale(key)
             self.forget(key)
 
-    def _differs(self, key: str) -> bool:
+    def differs(self, key: str) -> bool:
+        """Return whether the real file, given by its absolute path, differs from what was written here."""
         try:
             with _from_the_start(self._scratch[key]) as scratch, open(key, "rb") as real:
                 while chunk := scratch.read(_CHUNK):

@@ -10,7 +10,6 @@ Native code and other programs are out of reach. ``dropped_writes.py`` keeps wha
 import builtins
 import functools
 import io
-import mmap
 import operator
 import os
 import pathlib
@@ -26,6 +25,7 @@ import numpy as np
 
 from safevec._inheritance.rerun.copies import keep_copy_unless_large
 from safevec._inheritance.rerun.dropped_writes import DroppedWrites
+from safevec._inheritance.rerun.memory_maps import MemoryMaps
 from safevec._inheritance.rerun.native_writers import copy_files_through_python
 from safevec._inheritance.rerun.new_files import NewFiles
 from safevec._inheritance.rerun.open_files import OpenFiles, identity
@@ -48,7 +48,7 @@ class _Guard:
     """
 
     def __init__(
-        self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool], new_files: NewFiles
+        self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool], is_repeating: Callable[[], bool]
     ) -> None:
         self.active = True
         self.removed = RemovedFiles(is_rerunning)
@@ -59,7 +59,8 @@ class _Guard:
         self._entries: set[Version | None] = set()
         self.open_files = OpenFiles(warn_once)
         self._dropped = DroppedWrites(warn_once)
-        self._new_files = new_files
+        self._new_files = NewFiles(is_repeating, warn_once)
+        self._maps = MemoryMaps(self._dropped, self.open_files, is_repeating)
         self._trusted = False
 
     def is_old(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> bool:
@@ -146,6 +147,7 @@ class _Guard:
             fd = self._dropped.read_back(file)
             if fd is not None:
                 kwargs["opener"] = lambda path, flags: fd
+                self._maps.note_scratch(fd, file)
             return real(file, *args, **kwargs)
 
     @contextmanager
@@ -160,6 +162,7 @@ class _Guard:
         with self._paused():
             fd = self._dropped.stand_in(path, overwrites)
         self.open_files.note_redirected(fd, path)
+        self._maps.note_scratch(fd, path)
         self._note_created(fd)
         return fd
 
@@ -257,8 +260,8 @@ class _Guard:
             return
         if event == "mmap.__new__":
             fd, _, access, _ = arguments
-            if access not in (mmap.ACCESS_READ, mmap.ACCESS_COPY) and not self._is_rerunning():
-                self.open_files.warn_of_memory_map(fd)
+            with self._paused(), suppress(OSError):  # The map may be of no file.
+                self._maps.before_map(fd, access)
             return
         if event == "open":
             self._look_for_a_stale_read(arguments[0], arguments[2])
@@ -373,7 +376,7 @@ def protecting_files(
     if not _guards:
         sys.addaudithook(_audit)
         copy_files_through_python()
-    guard = _Guard(warn_once, is_rerunning, NewFiles(is_repeating, warn_once))
+    guard = _Guard(warn_once, is_rerunning, is_repeating)
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
     places += [(os, name, method) for name, method in _METHODS.items()]

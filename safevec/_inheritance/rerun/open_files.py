@@ -55,11 +55,6 @@ class OpenFiles:
         file.truncate = lambda size=0: size
         self._muted.add(file)
 
-    def warn_of_memory_map(self, fd: int) -> None:
-        """Warn if a writable map is of a scratch file, since a map cannot be moved to the real one later."""
-        if self._is_redirected(fd):
-            self._warn_of_dropped_writes(self._redirected[fd].path)
-
     def release(self) -> None:
         """Let the files that are still open write to the real ones."""
         files = {file: mode for file, mode in self._modes.items() if not file.closed}
@@ -74,7 +69,7 @@ class OpenFiles:
         for file in _file_objects_of(still_open):
             file.flush()
         for fd, path in still_open.items():
-            _reopen(fd, path, os.O_RDWR | os.O_APPEND)
+            reopen(fd, path, os.O_RDWR | os.O_APPEND)
 
     def _is_redirected(self, fd: int) -> bool:
         """Return False if the descriptor has been closed, or now stands for another file."""
@@ -88,12 +83,13 @@ class OpenFiles:
 
         def drop(data: Any) -> int:
             if not sys.is_finalizing():
-                self._warn_of_dropped_writes(path)
+                self.warn_of_dropped_writes(path)
             return memoryview(data).nbytes
 
         file.write = drop
 
-    def _warn_of_dropped_writes(self, path: Any) -> None:
+    def warn_of_dropped_writes(self, path: Any) -> None:
+        """Warn that what an environment writes does not reach this file."""
         self._warn_once(
             f"muted {path}",
             f"what an environment writes to {path} is dropped. The script or one of its modules has opened that file "
@@ -127,13 +123,13 @@ def _stop_appending_at_a_seek(file: Any, path: str) -> None:
         if whence == os.SEEK_SET:
             del file.seek
             file.flush()
-            _reopen(file.fileno(), path, os.O_RDWR)
+            reopen(file.fileno(), path, os.O_RDWR)
         return type(file).seek(file, position, whence)
 
     file.seek = seek
 
 
-def _reopen(fd: int, path: str, flags: int) -> None:
+def reopen(fd: int, path: str, flags: int) -> None:
     """Make a descriptor lead to the real file, unless that is gone."""
     with suppress(OSError):
         real = real_open(path, flags | getattr(os, "O_BINARY", 0))  # Windows would translate each line's end again.
