@@ -12,7 +12,8 @@ from safevec._inheritance.carried.modules import checked_modules, module_setting
 from safevec._inheritance.carried.registry import encode_registry, registered_modules
 from safevec._inheritance.carried.settings import standard_settings
 from safevec._inheritance.factories import PickledFactories
-from safevec._inheritance.logs.handlers import append_redirected_output, known_to_trainer, trainers_handlers
+from safevec._inheritance.logs.appending import make_trainers_logs_append
+from safevec._inheritance.logs.handlers import known_to_trainer, trainers_handlers
 from safevec._inheritance.logs.levels import level_settings, logger_states
 from safevec._inheritance.lost.copied_code import warn_of_copied_code
 from safevec._inheritance.lost.lost_settings import LostSettings
@@ -42,7 +43,7 @@ def capture(
     plan = plan_script(rerun_main, needed, factories.copied_classes)
     registry = encode_registry()
     warn_of_copied_code(factories.take_functions(), registry, plan.from_the_rerun)
-    append_redirected_output()
+    make_trainers_logs_append()
     own = own_modules()
     settings = [*standard_settings(), *level_settings(), *absl_settings(), *gin_settings()]
     settings += [module_setting(name, own) for name in inherited]

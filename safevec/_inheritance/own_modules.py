@@ -14,17 +14,17 @@ def is_own(path: str) -> bool:
     return not os.path.normcase(path).startswith(_INSTALLED) and "-packages" not in path
 
 
+def file_of(module: object) -> str | None:
+    """Return a module's file, if it has one. Only a plain module is asked, since a lazy one would load itself."""
+    path = vars(module).get("__file__") if type(module) is types.ModuleType else None
+    return path if isinstance(path, str) else None
+
+
 def own_modules() -> dict[str, str]:
     """Return the file of each of the user's modules that is loaded, apart from the script."""
     files = {}
     for name, module in list(sys.modules.items()):
-        # Only plain modules are asked: a lazy one would load itself.
-        path = vars(module).get("__file__") if type(module) is types.ModuleType else None
-        if (
-            isinstance(path, str)
-            and is_own(path)
-            and name == vars(module).get("__name__")
-            and not name.endswith("_main__")
-        ):
+        path = file_of(module)
+        if path is not None and is_own(path) and name == vars(module).get("__name__") and not name.endswith("_main__"):
             files[name] = path
     return files

@@ -199,7 +199,10 @@ def _fingerprint(value: Any) -> bool | int | float | str:
 
 
 def _without_safevecs_wrappers(value: Any) -> Any:
-    """After ``from os.path import exists``, a module keeps the wrapper that has protected files in a rerun."""
+    """Return the function that one of safevec's wrappers stands for, or else the value itself.
+
+    After ``from os.path import exists``, a module keeps the wrapper that has protected files in a rerun.
+    """
     function = value.func if type(value) is functools.partial else value
     module = function.__globals__.get("__name__") if type(function) is types.FunctionType else None
     is_our_wrapper = str(module).startswith("safevec.") and "__wrapped__" in vars(value)

@@ -4,7 +4,6 @@ import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from safevec._inheritance.own_modules import is_own
@@ -106,10 +105,9 @@ def all_loggers() -> list[Any]:
 
 
 def trainers_handlers(same_machine: bool) -> Handlers:
-    """Make the trainer's handlers ready for workers, and describe them."""
+    """Return what handlers the trainer's loggers have."""
 
     def describe(handler: Any) -> TrainersHandler:
-        append_from_now_on(handler)
         may_run_in_workers = (same_machine and _can_be_shared(handler)) or may_keep_records(handler)
         return TrainersHandler(settings_of(handler), may_run_in_workers, _stand_in_for(handler))
 
@@ -118,31 +116,6 @@ def trainers_handlers(same_machine: bool) -> Handlers:
         for logger in all_loggers()
         if logger.handlers
     }
-
-
-def append_from_now_on(handler: Any) -> None:
-    """Have a handler that was opened with ``"w"`` write at its file's end, and not over another process's lines.
-
-    A program that an environment forks has no way to the trainer, and writes to that file itself.
-    """
-    if opens_a_plain_file(handler):
-        _append_to(getattr(handler, "stream", None))
-
-
-def append_redirected_output() -> None:
-    """Do the same for a file that the script has put in place of ``sys.stdout``, as each worker's rerun will."""
-    for stream in (sys.stdout, sys.stderr):
-        name = getattr(stream, "name", None) if type(stream) is io.TextIOWrapper else None
-        if isinstance(name, str | os.PathLike) and os.path.isfile(name):
-            _append_to(stream)
-
-
-def _append_to(stream: Any) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError, TypeError, ValueError):  # It may be closed, or not be open yet.
-            fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def known_to_trainer() -> Known:

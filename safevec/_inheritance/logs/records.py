@@ -60,6 +60,7 @@ class _List(_ShownAsBefore, list[Any]):
 
 
 def _showing_the_same(plain: Any, message: Any) -> Any:
+    """Return a message's plain copy in a form that gives the same text as the message does."""
     if type(plain) not in (dict, list) or (text_of(plain) == text_of(message) and not _holds_an_array(plain)):
         return plain
     shown = _Dict(plain) if type(plain) is dict else _List(plain)
@@ -91,7 +92,7 @@ def _message_and_arguments(record: Any) -> tuple[Any, Any]:
 
 
 def _holds_an_array(plain: Any) -> bool:
-    """An array's text depends on numpy's print options, which may be others in the trainer."""
+    """Return whether there is an array in here. Its text depends on print options, which may differ in the trainer."""
     if type(plain) in (dict, list, tuple):
         return any(map(_holds_an_array, plain.values() if type(plain) is dict else plain))
     return type(plain).__name__ == "ndarray"

@@ -21,6 +21,7 @@ import sys
 import weakref
 from typing import Any
 
+from safevec._inheritance.logs.appending import make_handler_append
 from safevec._inheritance.logs.handlers import (
     HandlerKey,
     Handlers,
@@ -28,7 +29,6 @@ from safevec._inheritance.logs.handlers import (
     Place,
     Settings,
     TrainersHandler,
-    append_from_now_on,
     key_of,
     may_keep_records,
     settings_of,
@@ -67,7 +67,7 @@ class Twins:
         origin = self._who_is_adding_to(logger) if origin is None else origin
         self._origins[handler] = max(origin, self._origins.get(handler, origin))
         if origin is Origin.IMPORT:
-            append_from_now_on(handler)
+            make_handler_append(handler)
 
     def _who_is_adding_to(self, logger: Any) -> Origin:
         importing = module_being_imported()

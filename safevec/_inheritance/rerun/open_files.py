@@ -104,9 +104,9 @@ def identity(found: os.stat_result) -> tuple[int, int]:
 
 
 def _may_be_an_archive(file: Any, mode: str) -> bool:
-    """An archive writes its trailer when it is closed, and a worker's would ruin the trainer's file.
+    """Return whether this may write a trailer when it is closed, as an archive does, and so ruin the trainer's file.
 
-    A binary file is none if it was opened to append, and has no header that was dropped. Nor is text, which
+    A binary file is no archive if it was opened to append, and has no header that was dropped. Nor is text, which
     ``codecs.open`` writes as bytes.
     """
     if "b" not in mode or str(file.name).endswith(_TEXT):
@@ -115,7 +115,7 @@ def _may_be_an_archive(file: Any, mode: str) -> bool:
 
 
 def _stop_appending_at_a_seek(file: Any, path: str) -> None:
-    """Code that seeks to a position means to write there, as into a status file that it keeps rewriting."""
+    """Have a file stop appending at its first ``seek``, since the code then means to write at that position."""
     reference = weakref.ref(file)  # The file must still be closed as soon as nothing else holds it.
 
     def seek(position: int, whence: int = os.SEEK_SET) -> int:

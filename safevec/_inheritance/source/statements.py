@@ -69,9 +69,10 @@ def compile_top_level(
     ``without_settings`` are the statements that are known to change no other module.
     """
     futures = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
-    is_seeded = _calls_any(_SEEDS, without_main_block(nodes))
+    rerun_nodes = without_main_block(nodes)
+    is_seeded = _calls_any(_SEEDS, rerun_nodes)
     statements: list[Statement] = []
-    for node in without_main_block(nodes):
+    for node in rerun_nodes:
         # Any string that is compiled alone would become the docstring.
         is_later_string = bool(statements) and isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         if is_later_string:

@@ -6,10 +6,9 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import ModuleType
 from typing import NamedTuple
 
-from safevec._inheritance.own_modules import is_own
+from safevec._inheritance.own_modules import file_of, is_own
 from safevec._inheritance.source.per_process import PerProcess, find_per_process
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Findings, analyse
 from safevec._inheritance.source.syntax import package_of, without_main_block
@@ -108,9 +107,8 @@ def loaded(modules: list[str]) -> list[str]:
 
 def is_own_module(module: str) -> bool:
     """Return whether the trainer has imported this module from a source file of the user's."""
-    found = sys.modules.get(module)
-    path = vars(found).get("__file__") if type(found) is ModuleType else None  # A lazy module would load itself.
-    is_source = isinstance(path, str) and path.endswith(".py") and is_own(path)
+    path = file_of(sys.modules.get(module))
+    is_source = path is not None and path.endswith(".py") and is_own(path)
     return is_source and package_of(module) not in (*LEARNERS_AND_TOOLS, "__main__")
 
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from safevec._inheritance.own_modules import is_own
+from safevec._inheritance.own_modules import file_of, is_own
 from safevec._replay.state.plain_data import SCALARS
 from safevec._system.imports import usual_name
 
@@ -70,8 +70,7 @@ def _all_reached_from(values: Iterable[Any]) -> Iterator[Code]:
 def _is_users_module(name: Any) -> bool:
     if not isinstance(name, str):
         return False
-    module = sys.modules.get(name)
-    path = vars(module).get("__file__") if type(module) is types.ModuleType else None
+    path = file_of(sys.modules.get(name))
     return usual_name(name) == "__main__" or (path is not None and is_own(path))
 
 
@@ -85,7 +84,7 @@ def _keeps_data(function: types.FunctionType) -> bool:
 
 
 def _free_name(code: Code, taken: dict[str, Code]) -> str:
-    """Two closures from one function have one name, so the later ones get a prime."""
+    """Return a name that is not taken. Two closures from one function have one name, so later ones get a prime."""
     name = f"{usual_name(str(code.__module__))}.{code.__qualname__}"
     while name in taken:
         name += "'"
