@@ -1,7 +1,8 @@
 """Stops what a top level would do outside the process when it runs again, since the trainer has done that already.
 
 files                                      ``file_guard.py`` pretends that the change was made
-programs, connections                      an audit hook refuses them, and writable memory maps too
+programs, connections                      an audit hook refuses them, apart from what ``questions.py`` allows
+writable memory maps                       that hook refuses them too
 SQLite databases                           ``databases.py`` lets them only be read
 file locks that the trainer holds          ``file_locks.py`` passes them
 threads, native writers such as OpenCV's   they are replaced by functions that refuse
@@ -25,6 +26,7 @@ from typing import Any
 from safevec._errors import MisuseError
 from safevec._inheritance.rerun import databases, own_settings
 from safevec._inheritance.rerun.file_locks import passing_trainers_locks
+from safevec._inheritance.rerun.questions import only_asks_git
 from safevec._system.imports import when_imported
 from safevec._system.process.job_signals import ignore_outside_interrupts
 
@@ -164,7 +166,8 @@ def _repeats_the_trainer() -> bool:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _is_rerunning or event not in _REFUSED_EVENTS or databases.is_connecting():
         return
-    if not _changes_no_file(event, arguments) and _is_the_scripts_doing():
+    is_harmless = _changes_no_file(event, arguments) or only_asks_git(event, arguments)
+    if not is_harmless and _is_the_scripts_doing():
         raise OutsideError(_REFUSED_EVENTS[event])
 
 

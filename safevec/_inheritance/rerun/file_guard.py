@@ -29,6 +29,7 @@ from safevec._inheritance.rerun.memory_maps import MemoryMaps
 from safevec._inheritance.rerun.native_writers import copy_files_through_python
 from safevec._inheritance.rerun.new_files import NewFiles
 from safevec._inheritance.rerun.open_files import OpenFiles, identity
+from safevec._inheritance.rerun.questions import only_asks_git
 from safevec._inheritance.rerun.removed_files import RemovedFiles, Version, version_of
 
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -147,7 +148,7 @@ class _Guard:
             fd = self._dropped.read_back(file)
             if fd is not None:
                 kwargs["opener"] = lambda path, flags: fd
-                self._maps.note_scratch(fd, file)
+                self.open_files.note_read_back(fd, file)
             return real(file, *args, **kwargs)
 
     @contextmanager
@@ -162,7 +163,6 @@ class _Guard:
         with self._paused():
             fd = self._dropped.stand_in(path, overwrites)
         self.open_files.note_redirected(fd, path)
-        self._maps.note_scratch(fd, path)
         self._note_created(fd)
         return fd
 
@@ -338,7 +338,7 @@ def show_removed_files() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in ("subprocess.Popen", "os.system"):
+    if event in ("subprocess.Popen", "os.system") and not only_asks_git(event, arguments):
         show_removed_files()
     if event in _AUDITED and is_protecting():
         _guards[0].audit(event, arguments)

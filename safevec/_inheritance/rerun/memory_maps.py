@@ -7,10 +7,9 @@ top level could harm that file through it.
 import mmap
 import os
 from collections.abc import Callable
-from typing import Any
 
 from safevec._inheritance.rerun.dropped_writes import DroppedWrites
-from safevec._inheritance.rerun.open_files import OpenFiles, identity, reopen
+from safevec._inheritance.rerun.open_files import OpenFiles, reopen
 
 
 class MemoryMaps:
@@ -20,21 +19,15 @@ class MemoryMaps:
         self._dropped = dropped
         self._open_files = open_files
         self._is_repeating = is_repeating
-        self._paths: dict[tuple[int, tuple[int, int]], str] = {}  # These go by a descriptor and its scratch file.
-
-    def note_scratch(self, fd: int, path: Any) -> None:
-        """Note that this descriptor stands for the file at ``path``."""
-        self._paths[fd, identity(os.fstat(fd))] = os.path.abspath(path)
 
     def before_map(self, fd: int, access: int) -> None:
         """Make a descriptor that is about to be mapped lead to the real file, if that is safe."""
-        scratch = os.fstat(fd)
-        path = self._paths.get((fd, identity(scratch)))
+        path = self._open_files.real_path_of(fd)
         if path is None or path not in self._dropped:
             return
         if access in (mmap.ACCESS_READ, mmap.ACCESS_COPY):
             self._dropped.warn_if_stale(path)
-            if os.path.getsize(path) == scratch.st_size:
+            if os.path.getsize(path) == os.fstat(fd).st_size:
                 _lead_to(path, fd, os.O_RDONLY)
         elif self._is_repeating():
             return  # The script's writes would be made a second time.

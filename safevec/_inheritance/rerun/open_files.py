@@ -22,6 +22,7 @@ class _Redirected(NamedTuple):
 
     path: str  # This is the real file's.
     scratch: tuple[int, int]  # This is the scratch file's device and its inode.
+    is_for_writing: bool
 
 
 class OpenFiles:
@@ -38,8 +39,16 @@ class OpenFiles:
         self._modes[file] = mode
 
     def note_redirected(self, fd: int, path: Any) -> None:
-        """Note that this descriptor stands for the file at ``path``."""
-        self._redirected[fd] = _Redirected(os.path.abspath(path), identity(os.fstat(fd)))
+        """Note that this descriptor takes the writes that are meant for the file at ``path``."""
+        self._redirected[fd] = _Redirected(os.path.abspath(path), identity(os.fstat(fd)), is_for_writing=True)
+
+    def note_read_back(self, fd: int, path: Any) -> None:
+        """Note that this descriptor reads a copy of what was written for the file at ``path``."""
+        self._redirected[fd] = _Redirected(os.path.abspath(path), identity(os.fstat(fd)), is_for_writing=False)
+
+    def real_path_of(self, fd: int) -> str | None:
+        """Return the path of the file that this descriptor stands for, or None if it leads to no scratch file."""
+        return self._redirected[fd].path if self._is_redirected(fd) else None
 
     def duplicate(self, real: Any, fd: int, *args: Any, **kwargs: Any) -> int:
         """Stand for ``os.dup`` and ``os.dup2``, by which a top level may send all of its output to a log."""
@@ -65,7 +74,8 @@ class OpenFiles:
                 del file.write, file.writelines, file.truncate
             elif "a" not in mode and self._is_redirected(file.fileno()):
                 _stop_appending_at_a_seek(file, self._redirected[file.fileno()].path)
-        still_open = {fd: each.path for fd, each in self._redirected.items() if self._is_redirected(fd)}
+        writers = {fd: each.path for fd, each in self._redirected.items() if each.is_for_writing}
+        still_open = {fd: path for fd, path in writers.items() if self._is_redirected(fd)}
         for file in _file_objects_of(still_open):
             file.flush()
         for fd, path in still_open.items():
