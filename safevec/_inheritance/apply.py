@@ -19,6 +19,7 @@ from safevec._inheritance.logs.levels import LoggerState, keep_states_through_im
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
 from safevec._inheritance.rerun.confinement import WarnOnce, is_rerunning
+from safevec._inheritance.rerun.native_writers import announce_native_writes
 from safevec._inheritance.rerun.top_level import keeping_surroundings, run_top_level, run_whole
 from safevec._inheritance.source.statements import TopLevel
 from safevec._inheritance.source.syntax import package_of
@@ -74,6 +75,8 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
     if setup.seed is not None:
         global_generators.seed_now_and_torch_later(setup.seed)  # This is first, so that any seeding of the user's wins.
+    if setup.run_began is not None:
+        announce_native_writes()
     find_in_files(inheritance.module_files)
     helper_rerun.begin(inheritance.helpers, inheritance.known_to_trainer.pid, warn_once)
     forward = partial(Forwarder, trainers=inheritance.log_handlers, known=inheritance.known_to_trainer, post=post)

@@ -20,7 +20,7 @@ from stable_baselines3.common.monitor import Monitor, load_results
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVectorEnv, env_context
 from safevec._inheritance.rerun import copies
 from tests.envs import Counter, Echo, Fault, LeavesArchivesOpen
-from tests.support import kill_and_wait, long, run_script, wait_until
+from tests.support import kill_and_wait, long, run_script, wait_until, write_modules
 
 
 @pytest.mark.parametrize(
@@ -307,6 +307,34 @@ def test_a_copy_is_kept_of_what_a_native_writer_overwrites_at_a_restart(tmp_path
     run_script(tmp_path, source)
     [copy] = tmp_path.glob("output.*.before-restart-1")
     assert copy.read_bytes() == (tmp_path / "first").read_bytes() != copy.with_suffix("").read_bytes()
+
+
+@pytest.mark.simulators
+@pytest.mark.parametrize("setting", ["", "sys.setrecursionlimit(2000)"], ids=["no rerun", "rerun"])
+def test_a_copy_is_kept_though_a_module_has_imported_the_native_writer_by_name(tmp_path, setting):
+    camera = """
+        import numpy as np, safevec
+        from cv2 import imwrite
+        from tests.envs import Echo
+
+        def make():
+            imwrite("output.png", np.full((8, 8), 99 * safevec.env_context().restarts, np.uint8))
+            return Echo()
+    """
+    write_modules(tmp_path, camera=camera)
+    source = f"""
+        import shutil, sys, camera, safevec
+        from tests.support import kill_and_wait
+        {setting}
+
+        if __name__ == "__main__":
+            with safevec.SafeVectorEnv([camera.make]) as envs:
+                shutil.copy("output.png", "first")
+                kill_and_wait(envs.pids[0])
+                envs.reset()
+    """
+    run_script(tmp_path, source)
+    assert (tmp_path / "output.png.before-restart-1").read_bytes() == (tmp_path / "first").read_bytes()
 
 
 def test_a_copy_is_kept_of_what_a_later_life_changes_in_place(tmp_path):

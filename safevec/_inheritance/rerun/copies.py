@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from safevec._inheritance.rerun.native_writers import watch_native_writers
+from safevec._inheritance.rerun.native_writers import OVERWRITE_EVENT
 
 LARGEST_COPY = 100 * 2**20
 MOST_COPIES = 100  # This is the limit for one file.
@@ -61,7 +61,6 @@ class CopyKeeper:
         self._updated: set[str] = set()  # These were opened to be changed in place, which may happen at any time.
         self._is_copying = False
         sys.addaudithook(self._audit)
-        watch_native_writers(lambda path: self._note_write(path, overwrites=True))
 
     def _is_watching(self) -> bool:
         return not (self._is_copying or self._is_protecting() or os.getpid() != self._pid)
@@ -87,14 +86,14 @@ class CopyKeeper:
         elif event == "os.rename":
             path = arguments[1]
             overwrites = True
+        elif event == OVERWRITE_EVENT:
+            path = arguments[0]
+            overwrites = True
         elif event == "os.utime":  # ``Path.touch`` gives a predecessor's file a new time, as appending does.
             path = arguments[0]
             overwrites = False
         else:
             return
-        self._note_write(path, overwrites, is_in_place)
-
-    def _note_write(self, path: Any, overwrites: bool, is_in_place: bool = False) -> None:
         if self._is_watching():
             with suppress(OSError, TypeError, ValueError):
                 self._before_writing(os.path.realpath(os.fsdecode(path)), overwrites, is_in_place)
