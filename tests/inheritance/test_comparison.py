@@ -562,3 +562,15 @@ def test_a_module_that_reads_the_script_gets_a_warning_if_the_main_block_has_cha
             safevec.SafeVectorEnv([lambda: world.bonus() and Echo()], spares=0).close()
     """
     assert re.findall(r"`(.*?)`", run_script(tmp_path, source).stderr) == ["__main__.BONUS"]
+
+
+def test_the_number_of_a_descriptor_is_no_setting(tmp_path):
+    write_modules(tmp_path, config="import os\nSAVED = os.dup(1)\nNULL = open(os.devnull)\nNUMBER = NULL.fileno()")
+    source = """
+        import os
+        others = [os.dup(1) for _ in range(50)]
+        import config, safevec
+        from tests.envs import Echo
+        safevec.SafeVectorEnv([lambda: config.SAVED and Echo()]).close()
+    """
+    assert "Warning" not in run_script(tmp_path, source).stderr

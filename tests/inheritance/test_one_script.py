@@ -416,3 +416,68 @@ def test_an_object_of_the_script_that_a_reruns_code_reads_is_compared_by_its_att
     """
     _, errors = probe(tmp_path, top_level, factory, main_block="SETTINGS.gravity = 2")
     assert "`__main__.SETTINGS.gravity` is 2 here, and 10 there" in errors
+
+
+def test_a_variable_of_the_main_block_is_warned_of_only_if_an_entry_point_may_read_it(tmp_path):
+    top_level = """
+        sys.setrecursionlimit(2000)
+        GRAVITY = 10
+
+        class Task(Echo):
+            def probe(self):
+                seed = 0
+                return {"n_envs": seed + GRAVITY}
+
+        gymnasium.register("Task-v0", "__main__:Task")
+    """
+    _, errors = probe(tmp_path, top_level, REGISTERED, main_block="n_envs, seed, GRAVITY = 2, 1, 3")
+    assert re.findall(r"`__main__\.(\w+)`", errors) == ["GRAVITY"]
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "import functools; pull = functools.partial(scaled, 1)",
+        pytest.param(
+            "import functools, numba; pull = functools.partial(numba.njit(scaled), 1)", marks=pytest.mark.simulators
+        ),
+    ],
+)
+def test_a_function_that_registered_code_reaches_through_a_variable_has_its_variables_compared(tmp_path, holder):
+    top_level = f"""
+        GRAVITY = 10
+
+        def scaled(mass):
+            return mass * GRAVITY
+
+        {holder}
+
+        @world.register
+        def reward():
+            return pull()
+
+        class Task(Echo):
+            def probe(self):
+                return world.KINDS["reward"]()
+    """
+    _, errors = probe(tmp_path, top_level, main_block="GRAVITY = 3")
+    assert "`__main__.GRAVITY` is 3 here, and 10 there" in errors
+
+
+@pytest.mark.simulators
+def test_a_compiled_function_that_the_factories_bring_has_the_main_blocks_values_and_gets_no_warning(tmp_path):
+    top_level = """
+        import numba
+        GRAVITY = 10
+
+        @numba.njit
+        def scaled(mass):
+            return mass * GRAVITY
+
+        class Task(Echo):
+            def probe(self):
+                return scaled(1)
+    """
+    printed, errors = probe(tmp_path, top_level, main_block="GRAVITY = 3")
+    assert printed == ["3"] * 2
+    assert "GRAVITY" not in errors

@@ -11,13 +11,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from safevec._inheritance.carried.registry import registered_from_script
+from safevec._inheritance.source.changes import globals_in
 from safevec._inheritance.source.needed_modules import imports_anywhere
 from safevec._inheritance.source.running_script import Script
 from safevec._inheritance.source.setting_finder import classes_that_are_looked_for
-from safevec._inheritance.source.syntax import executed, lies_in, names_mentioned_in, without_main_block
+from safevec._inheritance.source.syntax import executed, lies_in, names_bound_by, names_mentioned_in, without_main_block
 from safevec._inheritance.source.users_modules import UsersModules, is_own_module
 
 _Definition = ast.FunctionDef | ast.ClassDef
+_FINDING_BY_NAME = ("globals", "eval")  # These may read any variable.
+_TAKING_HANDLERS = ("atexit", "signal")  # A rerun drops what is given to these.
+_COMPILERS = ("numba", "jax.jit", "jax.vmap")  # These return a new function, which the factories bring as any other.
 
 
 class FromTheRerun(NamedTuple):
@@ -30,11 +34,26 @@ class FromTheRerun(NamedTuple):
 def read_from_the_rerun(script: Script, rerun: FromTheRerun, needed: Iterable[str], modules: UsersModules) -> list[str]:
     """Return the names of these variables. ``needed`` are the modules that environments import."""
     imports = [imports_anywhere(modules.read(name).statements, None) for name in filter(is_own_module, needed)]
-    if registered_from_script() or any("__main__" in each for each in imports):
+    if any("__main__" in each for each in imports):
         return sorted(script.variables)
+    if registered_from_script():
+        return sorted(_used_outside_the_main_block(script))
     read = {name for code in rerun.handed_over for name in names_mentioned_in(code)}
     read |= {code.name for code in rerun.handed_over if isinstance(code, ast.ClassDef)}
     return sorted(read & script.variables.keys())
+
+
+def _used_outside_the_main_block(script: Script) -> set[str]:
+    """Return the script's variables, without those that are only the main block's own, such as ``n_envs``."""
+    statements = without_main_block(script.tree.body)
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)]
+    used = {node.id for node in executed(statements) if isinstance(node, ast.Name)}
+    used |= {node.name for node in executed(statements) if isinstance(node, _Definition)}
+    used |= {name for function in functions for name in globals_in(function)}
+    if not used.isdisjoint(_FINDING_BY_NAME):
+        return set(script.variables)
+    return used & script.variables.keys()
 
 
 def handed_over_code(script: Script, copied_classes: Collection[str]) -> list[ast.AST]:
@@ -44,7 +63,7 @@ def handed_over_code(script: Script, copied_classes: Collection[str]) -> list[as
     """
     statements = without_main_block(script.statements_so_far())
     definitions = {node.name: node for node in executed(statements) if isinstance(node, _Definition)}
-    effects = [each for each in script.findings.effects if not each.guarded and not _is_for_the_trainer(each.path)]
+    effects = [each for each in script.findings.effects if not each.guarded and _may_keep_code(each.path)]
     lines = {effect.statement_line for effect in effects}
     handed = _handed_over_by([node for node in statements if node.lineno in lines], definitions)
     waiting = [node for node in handed if not _is_running(node, script)]
@@ -54,8 +73,17 @@ def handed_over_code(script: Script, copied_classes: Collection[str]) -> list[as
         node = waiting.pop()
         if node not in found and getattr(node, "name", None) not in copied_classes:
             found.append(node)
-            waiting += [definitions[name] for name in names_mentioned_in(node) & definitions.keys()]
+            mentioned = names_mentioned_in(node)
+            waiting += [definitions[name] for name in mentioned & definitions.keys()]
+            waiting += _held_by(mentioned, statements, definitions)
     return found
+
+
+def _held_by(variables: set[str], statements: list[ast.stmt], definitions: Mapping[str, _Definition]) -> list[ast.AST]:
+    """Return the code that these variables may hold, as after ``reward = partial(scaled, 2)``."""
+    assignments = [node for node in executed(statements) if isinstance(node, ast.Assign)]
+    theirs = [node for node in assignments if not variables.isdisjoint(names_bound_by(node.targets))]
+    return list(_handed_over_by([*theirs], definitions))
 
 
 def _found_by_their_base(script: Script) -> list[str]:
@@ -71,9 +99,9 @@ def _is_running(code: ast.AST, script: Script) -> bool:
     return isinstance(code, ast.FunctionDef) and any(frame.f_code.co_name == code.name for frame in frames)
 
 
-def _is_for_the_trainer(path: str) -> bool:
-    """Return whether this takes a handler that a rerun drops."""
-    return lies_in(path, ("atexit", "signal"))
+def _may_keep_code(path: str) -> bool:
+    """Return whether the function at this dotted path may keep what it is given, for an environment to use."""
+    return not lies_in(path, (*_TAKING_HANDLERS, *_COMPILERS))
 
 
 def _handed_over_by(statements: list[ast.stmt], definitions: Mapping[str, _Definition]) -> Iterator[ast.AST]:

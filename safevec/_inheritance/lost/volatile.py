@@ -21,11 +21,12 @@ from safevec._inheritance.values import CACHE_NAME
 CLOCKS = frozenset({"time", "time_ns", "strftime", "now", "utcnow", "today", "localtime", "gmtime", "ctime"})
 UNIQUE_NAMES = frozenset({"mkdtemp", "mkstemp", "mktemp", "uuid1", "uuid4", "token_hex", "urandom"})
 _TIMERS = ("monotonic", "perf_counter", "process_time")
-_OF_THE_PROCESS = ("getpid", "getppid", "current_process", "get_ident", "id", "env_context")
+_OF_THE_PROCESS = ("getpid", "getppid", "current_process", "get_ident", "id", "env_context", "fileno")
 _OF_THE_MACHINE = ("gethostname", "getsockname", "cpu_count")
 _SOURCES = frozenset({*CLOCKS, *UNIQUE_NAMES, *_TIMERS, *_OF_THE_PROCESS, *_OF_THE_MACHINE})
 # These match a function's dotted path.
 _RANDOM_NAME = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$")
+_DESCRIPTOR = re.compile(r"^os\.(open|dup|pipe)$")
 _DRAW = re.compile(r"(^|\.)random\.(?!default_rng$|RandomState$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
 _REPORTS = ("print", "debug", "info")
@@ -208,7 +209,7 @@ def _is_a_source(call: ast.Call) -> bool:
     if called_name(call) == "time" and (call.args or call.keywords):  # This is like ``datetime.time(9, 30)``.
         return False
     path = ast.unparse(call.func)
-    return called_name(call) in _SOURCES or bool(_RANDOM_NAME.search(path) or _DRAW.search(path))
+    return called_name(call) in _SOURCES or any(each.search(path) for each in (_RANDOM_NAME, _DESCRIPTOR, _DRAW))
 
 
 def _caches(tree: ast.Module) -> set[str]:
