@@ -1,5 +1,6 @@
 """Turns what an environment returned into what its space promised, or says why it cannot."""
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,18 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
         array = np.asarray(untensor(value))
         if array.dtype.kind == "O":
             array = np.array(array.tolist())
-    except (ValueError, TypeError, RuntimeError) as error:
+        if array.dtype.kind == "O" and all(map(_is_a_real_number, array.flat)):
+            array = array.astype(np.float64)
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise BadValueError(f"{name} is not a regular array of numbers ({error}). Return one.") from None
     if array.dtype.kind not in "biuf":
         raise BadTypeError(f"{name} is {value!r:.80}, which is not made of real numbers. Return numbers.")
     return array
+
+
+def _is_a_real_number(value: Any) -> bool:
+    """Return True for a ``Decimal`` or a ``Fraction`` too, for which numpy has no dtype."""
+    return isinstance(value, numbers.Number) and not isinstance(value, complex | np.complexfloating)
 
 
 def fit_shape(value: Any, leaf: Leaf, name: str) -> np.ndarray:

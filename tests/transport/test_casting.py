@@ -1,3 +1,6 @@
+from decimal import Decimal
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -45,6 +48,11 @@ def test_the_same_numbers_are_accepted_in_any_form(value):
 def test_nothing_is_broadcast_or_rearranged(value):
     with pytest.raises(SafeVecError, match=r"^it "):
         fit_shape(value, Leaf((), (2, 3), np.dtype("f")), "it")
+
+
+@pytest.mark.parametrize("reward", [Decimal("0.25"), Fraction(1, 4), [Decimal("0.25")]])
+def test_a_reward_may_be_a_number_for_which_numpy_has_no_dtype(reward):
+    assert as_scalar(reward, "the reward") == 0.25
 
 
 def test_a_reward_is_exactly_one_number():
