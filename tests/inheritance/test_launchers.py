@@ -115,3 +115,17 @@ def test_a_patch_under_a_profiler_gets_no_false_warning(tmp_path):
     """
     write_modules(tmp_path, train=train)
     assert run_python(tmp_path, "-m", "cProfile", "-o", "profile", "train.py").stderr == ""
+
+
+@pytest.mark.linux
+def test_every_x_option_of_the_interpreter_reaches_the_workers(tmp_path):
+    source = """
+        import sys, safevec
+        from tests.envs import Echo
+
+        with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+            print(*envs.call("run", lambda: (sys.get_int_max_str_digits(), sys._xoptions["headless"])))
+    """
+    write_modules(tmp_path, train=source)
+    done = run_python(tmp_path, "-X", "int_max_str_digits=0", "-X", "headless", "train.py")
+    assert done.stdout == "(0, True)\n"

@@ -60,6 +60,12 @@ class Surroundings:
         return None
 
 
+def interpreter_flags() -> list[str]:
+    """Return the flags that this Python was started with. Python's own list has only some of the ``-X`` options."""
+    options = [name if value is True else f"{name}={value}" for name, value in sys._xoptions.items()]
+    return [*subprocess._args_from_interpreter_flags(), *(f"-X{option}" for option in options)]  # type: ignore[attr-defined]
+
+
 def spawn_with_prelude(
     target: Callable[[], None], surroundings: Surroundings, prelude: Callable[[list[int]], str], fds: Sequence[int]
 ) -> subprocess.Popen[bytes]:
@@ -73,7 +79,7 @@ def spawn_with_prelude(
         try:
             child = subprocess.Popen(
                 # Libraries look for the last argument to tell whether they are in a worker.
-                [sys.executable, *subprocess._args_from_interpreter_flags(), "-c", code, "--multiprocessing-fork"],  # type: ignore[attr-defined]
+                [sys.executable, *interpreter_flags(), "-c", code, "--multiprocessing-fork"],
                 env=surroundings.environ,
                 cwd=surroundings.restore_directory(),
                 stdin=subprocess.DEVNULL,

@@ -23,7 +23,7 @@ from ctypes import wintypes
 from typing import Any
 
 from safevec._system.process.relay import Relay
-from safevec._system.process.spawn import Surroundings
+from safevec._system.process.spawn import Surroundings, interpreter_flags
 from safevec._system.process.status import StatusPage
 from safevec._system.waiting import wait_until
 
@@ -164,7 +164,7 @@ def _start(surroundings: Surroundings) -> subprocess.Popen[bytes]:
         environ["__PYVENV_LAUNCHER__"] = sys.executable
     code = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import run; run()"
     return subprocess.Popen(
-        [python, *subprocess._args_from_interpreter_flags(), "-c", code, "--multiprocessing-fork"],  # type: ignore[attr-defined]
+        [python, *interpreter_flags(), "-c", code, "--multiprocessing-fork"],
         env=environ,
         cwd=surroundings.restore_directory(),
         stdin=subprocess.PIPE,
