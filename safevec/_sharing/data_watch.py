@@ -65,7 +65,7 @@ class DataWatch:
     def __init__(self, holder: Any, before_any_build: bool = False) -> None:
         self._is_of_a_factory = isinstance(holder, Captured)
         self._tracker = Tracker(holder, plain_data.Checksums())
-        self._shared_spaces: list[Path] = []
+        self._shared_spaces: dict[Path, int] = {}  # Each has its id, since an environment may replace it by a copy.
         self._marks: dict[Path, _Mark] = {}
         values = self._tracker.look(thoroughly=True)
         for path in _worth_watching(values):
@@ -85,14 +85,12 @@ class DataWatch:
             if path not in ours or their_ids.isdisjoint(map(id, _on_the_way(path, ours))):
                 del self._marks[path]
         spaces = [path for path, found in ours.items() if isinstance(found.value, _SIMPLE_SPACES)]
-        self._shared_spaces = [path for path in spaces if id(ours[path].value) in their_ids]
+        self._shared_spaces = {path: id(ours[path].value) for path in spaces if id(ours[path].value) in their_ids}
 
     def take_changes(self) -> list[str]:
         """Return the names of the values that have changed, and stop watching those."""
         values = self._tracker.look(thoroughly=True) if self._marks or self._shared_spaces else {}
-        sampled = [path for path in self._shared_spaces if path in values and _is_sampled(values[path].value)]
-        self._shared_spaces = [path for path in self._shared_spaces if path not in sampled]
-        changed = [self._name_of(path, values) for path in sampled]
+        changed = [self._name_of(path, values) for path in self._take_sampled_spaces(values)]
         for path in [each for each in self._marks if each in values]:
             found = values[path]
             mark = self._marks[path]
@@ -105,6 +103,15 @@ class DataWatch:
                 changed.append(self._name_of(path, values))
                 del self._marks[path]
         return changed
+
+    def _take_sampled_spaces(self, values: Values) -> list[Path]:
+        """Return the shared spaces that have been sampled, and stop watching those."""
+        held = [path for path in self._shared_spaces if path in values]
+        still_shared = [path for path in held if id(values[path].value) == self._shared_spaces[path]]
+        sampled = [path for path in still_shared if _is_sampled(values[path].value)]
+        for path in sampled:
+            del self._shared_spaces[path]
+        return sampled
 
     def _name_of(self, path: Path, values: Values) -> str:
         return _name_in_factory(path, values) if self._is_of_a_factory else self._tracker.name_of(path)
@@ -143,9 +150,10 @@ def _worth_watching(values: Values) -> Iterator[Path]:
         way = _on_the_way(path, values)
         if any(isinstance(each, gymnasium.Space) for each in way):  # Seeding one is harmless. See ``_is_sampled``.
             continue
-        # A distribution of SciPy's is callable too. Its generator counts, even while that is still the global one.
+        # A distribution of SciPy's is callable too, and so is a network. The one's generator counts, even while that is
+        # still the global one, and so do the other's weights.
         is_in_a_function = any(_is_a_librarys_function(each, users_modules) for each in way)
-        if is_in_a_function and not is_generator(found.value):
+        if is_in_a_function and not (is_generator(found.value) or plain_data.is_tensor(type(found.value))):
             continue
         if _homes_on_the_way(path, values) <= users_modules:
             yield path

@@ -17,7 +17,7 @@ from gymnasium.envs.classic_control import AcrobotEnv
 from safevec import SafeVectorEnv, env_context
 from tests.envs import Echo
 from tests.sharing.envs import Gravity
-from tests.support import run_script, write_modules
+from tests.support import long, run_script, write_modules
 
 
 def holding(data, change):
@@ -344,3 +344,36 @@ def test_a_distribution_that_gets_each_environments_generator_is_warned_of_if_it
     play(holding(lambda: shared if is_shared else stats.poisson(5), draw))
     warned = [str(each.message) for each in recwarn if "data that has changed" in str(each.message)]
     assert ["Holder.data.dist._random_state" in text for text in warned] == ([True] if is_shared else [])
+
+
+@pytest.mark.parametrize("make", ["date_range('2020', periods=50)", "Timestamp('2020')", "Period('2020-01-01')"])
+@pytest.mark.parametrize("days", [0, 7])
+def test_pandas_dates_that_replace_others_in_a_shared_dict_are_named_if_they_differ(recwarn, make, days):
+    pandas = pytest.importorskip("pandas")
+    settings = {"start": eval(make, vars(pandas))}
+    play(holding(lambda: settings, lambda data: data.update(start=data["start"] + pandas.offsets.Day(days))))
+    assert any("changed: Holder.data['start']" in str(each.message) for each in recwarn) is bool(days)
+
+
+@pytest.mark.parametrize("loads", [True, long(False)])
+def test_a_shared_network_is_named_if_it_gets_new_weights(recwarn, loads):
+    import torch
+
+    opponent = torch.nn.Linear(2, 2)
+    weights = torch.nn.Linear(2, 2).state_dict()
+    play(
+        holding(lambda: opponent, lambda network: network.load_state_dict(weights) if loads else network(torch.ones(2)))
+    )
+    assert any("changed: Holder.data._parameters['weight']" in str(each.message) for each in recwarn) is loads
+
+
+def test_a_shared_space_gets_no_warning_if_each_environment_samples_a_copy(recwarn):
+    space = gymnasium.spaces.Discrete(5)
+
+    def sample_a_copy(held):
+        held["goals"] = copy.deepcopy(space)
+        held["goals"].seed(0)
+        held["goals"].sample()
+
+    play(holding(lambda: {"goals": space}, sample_a_copy))
+    assert not [each for each in recwarn if "share data" in str(each.message)]

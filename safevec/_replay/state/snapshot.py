@@ -54,6 +54,7 @@ _RESOURCES = tuple(
 _TABLES = ("pandas", "scipy.sparse")
 _OPAQUE = (*_TABLES, "Box2D", "ctypes", "_ctypes", "queue.", "_queue.")  # Their attributes are caches and handles.
 _SAMPLED_ROWS = 1000
+_SAMPLED_LABELS = 10  # Each takes several microseconds.
 _OWN_SPACES = frozenset({"observation_space", "action_space", "_observation_space", "_action_space"})
 # These attributes of a layer describe how it was made, and cost time at every look.
 _DESCRIPTIONS = frozenset(
@@ -312,6 +313,8 @@ def _outward_state(value: Any) -> Any:
             return value.qsize()
         if hasattr(type(value), "iloc"):
             return value.shape, plain_data.checksum(value.iloc[:: 1 + len(value) // _SAMPLED_ROWS].to_numpy()).value
+        if module_of(type(value)).startswith("pandas"):  # This is an index, a date or the like.
+            return list(map(str, value[:: 1 + len(value) // _SAMPLED_LABELS])) if np.ndim(value) else str(value)
         if is_table(value):
             return value.shape, value.sum()
     return None
