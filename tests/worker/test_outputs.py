@@ -125,7 +125,7 @@ def test_a_later_life_may_save_a_shelf_with_no_warning(tmp_path, recwarn):
     with SafeSubprocVecEnv([make], spares=0) as venv:
         venv.reset()
         venv.step(np.array([Echo.CRASH]))
-    assert not [each for each in recwarn if "deletes" in str(each.message)]
+    assert not [each for each in recwarn if "a restarted environment" in str(each.message)]
 
 
 def test_a_monitor_with_a_new_file_in_each_life_has_that_files_clock(tmp_path):

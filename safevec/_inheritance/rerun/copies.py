@@ -99,6 +99,8 @@ class CopyKeeper:
                 self._before_writing(os.path.realpath(os.fsdecode(path)), overwrites, is_in_place)
 
     def _before_writing(self, path: str, overwrites: bool, is_in_place: bool) -> None:
+        if not os.path.exists(path):  # It has been renamed or deleted since, so what is written now is a new file.
+            self._appended_to.discard(path)
         is_predecessors = self._is_predecessors(path)
         if is_predecessors and not overwrites:
             self._appended_to.add(path)
