@@ -14,6 +14,7 @@ from typing import Any
 from safevec._inheritance.apply import load_factories, set_up, sparing_files_in_imports
 from safevec._inheritance.lost.comparison import Comparison, TrainersValues
 from safevec._inheritance.lost.edited_files import ReadWatch
+from safevec._inheritance.lost.optuna_trials import watch_captured_trials
 from safevec._inheritance.lost.process_settings import comparing_process_settings
 from safevec._inheritance.lost.seeding import DrawWatch
 from safevec._sharing.neighbours import Neighbours
@@ -112,6 +113,7 @@ def _build(
         copy_keeper = CopyKeeper(parent.setup.run_began, is_protecting, parent.warn_once)
         atexit.register(copy_keeper.drop_needless_copies, is_at_end=True)
     factories = load_factories(build.factories, endpoints.files[ARRAYS_FILE], parent.setup, parent.warn_once)
+    watch_captured_trials(build.factories.imports, parent.warn_once)
     trainers_values = build.trainers_values or TrainersValues()
     neighbours.note_factories(build.envs, factories, lambda: environments.status[LOCAL_INDEX], trainers_values.scope)
     comparison = Comparison(trainers_values, parent.send)

@@ -3,6 +3,7 @@
 It reads only what is stored. No property runs, and no lazy object, such as an ``.npz`` file or a memory map, is read.
 """
 
+import array
 import contextvars
 import dataclasses
 import enum
@@ -41,13 +42,15 @@ _FITTED = ("sklearn.BaseEstimator", "stable_baselines3.RunningMeanStd", "gymnasi
 # The ``repr`` of each of these is its value, and is the same in every process.
 _SHOWN_WHOLE = (
     *("datetime.date", "datetime.time", "datetime.timedelta", "decimal.Decimal", "fractions.Fraction"),
-    *("builtins.slice", "itertools.count", "re.Pattern", "numpy.dtype", "torch.dtype"),
+    *("builtins.slice", "itertools.count", "re.Pattern", "numpy.dtype", "torch.dtype", "numpy.poly1d"),
+    *("pandas.Period", "pandas.BaseOffset", "pandas.Interval", "datetime.timezone", "zoneinfo.ZoneInfo"),
 )
 # Each of these is told by a few of its attributes.
 _TOLD_BY = {
     "gymnasium.Space": ("low", "high", "n", "nvec"),
     "scipy.rv_frozen": ("dist", "args", "kwds"),
     "string.Template": ("template",),
+    "scipy._data_matrix": ("data", "indices", "indptr", "coords", "offsets"),  # This is a sparse matrix.
 }
 _DEEPEST = 5
 _MOST_ITEMS = 1000
@@ -212,7 +215,7 @@ def _without_safevecs_wrappers(value: Any) -> Any:
 def _text(value: Any, depth: int) -> str:
     value = _without_safevecs_wrappers(value)
     kind = type(value)
-    if issubclass(kind, str | bytes):
+    if issubclass(kind, str | bytes | bytearray | array.array):
         return f"{len(value)} {value[:_MOST_BYTES]!r}"
     if _is_atom(value) or issubclass(kind, os.PathLike | range):
         return str(value) if issubclass(kind, os.PathLike) else repr(value)
@@ -250,6 +253,8 @@ def _library_objects_state(value: Any) -> str:
             return _text([sorted(part.items()) if type(part) is dict else part for part in parts], 3)
         if "pandas.NDFrame" in classes:
             return _tables_state(value)
+        if not classes.isdisjoint(("pandas.Index", "pandas.ExtensionArray")):
+            return f"{len(value)} {_text(list(value[:: max(1, len(value) // _MOST_ROWS)]), 2)}"
         if "stable_baselines3.BaseAlgorithm" in classes:
             return _library_objects_state(value.policy)
         # A network's first weights are random, so its changes are counted instead.
@@ -292,8 +297,8 @@ def _tables_state(table: Any) -> str:
     return f"{table.shape} {_text(numbers, 0)} {_text([*labels, *few_rows.to_numpy().tolist()], 3)}"
 
 
-def is_mapped(array: Any) -> bool:
+def is_mapped(data: Any) -> bool:
     """Return whether this array's memory is a file's, or a block of shared memory."""
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.obj if isinstance(array, memoryview) else array.base
-    return isinstance(array, mmap.mmap)
+    while isinstance(data, np.ndarray | memoryview):
+        data = data.obj if isinstance(data, memoryview) else data.base
+    return isinstance(data, mmap.mmap)

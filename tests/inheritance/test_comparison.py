@@ -574,3 +574,68 @@ def test_the_number_of_a_descriptor_is_no_setting(tmp_path):
         safevec.SafeVectorEnv([lambda: config.SAVED and Echo()]).close()
     """
     assert "Warning" not in run_script(tmp_path, source).stderr
+
+
+def test_indexes_time_zones_and_other_data_of_libraries_are_compared(tmp_path):
+    pytest.importorskip("pandas")
+    pytest.importorskip("scipy")
+    config = """
+        import array, datetime
+        import numpy as np, pandas as pd, scipy.sparse
+
+        def make(number):
+            return {
+                "array": array.array("d", [number]),
+                "bytes": bytearray([number]),
+                "days": pd.date_range(f"202{number}", periods=500),
+                "labels": pd.Categorical([str(number)]),
+                "offset": pd.offsets.Day(number),
+                "period": pd.Period(f"202{number}"),
+                "polynomial": np.poly1d([number, 2]),
+                "sparse": number * scipy.sparse.eye(3).tocsr(),
+                "zone": datetime.timezone(datetime.timedelta(hours=number)),
+            }
+
+        CHANGED = make(1)
+        SAME = make(1)
+
+        def load():
+            CHANGED.update(make(2))
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"`config.(\w+)\['(\w+)'\]` differs", run_script(tmp_path, source).stderr)
+    keys = ["array", "bytes", "days", "labels", "offset", "period", "polynomial", "sparse", "zone"]
+    assert warned == [("CHANGED", key) for key in keys]
+
+
+@pytest.mark.parametrize("factory_imports_it_too", [False, True])
+def test_a_plug_in_that_only_the_trainer_has_imported_by_a_computed_name_gets_a_warning(
+    tmp_path, factory_imports_it_too
+):
+    core = "class Term:\n    pass\n\ndef terms():\n    return Term.__subclasses__()"
+    write_modules(tmp_path, core=core, hard_task="import core\nclass Penalty(core.Term):\n    pass")
+    source = f"""
+        import importlib, core, safevec
+        from tests.envs import Echo
+
+        def load(task):
+            importlib.import_module(task + "_task")
+
+        def make():
+            if {factory_imports_it_too}:
+                load("hard")
+            core.terms()
+            return Echo()
+
+        load("hard")
+        safevec.SafeVectorEnv([make], spares=0).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert ("`core.Term.__subclasses__()` differs" in errors) is not factory_imports_it_too
+    assert "inherit=" not in errors

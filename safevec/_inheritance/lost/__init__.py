@@ -9,6 +9,7 @@ process_settings.py  compares the settings that lie in no module, such as numpy'
 seeding.py           warns of draws that the script's seed misses
 repeated_imports.py  warns where an environment's module undoes the trainer's work
 unique_objects.py    finds the objects that a copy cannot stand for, such as a module's sentinel
+optuna_trials.py     warns of a parameter that only a copy of a trial has suggested
 late_binding.py      warns of factories that share a loop's variable
 copied_code.py       warns of what a copy of the script's code lacks, through searches.py, split_variables.py and
                      cached_results.py

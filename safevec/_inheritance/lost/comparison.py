@@ -5,8 +5,12 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from safevec._inheritance.values import Fingerprints, fingerprints
-from safevec._system.imports import when_imported
+import gymnasium
+
+from safevec._inheritance.values import Fingerprints, attributes, fingerprints
+from safevec._system.imports import module_of, when_imported
+
+SUBCLASSES = ".__subclasses__()"  # This follows a class's name.
 
 
 class Scope(NamedTuple):
@@ -14,6 +18,7 @@ class Scope(NamedTuple):
 
     own: frozenset[str] = frozenset()  # These modules are the user's, and are compared whole.
     patched: Mapping[str, list[str]] = {}  # In each of these installed modules, only some dotted names are.
+    searching: frozenset[str] = frozenset()  # These of the user's modules may look for their classes' subclasses.
 
     def modules(self) -> Iterable[str]:
         """Return the names of all these modules."""
@@ -23,12 +28,28 @@ class Scope(NamedTuple):
         """Return those of one module in this process, or of an object that stands for it."""
         # The script is the user's too, though only some of its variables are compared.
         own = self.own | {"__main__"} if module == "__main__" else self.own
-        return fingerprints(stand_in or sys.modules[module], own.__contains__, self.patched.get(module))
+        values = fingerprints(stand_in or sys.modules[module], own.__contains__, self.patched.get(module))
+        return values | _subclasses_in(sys.modules[module]) if module in self.searching else values
 
     def librarys_values(self) -> Fingerprints:
         """Return those of the installed modules that this process has imported."""
         imported = [module for module in self.patched if module in sys.modules]
         return {name: value for module in imported for name, value in self.fingerprints(module).items()}
+
+
+def _subclasses_in(module: types.ModuleType) -> Fingerprints:
+    """Return the names of the subclasses of each of a module's classes. Importing a plug-in adds one.
+
+    The script's are left out, since ``lost_effects.py`` finds those. So are environments, which fail loudly if missing.
+    """
+    found: Fingerprints = {}
+    for name, cls in attributes(module).items():
+        if not issubclass(type(cls), type) or module_of(cls) != module.__name__ or gymnasium.Env in cls.__mro__:
+            continue
+        subclasses: list[type] = type.__subclasses__(cls)
+        names = {each.__qualname__ for each in subclasses if module_of(each) != "__main__"}
+        found[f"{module.__name__}.{name}{SUBCLASSES}"] = " ".join(sorted(names))
+    return found
 
 
 class TrainersValues(NamedTuple):

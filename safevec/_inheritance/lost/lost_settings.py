@@ -4,11 +4,12 @@ import sys
 from collections.abc import Collection
 
 from safevec._inheritance.carried.modules import can_inherit
-from safevec._inheritance.lost.comparison import Difference, Scope, TrainersValues
+from safevec._inheritance.lost.comparison import SUBCLASSES, Difference, Scope, TrainersValues
 from safevec._inheritance.lost.volatile import as_dotted, volatile_names
 from safevec._inheritance.source.running_script import scripts_variables
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effect
 from safevec._inheritance.source.syntax import lies_in, package_of
+from safevec._inheritance.source.users_modules import own_source
 from safevec._inheritance.values import ATTRIBUTES, CACHED, CLOSURE, stands_for_nothing
 
 _MOST_SHOWN = 12
@@ -28,7 +29,8 @@ class LostSettings:
         inherited: Collection[str],
     ) -> None:
         compared = frozenset(name for name in own if not lies_in(name, LEARNERS_AND_TOOLS))
-        scope = Scope(compared, {name: patched[name] for name in patched.keys() - compared})
+        searching = frozenset(name for name in compared if "__subclasses__" in own_source(name))
+        scope = Scope(compared, {name: patched[name] for name in patched.keys() - compared}, searching)
         self.values = TrainersValues.take(scope, scripts_variables())
         self._own = own
         self._inherited = inherited
@@ -43,7 +45,8 @@ class LostSettings:
     def _modules_to_inherit(self, effects: list[Effect], differences: list[Difference]) -> list[str]:
         """Return the modules for which ``inherit=`` would help, and has not been given yet."""
         changes = [(_module_of(each.path), each.path, each.is_call) for each in effects]
-        changes += [(each.module, each.name.partition("[")[0], False) for each in differences]
+        of_data = [each for each in differences if not each.name.endswith(SUBCLASSES)]
+        changes += [(each.module, each.name.partition("[")[0], False) for each in of_data]
         helped = {module for module, path, is_call in changes if can_inherit(module, path, is_call, self._own)}
         return sorted(helped - {*self._inherited, "__main__"})
 
