@@ -1,10 +1,13 @@
 """Reads which variables a compiled function uses, without calling it."""
 
 import dis
+import itertools
 import types
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
+
+from safevec._inheritance.source.changes import CHANGING_METHODS
 
 
 def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -31,12 +34,19 @@ def rebound_globals(function: types.FunctionType) -> list[str]:
 
 
 def updates_an_attribute(function: types.FunctionType) -> bool:
-    """Return whether this function reads an attribute and later assigns it, as ``self.level += 1`` does."""
+    """Return whether this method plainly takes an attribute on from the value that it had."""
+    # A method with no variable but ``self`` has no list or dict of its own to fill.
+    has_only_self = function.__code__.co_nlocals == 1
     read = set()
-    for instruction in dis.get_instructions(function):
-        if instruction.opname == "LOAD_ATTR":
-            read.add(instruction.argval)
-        elif instruction.opname == "STORE_ATTR" and instruction.argval in read:
+    for before, instruction in itertools.pairwise(dis.get_instructions(function)):
+        if before.opname == "LOAD_ATTR":
+            read.add(before.argval)
+        if instruction.opname == "STORE_ATTR" and instruction.argval in read:  # self.level += 1
+            return True
+        if instruction.opname == "STORE_SUBSCR" and has_only_self:  # self.config["level"] += 1
+            return True
+        is_of_an_attribute = before.opname == "LOAD_ATTR" and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_of_an_attribute and instruction.argval in CHANGING_METHODS:  # self.stages.pop()
             return True
     return False
 

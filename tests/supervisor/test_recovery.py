@@ -184,6 +184,25 @@ def test_a_method_that_returns_what_it_has_updated_is_listed_and_a_getter_is_not
     class Curriculum(Counter):
         stage = 0
 
+        def __init__(self):
+            super().__init__()
+            self.config = {"level": 0}
+            self.stages = [5, 6]
+
+        def harder(self):
+            self.config["level"] += 1
+            return self.config["level"]
+
+        def next_stage(self):
+            stage = self.stages.pop(0)
+            return stage
+
+        def summary(self):
+            found = {"stages": []}
+            found["level"] = self.config["level"]
+            found["stages"].append(self.stage)
+            return found
+
         def advance(self):
             self.stage += 1
             return self.stage
@@ -194,10 +213,13 @@ def test_a_method_that_returns_what_it_has_updated_is_listed_and_a_getter_is_not
 
     with SafeSubprocVecEnv([Curriculum], spares=0) as venv:
         assert venv.env_method("advance") == [1]
+        assert venv.env_method("harder") == [1]
+        assert venv.env_method("next_stage") == [5]
         assert venv.env_method("masks") == [[True]]
+        assert venv.env_method("summary") == [{"stages": [1], "level": 1}]
         kill_and_wait(venv.pids[0])
         venv.reset()
-        assert venv.crashes[0].not_replayed == ("advance",)
+        assert venv.crashes[0].not_replayed == ("advance", "harder", "next_stage")
 
 
 def test_normalising_statistics_survive():
