@@ -149,7 +149,10 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
         """Return the rewards, dones and infos of a step."""
         dones = batch.from_reset.copy()
         infos = batch.infos(_NOT_TRUNCATED)
-        for position in dones.nonzero()[0].tolist():  # So far these have the infos of their resets.
+        ended = dones.nonzero()[0].tolist()
+        if ended:  # The user may have kept the list, which ``SubprocVecEnv`` never changes.
+            self.reset_infos = list(self.reset_infos)
+        for position in ended:  # So far these have the infos of their resets.
             row = batch.rows.item(position)
             self.reset_infos[row] = batch.info(position)
             last_step = {

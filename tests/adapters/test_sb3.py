@@ -39,6 +39,23 @@ def test_trajectories_equal_dummy_vec_envs(observation_space, action_space, coun
             assert ours.reset_infos == theirs.reset_infos
 
 
+def test_reset_infos_that_were_kept_stay_as_they_were():
+    class Numbered(gymnasium.Wrapper):
+        resets = 0
+
+        def reset(self, **arguments):
+            self.resets += 1
+            return self.env.reset(**arguments)[0], {"task": self.resets}
+
+    with SafeSubprocVecEnv([lambda: Numbered(gymnasium.make("CartPole-v1", max_episode_steps=1))], spares=0) as venv:
+        venv.reset()
+        history = []
+        for _ in range(3):
+            history.append(venv.reset_infos)
+            venv.step(np.zeros(1, int))
+    assert history == [[{"task": 1}], [{"task": 2}], [{"task": 3}]]
+
+
 @pytest.fixture(scope="module")
 def venv():
     def monitored():
