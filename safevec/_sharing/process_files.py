@@ -6,6 +6,7 @@ Under the stock classes that tells environments apart. Here they would overwrite
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ def watch_files_named_by_process(running: Callable[[], int], on_shared: Callable
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         nonlocal is_done
         if event != "open" or is_done:
+            return
+        if threading.current_thread() is not threading.main_thread():  # It may belong to any of the environments.
             return
         file, _, flags = arguments
         if isinstance(file, int) or not isinstance(flags, int) or not flags & (os.O_WRONLY | os.O_RDWR):

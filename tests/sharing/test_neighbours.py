@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import sys
+import threading
 import warnings
 
 import gymnasium
@@ -274,6 +275,19 @@ def test_a_file_with_the_process_id_and_the_index_gets_no_warning(tmp_path):
         warnings.simplefilter("error", UserWarning)
         play(holding(lambda: None, write))
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_file_that_an_environments_thread_writes_during_a_neighbours_turn_gets_no_warning(tmp_path):
+    def write(_):
+        first_ones_file = tmp_path / f"{os.getpid()}-0.csv"
+        thread = threading.Thread(target=first_ones_file.write_text, args=["row"])
+        thread.start()
+        thread.join()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        play(holding(lambda: None, write))
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_a_module_that_only_the_factories_import_is_watched(tmp_path):
