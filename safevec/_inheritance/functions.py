@@ -18,6 +18,28 @@ def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from instructions_of(inner)
 
 
+def inner_functions(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield the code of the functions, lambdas and classes that this code defines, and that may outlive its call."""
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            is_comprehension = inner.co_name.startswith("<") and inner.co_name != "<lambda>"
+            yield from inner_functions(inner) if is_comprehension else [inner]
+
+
+def uses_of_variable(code: types.CodeType, name: str) -> Iterator[str]:
+    """Yield each attribute that this code takes from a local variable, and "" where it hands on the whole object."""
+    is_in_a_cell = name in (*code.co_cellvars, *code.co_freevars)
+    for load, use in itertools.pairwise(instructions_of(code)):
+        # Since Python 3.13, one instruction may deal with two variables.
+        names = load.argval if type(load.argval) is tuple else (load.argval,)
+        if ("LOAD_DEREF" if is_in_a_cell else "LOAD_FAST") not in load.opname or name not in names:
+            continue
+        if name == names[-1] and use.opname.endswith(("_ATTR", "_METHOD")):
+            yield use.argval
+        else:
+            yield ""
+
+
 def read_globals(code: types.CodeType) -> list[str]:
     """Return the global variables and builtins that this code reads, also in the functions inside it."""
     return [each.argval for each in instructions_of(code) if each.opname == "LOAD_GLOBAL"]

@@ -1,6 +1,7 @@
 """Finds the variables, classes and modules that the code behind one of ``make_vec_env``'s factories can reach."""
 
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -10,8 +11,8 @@ from typing import Any
 import gymnasium
 
 from safevec._inheritance.carried.registry import entry_point_of
-from safevec._inheritance.functions import cells_of, instructions_of
-from safevec._inheritance.values import attributes
+from safevec._inheritance.functions import cells_of, inner_functions, instructions_of, read_globals, uses_of_variable
+from safevec._inheritance.values import attributes, stored_at
 from safevec._system.imports import module_of
 from safevec._transport.code_pickler import is_importable
 from safevec._worker.layers import layers_of
@@ -23,8 +24,9 @@ Reader = Callable[[], Any]  # It returns a variable's present value.
 class Reach:
     """Follows the factory's arguments and the script's code. It stops at a module, and only notes the name.
 
-    Code that ``runs_later``, such as ``step``, sees a variable that is given another value. Code that only builds the
-    environment has read its variables by now, so for it only changes inside their objects count.
+    Code that ``runs_later``, such as ``step`` or a lambda that the factory makes, sees a variable that is given another
+    value. Code that only builds the environment has read its variables by now, so for it only changes inside their
+    objects count.
     """
 
     def __init__(self, factory: MonitoredFactory) -> None:
@@ -32,7 +34,7 @@ class Reach:
         self.env_classes: list[type] = []  # These are the classes of environments and of wrappers.
         self.entry_points: list[tuple[str, str]] = []  # Each is a module that is not imported yet, and a name in it.
         self._readers: dict[str, Reader] = {}
-        self._seen: set[tuple[int, bool]] = set()
+        self._seen: set[tuple[Any, ...]] = set()
         for holder in ("env_kwargs", "wrapper_kwargs"):
             for key, value in getattr(factory, holder).items():
                 self._add(f"{holder}[{key!r}]", _constant(value), runs_later=True)
@@ -74,7 +76,7 @@ class Reach:
             for key, part in [*enumerate(value.args), *value.keywords.items()]:
                 self._add(f"the factory's argument {key!r}", _constant(part), runs_later=True)
         elif kind is types.MethodType:
-            self._follow_method(value, runs_later)
+            self._follow_method(value.__func__, value.__self__, runs_later)
         elif kind is types.FunctionType:
             self._follow_function(value, runs_later)
         elif kind is types.ModuleType:
@@ -97,24 +99,39 @@ class Reach:
                 self.entry_points.append((module, name))
         self._follow(entry_point, runs_later=False)
 
-    def _follow_method(self, method: types.MethodType, runs_later: bool) -> None:
+    def _follow_method(self, function: Any, owner: Any, runs_later: bool) -> None:
         """Take only the attributes that the method names, since its object may be the whole trainer."""
-        self._follow(method.__func__, runs_later)
-        mentioned = getattr(getattr(method, "__code__", None), "co_names", ())
-        for name, value in attributes(method.__self__).items():
-            if name in mentioned:
-                self._add(f"self.{name}", _constant(value), runs_later)
+        self._follow(function, runs_later)
+        code = getattr(function, "__code__", None)
+        if code is None or not code.co_argcount or (code, id(owner), runs_later) in self._seen:
+            return
+        self._seen.add((code, id(owner), runs_later))
+        own_name = code.co_varnames[0]
+        used_later = {name for inner in inner_functions(code) for name in uses_of_variable(inner, own_name)}
+        for name in uses_of_variable(code, own_name):
+            is_later = runs_later or name in used_later
+            if not name:
+                self._add("self", _constant(owner), runs_later=True)
+            elif name in attributes(owner):
+                self._add(f"self.{name}", functools.partial(stored_at, owner, name), is_later)
+            elif type(in_class := inspect.getattr_static(type(owner), name, None)) is property:
+                self._follow_method(in_class.fget, owner, is_later)
+            else:  # A method may be handed to the environment, to be called there.
+                self._follow_method(in_class, owner, runs_later=True)
 
     def _follow_function(self, function: types.FunctionType, runs_later: bool) -> None:
         if is_importable(function):
             self.modules.add(function.__module__)
             return
+        inner_code = inner_functions(function.__code__)
+        used_later = {name for inner in inner_code for name in (*inner.co_freevars, *read_globals(inner))}
         for name, cell in cells_of(function).items():
-            self._add(name, functools.partial(getattr, cell, "cell_contents"), runs_later)
+            self._add(name, functools.partial(getattr, cell, "cell_contents"), runs_later or name in used_later)
         for instruction in instructions_of(function.__code__):
             name = instruction.argval
             if instruction.opname == "LOAD_GLOBAL":
-                self._add(name, functools.partial(function.__globals__.__getitem__, name), runs_later)
+                read = functools.partial(function.__globals__.__getitem__, name)
+                self._add(name, read, runs_later or name in used_later)
             elif instruction.opname == "LOAD_CONST" and isinstance(name, str):
                 self._follow(name, runs_later)
 

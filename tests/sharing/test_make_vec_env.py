@@ -98,6 +98,59 @@ def test_the_trainers_change_to_a_methods_object_or_a_built_environment_is_named
     assert any("the trainer has changed env's CartPoleEnv.gravity since" in str(each.message) for each in caught)
 
 
+def make_trainer():
+    class Trainer:
+        def __init__(self):
+            self.level = 1
+            self.steps = 0
+
+        def with_a_lambda(self):
+            return Holder(lambda: self.level)
+
+        def with_a_method(self):
+            return Holder(self.read_level)
+
+        def through_a_method(self):
+            return self.with_a_lambda()
+
+        def with_itself(self):
+            return Holder(self)
+
+        def with_the_value(self):
+            self.level = self.level + 0
+            return Holder([self.level for _ in range(2)])
+
+        def read_level(self):
+            return self.level
+
+    return Trainer()
+
+
+@pytest.mark.parametrize("factory", ["with_a_lambda", "with_a_method", "through_a_method", "with_itself"])
+def test_a_new_value_of_an_attribute_that_a_methods_environment_reads_later_is_named(factory):
+    trainer = make_trainer()
+    venv = make_vec_env(getattr(trainer, factory), vec_env_kwargs=NO_SPARES)
+    with pytest.warns(UserWarning, match=r"the trainer has changed self\.level since"):
+        play(venv, lambda: setattr(trainer, "level", 2))
+
+
+@pytest.mark.parametrize(("factory", "attribute"), [("with_the_value", "level"), ("with_a_lambda", "steps")])
+def test_a_new_value_of_an_attribute_that_no_environment_reads_later_gets_no_warning(factory, attribute):
+    trainer = make_trainer()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        venv = make_vec_env(getattr(trainer, factory), vec_env_kwargs=NO_SPARES)
+        play(venv, lambda: setattr(trainer, attribute, 2))
+
+
+def test_a_new_value_of_a_variable_that_the_factorys_lambda_reads_is_named():
+    level = 1
+    venv = make_vec_env(lambda: Holder(lambda: level), vec_env_kwargs=NO_SPARES)
+    level = 2
+    with pytest.warns(UserWarning, match="the trainer has changed level since"):
+        play(venv)
+
+
 def test_packed_environments_are_told_that_they_share_an_argument():
     packed = {"n_workers": 1, **NO_SPARES}
     arguments = {"levels": [1, 2]}
