@@ -11,7 +11,7 @@ from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.values import CACHE_NAME, is_unseeded_generator
 from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data, snapshot
-from safevec._replay.state.snapshot import DATA, GENERATOR, HOLDER, Found, Values
+from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, Found, Values
 from safevec._replay.state.tracker import Tracker
 from safevec._system.imports import module_of, usual_name
 from safevec._transport.code_pickler import is_generator
@@ -67,6 +67,7 @@ class DataWatch:
         self._tracker = Tracker(holder, plain_data.Checksums())
         self._shared_spaces: dict[Path, int] = {}  # Each has its id, since an environment may replace it by a copy.
         self._marks: dict[Path, _Mark] = {}
+        self._shared_starts: dict[Path, tuple[int, Path]] = {}  # A shared object's id, and the keys that lead on.
         values = self._tracker.look(thoroughly=True)
         for path in _worth_watching(values):
             mark = _mark(path, values[path])
@@ -82,7 +83,11 @@ class DataWatch:
         theirs = [each for each in reached if not (is_generator(each.value) and generators.is_global(each.value))]
         their_ids = {id(each.value) for each in theirs if each.role != DATA or snapshot.is_mutable(each.value)}
         for path in list(self._marks):
-            if path not in ours or their_ids.isdisjoint(map(id, _on_the_way(path, ours))):
+            way = _on_the_way(path, ours) if path in ours else []
+            shared = [(id(each), path[length:]) for length, each in enumerate(way, 2) if id(each) in their_ids]
+            if shared:
+                self._shared_starts[path] = shared[0]
+            else:
                 del self._marks[path]
         spaces = [path for path, found in ours.items() if isinstance(found.value, _SIMPLE_SPACES)]
         self._shared_spaces = {path: id(ours[path].value) for path in spaces if id(ours[path].value) in their_ids}
@@ -91,8 +96,8 @@ class DataWatch:
         """Return the names of the values that have changed, and stop watching those."""
         values = self._tracker.look(thoroughly=True) if self._marks or self._shared_spaces else {}
         changed = [self._name_of(path, values) for path in self._take_sampled_spaces(values)]
-        for path in [each for each in self._marks if each in values]:
-            found = values[path]
+        for path, present_path in self._present_paths(values).items():
+            found = values[present_path]
             mark = self._marks[path]
             if mark.is_unset:
                 self._marks[path] = _mark(path, found)
@@ -100,9 +105,23 @@ class DataWatch:
                 # A dict's new keys count from now on. Once a value has been set, None is a value like any other.
                 self._marks[path] = _mark(path, found)._replace(is_unset=False)
             else:
-                changed.append(self._name_of(path, values))
+                changed.append(self._name_of(present_path, values))
                 del self._marks[path]
         return changed
+
+    def _present_paths(self, values: Values) -> dict[Path, Path]:
+        """Return where each watched value lies now.
+
+        An environment may point its own attribute at another object, as ``self.level = LEVELS[2]`` does. That changes
+        nothing that is shared, so a value is looked for from the shared object that it was in.
+        """
+        path_by_id = {id(found.value): path for path, found in values.items() if found.role != ALIAS}
+        present_paths = {}
+        for path in self._marks:
+            object_id, keys = self._shared_starts.get(path, (id(values[path[:1]].value), path[1:]))
+            if (present_path := _follow(path_by_id.get(object_id), keys, values)) is not None:
+                present_paths[path] = present_path
+        return present_paths
 
     def _take_sampled_spaces(self, values: Values) -> list[Path]:
         """Return the shared spaces that have been sampled, and stop watching those."""
@@ -130,6 +149,16 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     first = list(itertools.islice(found.value.items(), _MOST_ITEMS if items is None else items))
     summary = [(hash(key), repr(part) if type(part) in plain_data.SCALARS else None) for key, part in first]
     return _Mark(hash(tuple(summary)), len(first))
+
+
+def _follow(start: Path | None, keys: Path, values: Values) -> Path | None:
+    """Return the path at which a snapshot lists what these keys lead to, or None if they lead nowhere."""
+    path = start
+    for key in keys:
+        if path is None or (found := values.get((*path, key))) is None:
+            return None
+        path = found.keys if found.role == ALIAS else (*path, key)
+    return path
 
 
 def _is_sampled(space: Any) -> bool:

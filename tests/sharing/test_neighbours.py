@@ -9,6 +9,7 @@ import random
 import sys
 import threading
 import warnings
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -59,6 +60,42 @@ def play(factory, steps=4):
 def test_a_change_to_captured_data_is_named(data, change, name):
     with pytest.warns(UserWarning, match=f"environments 0 and 1 .* has changed: {name}. Their"):
         play(holding(lambda: data, change))
+
+
+def choosing(levels, then):
+    """Return a factory of environments that go on to the next of these levels in each step, and call ``then``."""
+
+    class Chooser(Echo):
+        def __init__(self):
+            super().__init__()
+            self.levels = levels
+            self.stage = levels[0]
+            self.count = 0
+
+        def step(self, action):
+            self.count += 1
+            self.stage = self.levels[self.count % len(self.levels)]
+            then(self)
+            return super().step(action)
+
+    return Chooser
+
+
+@pytest.mark.parametrize("level", [lambda k: [k] * 3, lambda k: {"size": k}, lambda k: SimpleNamespace(size=k)])
+def test_pointing_an_attribute_at_another_shared_object_gets_no_warning(level):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        play(choosing([level(k) for k in range(3)], lambda env: None))
+        play(choosing([level(0)], lambda env: setattr(env, "levels", [level(7)])))
+
+
+@pytest.mark.parametrize("changed", [0, 1, 2])
+def test_a_change_to_a_shared_object_is_named_wherever_the_attribute_points(changed):
+    def grow(env):
+        env.levels[changed].size += 1
+
+    with pytest.warns(UserWarning, match=r"has changed: Chooser\.\S+\.size\. Their"):
+        play(choosing([SimpleNamespace(size=k) for k in range(3)], grow))
 
 
 def test_a_write_into_a_captured_table_is_named():
