@@ -7,12 +7,15 @@ SQLite databases                           ``databases.py`` lets them only be re
 file locks that the trainer holds          ``file_locks.py`` passes them
 threads, native writers such as OpenCV's   they are replaced by functions that refuse
 handlers for the exit and for signals      they are dropped, and so is an alarm
+
+A refusal ends its statement, unless ``unused_results.py`` finds that the code can go on without that call.
 """
 
 import atexit
 import mmap
 import os
 import signal
+import subprocess
 import sys
 import threading
 import traceback
@@ -27,6 +30,7 @@ from safevec._errors import MisuseError
 from safevec._inheritance.rerun import databases, own_settings
 from safevec._inheritance.rerun.file_locks import passing_trainers_locks
 from safevec._inheritance.rerun.questions import only_asks_git
+from safevec._inheritance.rerun.unused_results import can_go_on
 from safevec._system.imports import when_imported
 from safevec._system.process.job_signals import ignore_outside_interrupts
 
@@ -59,6 +63,9 @@ _NATIVE_WRITERS = {
     "wandb": ("init",),
     "mlflow": ("start_run",),
 }
+# These do their whole work on a file within the call, and so may be left out.
+_SAVERS = ("imwrite", "save", "export", "write_table", "save_file")
+_PROGRAM_RUNNERS = ((os, "system"), (subprocess, "run"), (subprocess, "call"), (subprocess, "check_call"))
 STARTS_A_THREAD = "starts a thread"
 # These run programs only to learn about the machine, or start a thread only to refresh a progress bar.
 _HARMLESS_MODULES = ("ctypes.util", "platform", "uuid", "tqdm._monitor")
@@ -190,7 +197,9 @@ def _staying_inside() -> Iterator[None]:
     _add_audit_hook()
     with ExitStack() as replacements, databases.only_reading(_is_the_scripts_doing):
         # Before Python 3.12, no audit hook sees a thread start.
-        _replace(replacements, threading.Thread, "start", STARTS_A_THREAD)
+        _replace(replacements, threading.Thread, "start", partial(_refusing, STARTS_A_THREAD))
+        for holder, name in _PROGRAM_RUNNERS:
+            _replace(replacements, holder, name, _left_out_if_unused)
         for module, writers in _NATIVE_WRITERS.items():
             when_imported(module, partial(_replace_writers, replacements, writers))
         yield
@@ -201,16 +210,44 @@ def _replace_writers(replacements: ExitStack, writers: tuple[str, ...], module: 
         *owners, name = dotted.split(".")
         holder = reduce(lambda value, key: getattr(value, key, None), owners, module)
         if _is_rerunning and hasattr(holder, name):
-            _replace(replacements, holder, name, f"calls {module.__name__}.{dotted.removesuffix('.__init__')}")
+            deed = f"calls {module.__name__}.{dotted.removesuffix('.__init__')}"
+            _replace(replacements, holder, name, partial(_refusing, deed))
+            if name in _SAVERS:
+                _replace(replacements, holder, name, _left_out_if_unused)
 
 
-def _replace(replacements: ExitStack, holder: Any, name: str, deed: str) -> None:
+def _replace(replacements: ExitStack, holder: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     real = getattr(holder, name)
-    replacements.callback(setattr, holder, name, real)
-    setattr(holder, name, _refusing(real, deed))
+    replacement = wrap(real)
+
+    def put_back() -> None:
+        if getattr(holder, name) is replacement:  # Otherwise the script has patched it, which is a setting.
+            setattr(holder, name, real)
+
+    replacements.callback(put_back)
+    setattr(holder, name, replacement)
 
 
-def _refusing(real: Callable[..., Any], deed: str) -> Callable[..., Any]:
+def _left_out_if_unused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that is refused as this one is, but lets its caller go on where that is safe."""
+    from safevec._inheritance.rerun.file_guard import show_removed_files
+
+    @wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except OutsideError:
+            # The trainer's output is in a file that has a name, but not in one that this process has opened.
+            writes_to_an_open_file = any(hasattr(each, "write") for each in (*args, *kwargs.values()))
+            if writes_to_an_open_file or not can_go_on(sys._getframe(1), run_confined.__code__):
+                raise
+            show_removed_files()
+            return None
+
+    return call
+
+
+def _refusing(deed: str, real: Callable[..., Any]) -> Callable[..., Any]:
     """A module that is imported meanwhile may keep the replacement. Afterwards it does what the real one does."""
 
     @wraps(real, updated=())
