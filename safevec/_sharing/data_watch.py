@@ -70,7 +70,8 @@ class DataWatch:
         self._shared_starts: dict[Path, tuple[int, Path]] = {}  # A shared object's id, and the keys that lead on.
         values = self._tracker.look(thoroughly=True)
         for path in _worth_watching(values):
-            mark = _mark(path, values[path])
+            found = values[path]
+            mark = _mark(path, values[found.keys] if found.role == ALIAS else found)
             if before_any_build and mark.items and _homes_on_the_way(path, values) == {"__main__"}:
                 mark = mark._replace(items=_MOST_ITEMS)
             self._marks[path] = mark

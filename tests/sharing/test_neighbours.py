@@ -81,7 +81,17 @@ def choosing(levels, then):
     return Chooser
 
 
-@pytest.mark.parametrize("level", [lambda k: [k] * 3, lambda k: {"size": k}, lambda k: SimpleNamespace(size=k)])
+@pytest.mark.parametrize(
+    "level",
+    [
+        lambda k: [k] * 3,
+        lambda k: {"size": k},
+        lambda k: SimpleNamespace(size=k),
+        lambda k: pytest.importorskip("pandas").DataFrame({"size": [k]}),
+        np.random.default_rng,
+    ],
+    ids=["list", "dict", "object", "table", "generator"],
+)
 def test_pointing_an_attribute_at_another_shared_object_gets_no_warning(level):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
