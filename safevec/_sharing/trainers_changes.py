@@ -8,9 +8,12 @@ import sys
 import time
 import types
 from collections.abc import Callable
+from functools import cached_property
 
+from safevec._inheritance.lost.volatile import as_dotted, volatile_names
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.source.needed_modules import needed_modules
+from safevec._inheritance.source.syntax import lies_in
 from safevec._inheritance.source.users_modules import UsersModules, is_own_module
 from safevec._inheritance.values import Fingerprints, fingerprints
 from safevec._sharing.data_watch import names_to_show
@@ -54,7 +57,8 @@ class TrainersChanges:
         now = self._fingerprints()
         self._next_look += _PAUSE_PER_LOOK * (time.monotonic() - began)
         # Texts are compared, since a NaN differs from itself.
-        names = names_to_show([name for name, first in self._first.items() if str(now.get(name)) != str(first)])
+        changed = [name for name, first in self._first.items() if str(now.get(name)) != str(first)]
+        names = names_to_show(changed) or names_to_show([name for name in now if self._is_a_new_item(name)])
         if names:
             self._has_warned = True
             self._warn(
@@ -63,6 +67,16 @@ class TrainersChanges:
                 "start. Send new values with env_method. If you do, or the environments need not see them, pass "
                 "vec_env_cls=SafeSubprocVecEnv, which turns this warning off."
             )
+
+    def _is_a_new_item(self, name: str) -> bool:
+        """Return whether a dict or a list has gained this value, and is no cache that its module fills."""
+        if name in self._first or "[" not in name:
+            return False
+        return not lies_in(as_dotted(name), self._caches)
+
+    @cached_property
+    def _caches(self) -> set[str]:
+        return {f"{module}.{name}" for module in self._modules for name in volatile_names(module).caches}
 
     def _fingerprints(self) -> Fingerprints:
         script = types.ModuleType(sys.modules["__main__"].__name__)  # Under this name, its classes are looked into.

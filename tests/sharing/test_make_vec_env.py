@@ -32,6 +32,8 @@ def play(venv, meanwhile=lambda: None):
     ("data", "change", "name"),
     [
         ({"level": 1}, lambda data: data.update(level=2), r"\['level'\]"),
+        ({"level": 1}, lambda data: data.update(bonus=2), r"\['bonus'\]"),
+        ([{"level": 1}], lambda data: data.append({"level": 2}), r"\[1\]\['level'\]"),
         ({}, lambda data: data.update(level=2), ""),
         ([1], lambda data: data.append(2), ""),
         (np.ones(3), lambda data: data.fill(0), ""),
@@ -270,6 +272,27 @@ def test_a_script_is_told_of_just_those_variables_that_would_be_shared(tmp_path,
     stderr = run_script(tmp_path, CURRICULUM.replace("COUNTED", counted)).stderr
     assert "the trainer has changed LEVEL, Task.noise, config.WALLS since" in stderr
     assert f"environment 0 has changed {changed_by_worker}. SB3" in stderr
+
+
+def test_a_key_that_a_modules_dict_gains_is_named_unless_that_is_a_cache(tmp_path):
+    world = """
+        from tests.envs import Echo
+        WEIGHTS = {"alive": 1}
+        LEVELS = {0: "first"}
+        class World(Echo): ...
+        def load(number):
+            if number not in LEVELS:
+                LEVELS[number] = "another"
+    """
+    source = """
+        import safevec, world
+        with safevec.make_vec_env(world.World, vec_env_kwargs={"spares": 0}) as venv:
+            world.WEIGHTS["bonus"] = 2
+            world.load(1)
+            venv.reset()
+    """
+    write_modules(tmp_path, world=world)
+    assert "the trainer has changed world.WEIGHTS['bonus'] since" in run_script(tmp_path, source).stderr
 
 
 COUNTING = """
