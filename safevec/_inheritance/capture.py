@@ -12,7 +12,7 @@ from safevec._inheritance.carried.modules import checked_modules, module_setting
 from safevec._inheritance.carried.registry import encode_registry, registered_modules
 from safevec._inheritance.carried.settings import standard_settings
 from safevec._inheritance.factories import PickledFactories
-from safevec._inheritance.logs.appending import make_trainers_logs_append
+from safevec._inheritance.logs.appending import make_open_texts_append, make_trainers_logs_append
 from safevec._inheritance.logs.handlers import known_to_trainer, trainers_handlers
 from safevec._inheritance.logs.levels import level_settings, logger_states
 from safevec._inheritance.lost.copied_code import warn_of_copied_code
@@ -21,6 +21,7 @@ from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.lost.seeding import SeedCheck
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.plan import plan_script
+from safevec._inheritance.source.running_script import scripts_variables
 from safevec._transport.codec import encode
 
 
@@ -44,6 +45,8 @@ def capture(
     registry = encode_registry()
     warn_of_copied_code(factories.take_functions(), registry, plan.from_the_rerun)
     make_trainers_logs_append()
+    if plan.rerun is not None:
+        make_open_texts_append(scripts_variables())
     own = own_modules()
     settings = [*standard_settings(), *level_settings(), *absl_settings(), *gin_settings()]
     settings += [module_setting(name, own) for name in inherited]

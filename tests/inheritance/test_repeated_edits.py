@@ -218,6 +218,29 @@ def test_a_file_that_stays_open_is_rewritten_if_the_environment_seeks(tmp_path):
     assert (tmp_path / "status").read_text() == "later\n"
 
 
+@pytest.mark.posix  # Windows cannot switch an open file to appending.
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [("pass", "head\nrow\nrow\nend\n"), ("table.seek(0)", "end\n\nrow\nrow\n")],
+    ids=["at the end", "after a seek"],
+)
+def test_the_trainer_and_its_workers_share_a_table_that_the_script_opens(tmp_path, ending, expected):
+    source = f"""
+        import string, safevec
+        from tests.envs import Echo
+        table = open("table.csv", "w", buffering=1)
+        print("head", file=table)
+        string.add_row = lambda: print("row", file=table)
+        if __name__ == "__main__":
+            with safevec.SafeVectorEnv([Echo] * 2, spares=0) as envs:
+                envs.call("run", lambda: string.add_row())
+            {ending}
+            print("end", file=table)
+    """
+    run_script(tmp_path, source)
+    assert (tmp_path / "table.csv").read_text() == expected
+
+
 @pytest.mark.posix  # Windows cannot truncate a file that the trainer has mapped.
 def test_a_memory_map_that_a_restart_cannot_share_gets_a_warning(tmp_path):
     world = """

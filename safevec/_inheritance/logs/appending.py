@@ -1,16 +1,19 @@
 """Makes a log that was opened with ``"w"`` write at its file's end, and not over another process's lines.
 
 Such a file may have more writers than the trainer. A process that an environment forks has no way to the trainer, and
-writes there itself. So does a worker whose rerun has put that file in place of ``sys.stdout``.
+writes there itself. So does a worker whose rerun has put that file in place of ``sys.stdout``, or has opened
+it for a table of results.
 """
 
 import io
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from safevec._inheritance.logs.handlers import all_loggers, opens_a_plain_file
+from safevec._inheritance.rerun.open_files import before_the_next_seek
 
 
 def make_trainers_logs_append() -> None:
@@ -21,19 +24,30 @@ def make_trainers_logs_append() -> None:
     for stream in (sys.stdout, sys.stderr):
         name = getattr(stream, "name", None) if type(stream) is io.TextIOWrapper else None
         if isinstance(name, str | os.PathLike) and os.path.isfile(name):
-            _make_stream_append(stream)
+            _set_appending(stream, True)
+
+
+def make_open_texts_append(variables: dict[str, Any]) -> None:
+    """Make each text file among these variables append until its next ``seek``, if it is being written at its end."""
+    for file in list(variables.values()):
+        if type(file) is not io.TextIOWrapper or getattr(file, "mode", None) != "w" or "seek" in vars(file):
+            continue
+        with suppress(OSError, TypeError, ValueError):  # It may be closed, or be no file on a disk.
+            if os.path.isfile(os.fspath(file.name)) and file.tell() == os.fstat(file.fileno()).st_size:
+                _set_appending(file, True)
+                before_the_next_seek(file, partial(_set_appending, file.fileno(), False))
 
 
 def make_handler_append(handler: Any) -> None:
     """Make a handler's file append, if it has a plain one."""
     if opens_a_plain_file(handler):
-        _make_stream_append(getattr(handler, "stream", None))
+        _set_appending(getattr(handler, "stream", None), True)
 
 
-def _make_stream_append(stream: Any) -> None:
+def _set_appending(stream: Any, appends: bool) -> None:
     if sys.platform != "win32":
         import fcntl
 
         with suppress(OSError, TypeError, ValueError):  # It may be closed, or not be open yet.
             flags = fcntl.fcntl(stream, fcntl.F_GETFL)
-            fcntl.fcntl(stream, fcntl.F_SETFL, flags | os.O_APPEND)
+            fcntl.fcntl(stream, fcntl.F_SETFL, flags | os.O_APPEND if appends else flags & ~os.O_APPEND)

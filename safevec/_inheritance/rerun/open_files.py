@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from os import open as real_open  # The guard replaces the functions in ``os``.
 from typing import Any, NamedTuple
 
@@ -73,7 +74,8 @@ class OpenFiles:
             elif file in self._muted:
                 del file.write, file.writelines, file.truncate
             elif "a" not in mode and self._is_redirected(file.fileno()):
-                _stop_appending_at_a_seek(file, self._redirected[file.fileno()].path)
+                path = self._redirected[file.fileno()].path
+                before_the_next_seek(file, partial(reopen, file.fileno(), path, os.O_RDWR))
         writers = {fd: each.path for fd, each in self._redirected.items() if each.is_for_writing}
         still_open = {fd: path for fd, path in writers.items() if self._is_redirected(fd)}
         for file in _file_objects_of(still_open):
@@ -124,7 +126,7 @@ def _may_be_an_archive(file: Any, mode: str) -> bool:
     return "a" not in mode or "+" in mode or bool(file.tell())
 
 
-def _stop_appending_at_a_seek(file: Any, path: str) -> None:
+def before_the_next_seek(file: Any, stop_appending: Callable[[], None]) -> None:
     """Have a file stop appending at its first ``seek``, since the code then means to write at that position."""
     reference = weakref.ref(file)  # The file must still be closed as soon as nothing else holds it.
 
@@ -133,7 +135,7 @@ def _stop_appending_at_a_seek(file: Any, path: str) -> None:
         if whence == os.SEEK_SET:
             del file.seek
             file.flush()
-            reopen(file.fileno(), path, os.O_RDWR)
+            stop_appending()
         return type(file).seek(file, position, whence)
 
     file.seek = seek
