@@ -11,7 +11,7 @@ from safevec._replay.recording import CALL, Origin, Recording, Snapshot, Start
 from safevec._replay.state import generators, watch
 from safevec._replay.state.plain_data import Checksums
 from safevec._replay.state.restoring import Restorer
-from safevec._replay.state.snapshot import GENERATOR, Values
+from safevec._replay.state.snapshot import GENERATOR, LINK, Values
 from safevec._replay.state.tracker import Entry, Tracker
 from safevec._transport.codec import decode
 from safevec._transport.messages import Build, Identity, StepPlan
@@ -99,14 +99,15 @@ class EpisodeReplay:
             self._reset_from(start, origin.checksums)
             values = self._tracker.look()
         self.restorer.name_unexplained(values)
+        self.restorer.name_unrepeated(start.remade or {}, values)
         self.restorer.not_carried.update(dict.fromkeys(start.not_carried))
         return values
 
     def _put_best_guess(self, snapshot: Snapshot, start: Start) -> None:
         """What was not watched at the start has most likely been as it was at the checkpoint. The replay will show."""
         watched = {path for path, *_ in start.watched}
-        entries = map(Entry._make, snapshot.entries)
-        self.restorer.put(entry for entry in entries if entry.role != GENERATOR and entry.path not in watched)
+        entries = [entry for entry in map(Entry._make, snapshot.entries) if entry.role not in (GENERATOR, LINK)]
+        self.restorer.put(entry for entry in entries if entry.path not in watched)
 
     def _reset_from(self, start: Start, baseline: dict[Any, int]) -> None:
         self.restorer.put(watch.entries_of(start.watched, baseline) if start.entries is None else start.entries)

@@ -7,6 +7,7 @@ that happens at ever longer intervals, and the resets in between save only a ``W
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from safevec._inheritance.carried import global_generators
 from safevec._replay import outputs
 from safevec._replay.recording import NOT_RECORDED, FirstReset, Path, Snapshot
 from safevec._replay.state import snapshot
-from safevec._replay.state.tracker import Trackers
+from safevec._replay.state.tracker import Trackers, checksums_at
 from safevec._replay.state.watch import MOST_WATCHED_BYTES, WatchList
 from safevec._transport.codec import encode
 from safevec._transport.table import Table
@@ -96,6 +97,7 @@ class Recorders:
             neighbours=self._neighbours,
             monitor_files=outputs.read_files_of(all_layers(tracker.env)),
             origin=tracker.origin,
+            remade=checksums_at(changes.doubtful, values),
         )
         return pickle.dumps(tuple(taken), 5)
 
@@ -208,10 +210,12 @@ class _Recorder:
         if self._tracker.origin is None:
             self._note_first_reset(self._start)
             return
-        if doubtful:
-            self._tracker.note_survivors(doubtful)
-        if self._tracker.not_carried:
+        replaced = self._tracker.note_survivors(doubtful) if doubtful else []
+        if self._tracker.not_carried or replaced:
             self._start += pickle.dumps(tuple(self._tracker.not_carried), 5)
+        if replaced:
+            with suppress(Exception):  # The next snapshot meets the same error, and gives it as its reason.
+                self._start += pickle.dumps(checksums_at(replaced, self._tracker.look()), 5)
 
     def _note_first_reset(self, start: bytes) -> None:
         try:

@@ -45,10 +45,11 @@ class Start(NamedTuple):
     not_carried: tuple[str, ...] = ()
     uses_globals: bool = False
     generators_of_version_1: dict[Any, Any] | None = None
+    remade: dict[Path, int] | None = None  # These are ``checksums_at`` what the reset made, and is not carried.
 
     @classmethod
     def read(cls, pickled: bytes) -> "Start":
-        """Decode two or three pickles. The first says what the values in the second are, and seldom changes."""
+        """Decode two to four pickles. The first says what the values in the second are, and seldom changes."""
         file = io.BytesIO(pickled)
         header = pickle.load(file)
         if isinstance(header, tuple):
@@ -66,6 +67,7 @@ class Start(NamedTuple):
             is_first=header["is first"],
             entries=entries,
             not_carried=pickle.load(file) if file.tell() < len(pickled) else (),
+            remade=pickle.load(file) if file.tell() < len(pickled) else None,
             uses_globals=header["uses globals"],
         )
 
@@ -124,6 +126,7 @@ class Snapshot(NamedTuple):
     neighbours: tuple[int, int]  # This is the range of the worker's environments.
     monitor_files: list[bytes]
     origin: tuple[bytes, dict[Path, int]] | None
+    remade: dict[Path, int] | None = None  # These are ``checksums_at`` what is not carried, which a replay may make.
 
 
 class Loaded(NamedTuple):

@@ -119,6 +119,8 @@ class _Replays:
         values_at_start = replay.begin(recording, start, snapshot)
         globals_at_start = global_generators.save()
         failure = self._play_events(replay, index, recording)
+        if failure is None and snapshot is not None and snapshot.remade:
+            replay.restorer.name_unrepeated(snapshot.remade, self._trackers.each[local_index].look(thoroughly=True))
         self._trackers.use_globals |= start.uses_globals
         self._note_globals(local_index, start, globals_at_start)
         if len(self._build.envs) > 1 and snapshot is None:

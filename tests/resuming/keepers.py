@@ -13,6 +13,7 @@ import os
 import random
 import sys
 import tempfile
+import threading
 
 import gymnasium
 import numpy as np
@@ -275,11 +276,108 @@ class InText(Counts):
         return len(self.text.getvalue()) if super().draw() > 6 else 0
 
 
+class PlaysTheRarest(Keeper):
+    """Changes its list of levels through an attribute that is one of them."""
+
+    def __init__(self):
+        self.levels = [{"number": number, "plays": 0} for number in range(3)]
+        self.level = self.levels[0]
+
+    def draw(self):
+        self.level["plays"] += 1 + self.level["number"]
+        self.level = min(self.levels, key=lambda level: level["plays"])
+        return 100 * self.level["number"] + sum(level["plays"] for level in self.levels)
+
+
+class Logs(Keeper):
+    """Has the latest episode's list in its history, and in a tuple of another list."""
+
+    def __init__(self):
+        self.episode = []
+        self.history = [self.episode]
+        self.named = [("first", self.episode)]
+
+    def draw(self):
+        self.episode.append(1)
+        self.history[0].append(2)
+        self.episode = []
+        self.history.append(self.episode)
+        self.named.append(("later", self.episode))
+        return sum(map(sum, self.history)) + 100 * sum(sum(episode) for _, episode in self.named)
+
+
+class InARow(Counts):
+    """Changes an array through a view of it."""
+
+    def __init__(self):
+        self.table = np.arange(12.0).reshape(3, 4)
+        self.column = self.table[:, 0]
+
+    def draw(self):
+        self.column += 1
+        self.column = self.table[::-1, super().draw() % 4]
+        return self.table.sum()
+
+
+class Dated(Keeper):
+    def __init__(self):
+        import pandas
+
+        self.day = pandas.Timedelta(days=1)
+        self.date = pandas.Timestamp("2020-01-01", tz="Europe/Paris")
+        self.periods = {"month": pandas.Period("2020-01")}
+
+    def draw(self):
+        self.date += self.day
+        self.periods["month"] += 1
+        return self.date.day + 100 * self.periods["month"].month
+
+
+class CutsAWindow(Counts):
+    """Makes a table at each reset, which a replay makes again."""
+
+    def __init__(self):
+        import pandas
+
+        self.prices = pandas.Series(np.arange(99.0))
+        self.window = self.prices
+
+    def draw(self):
+        self.window = self.prices.iloc[super().draw() :]
+        return self.window.sum()
+
+
+class UsesUpATable(CutsAWindow):
+    """Makes each table from the one before, which a replay does not have."""
+
+    def draw(self):
+        self.window = self.window.iloc[1:]
+        return len(self.window) if self.window.iloc[0] > 7 else 0
+
+
+class Account:
+    def __init__(self, cash):
+        self.cash = cash
+        self.lock = threading.Lock()
+
+
+class OpensAnAccount(Counts):
+    """Makes an object that cannot be carried from the one before."""
+
+    def __init__(self):
+        self.account = Account(0)
+
+    def draw(self):
+        self.account = Account(self.account.cash + 1)
+        return self.account.cash if super().draw() > 7 else 0
+
+
 EXACT = (
     *(Counts, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns),
     *(InFunctions, InLateAttribute, InOtherModules, IsGivenItsCode),
+    *(PlaysTheRarest, Logs, InARow, Dated, CutsAWindow),
 )
-TOLD = (Iterates, DrawsWhenBuilt, Stock, InText)
+TOLD = (Iterates, DrawsWhenBuilt, Stock, InText, UsesUpATable, OpensAnAccount)
 if sys.version_info < (3, 14):  # From then on, the objects of itertools cannot be pickled.
     EXACT += (Cursor,)
 else:

@@ -14,7 +14,10 @@ from tests.resuming import keepers
 from tests.resuming.runs import verdicts
 from tests.support import kill_and_wait, wait_until
 
-QUICK = (keepers.Visits, keepers.Hidden, keepers.Connects, keepers.InOtherModules, keepers.Iterates)
+QUICK = (
+    *(keepers.Visits, keepers.Hidden, keepers.Connects, keepers.InOtherModules, keepers.Iterates),
+    *(keepers.Logs, keepers.InARow, keepers.OpensAnAccount),
+)
 
 
 def each_of(classes):

@@ -10,6 +10,7 @@ and then stayed, as those are, is therefore never carried.
     snapshot.py    walks an environment, and lists every value with the path to it
     users_code.py  finds the functions and classes from which a snapshot must start too
     tracker.py     compares snapshots with the baseline, and names what cannot be carried
+    links.py       keeps a value a part of the container or the array that it lies in
     restoring.py   puts the saved values into a successor
     outside.py     recognises values that name something outside the process
     watch.py       saves a short list of values at each reset, where a snapshot would cost too much

@@ -42,6 +42,12 @@ def has_outside_name(path: Path) -> bool:
     return not _WORDS.isdisjoint(words)
 
 
+def may_differ_by_process(path: Path, value: Any) -> bool:
+    """Return whether two processes may disagree on this single value, though they have done the same."""
+    is_a_time = type(value) in (int, float) and _tells_the_time(value)
+    return is_a_time or isinstance(value, str | os.PathLike) or is_made_on_first_use(path, value)
+
+
 def names_something_outside(path: Path, value: Any, ports: Collection[int]) -> bool:
     """Judge by the name, and by a value that this process has made itself. ``ports`` are those that it has leased."""
     is_secret = isinstance(value, str | bytes) and "token" in str(path[-1]).lower()

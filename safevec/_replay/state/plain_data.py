@@ -20,7 +20,9 @@ from safevec.stored import _stored
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, complex})
 _PLAIN_MODULES = frozenset(
     {"collections", "_collections", "datetime", "decimal", "fractions", "pathlib", "itertools", "array"}
+    | {"zoneinfo", "pytz", "dateutil"}
 )
+_PANDAS_SCALARS = ("pandas._libs.tslibs", "pandas._libs.interval")  # These are dates, periods, offsets and intervals.
 _PLAIN_BUILTINS = frozenset(
     {"range", "slice", "ellipsis", "list_iterator", "tuple_iterator", "range_iterator", "enumerate"}
 )
@@ -42,6 +44,8 @@ def may_be_plain(kind: type) -> bool:
     if issubclass(kind, np.generic | np.dtype | enum.Enum) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return True
     package = module_of(kind).partition(".")[0]
+    if package == "pandas":  # Since pandas 3, the best known of them give the package as their module.
+        return any(module_of(base).startswith(_PANDAS_SCALARS) for base in kind.__mro__)
     if package == "pygame":
         return kind.__name__ in ("Vector2", "Vector3", "Rect", "FRect", "Color")
     return package in _PLAIN_MODULES or (package == "builtins" and kind.__name__ in _PLAIN_BUILTINS) or is_tensor(kind)
@@ -78,7 +82,8 @@ class _PlainPickler(pickle.Pickler):
             return NotImplemented if is_importable(value) else (_script_class, (value.__qualname__,))
         if kind is types.FunctionType and value.__module__ not in sys.modules:
             raise NotPlainError  # It has come by value, and pickle would import its module to look for it.
-        if kind is types.FunctionType or (kind is types.BuiltinFunctionType and not _is_bound(value)):
+        is_compiled = kind.__name__ == "cython_function_or_method"
+        if kind is types.FunctionType or is_compiled or (kind is types.BuiltinFunctionType and not _is_bound(value)):
             return NotImplemented  # It goes by its name, and pickle raises an error if it has none.
         if is_tensor(kind):
             if value.requires_grad and value is not self.root:  # An optimiser holds it too, so it must not be copied.

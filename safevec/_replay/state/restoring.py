@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from safevec._replay.recording import Path
-from safevec._replay.state import generators, plain_data
+from safevec._replay.state import generators, links, plain_data
 from safevec._replay.state.outside import names_something_outside
-from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, Values
-from safevec._replay.state.tracker import Entry, Tracker
+from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, LINK, Values
+from safevec._replay.state.tracker import Entry, Tracker, checksums_at
 
 
 class Restorer:
@@ -46,6 +46,12 @@ class Restorer:
             if found is not None and not self._tracker.has_changed(path, found):
                 self._name_unless_outside(path, own)
 
+    def name_unrepeated(self, theirs: dict[Path, int], values: Values) -> None:
+        """Name the values that were left to the replay to make again, and that do not have their checksums."""
+        for path, checksum in checksums_at(theirs, values).items():
+            if checksum != theirs[path]:
+                self.not_carried[self._tracker.name_of(path)] = None
+
     def _name_unless_outside(self, path: Path, own: Any) -> None:
         earlier_counts = [plain_data.checksum(count).value for count in range(self._restarts)]
         counts_restarts = type(own) is int and own == self._restarts and self._their_baseline[path] in earlier_counts
@@ -59,8 +65,8 @@ class Restorer:
         """
         present = self._tracker.look(thoroughly=keeps_equal_objects)
         change = _Change(present, keeps_equal_objects)
-        # An alias may refer to an object that is made later in the list.
-        for entry in sorted(map(Entry._make, entries), key=lambda entry: entry.role == ALIAS):
+        # A link may refer to an object that is made later in the list, and an alias to one that a link replaces.
+        for entry in sorted(map(Entry._make, entries), key=lambda entry: (entry.role == ALIAS, entry.role == LINK)):
             if entry.path[:-1] not in change.objects and len(entry.path) > 1:
                 if entry.role != GENERATOR:  # A generator is listed even inside an object that is not carried.
                     self.not_carried[self._tracker.name_of(entry.path[:-1])] = None
@@ -76,6 +82,9 @@ class Restorer:
             change.put_generator(entry.path, *pickle.loads(entry.content))
         elif entry.role == ALIAS:
             change.assign(entry.path, change.objects[pickle.loads(entry.content)])
+        elif entry.role == LINK:
+            link = pickle.loads(entry.content)
+            change.assign(entry.path, links.joined(change.objects.get(entry.path), link, change.objects))
         elif entry.role == HOLDER:
             kind, keys = pickle.loads(entry.content)
             change.put_holder(entry.path, kind, keys, removable=self._their_baseline)

@@ -37,6 +37,7 @@ DATA = "data"  # It is plain data, as a whole.
 GENERATOR = "generator"
 HOLDER = "holder"  # It is an object or a container whose parts are listed one by one.
 ALIAS = "alias"  # It is the very object that an earlier path leads to.
+LINK = "link"  # Only an entry has this role. See ``links.py``.
 OPAQUE = "opaque"  # It cannot be looked into, as is the case with a native simulator.
 RESOURCE = "resource"  # It is a connection, a window or the like, of which each process has its own.
 
@@ -306,7 +307,7 @@ def _outward_state(value: Any) -> Any:
             return value.tell(), plain_data.checksum(value.getvalue()).value
         if isinstance(value, io.IOBase):
             return value.tell() if value.readable() and not value.writable() else None
-        if isinstance(value, set | frozenset | dict):
+        if isinstance(value, set | frozenset | dict) and not is_table(value):
             members = itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLED_ROWS)
             return len(value), sum(map(_checksum_of_numbers, members))
         if isinstance(value, queue.Queue | queue.SimpleQueue):

@@ -11,11 +11,24 @@ import gymnasium
 
 from safevec._inheritance.carried import global_generators
 from safevec._replay.recording import Path
-from safevec._replay.state import generators, plain_data, snapshot, users_code
-from safevec._replay.state.outside import has_outside_name, is_made_on_first_use
+from safevec._replay.state import generators, links, plain_data, snapshot, users_code
+from safevec._replay.state.outside import has_outside_name, is_made_on_first_use, may_differ_by_process
 from safevec._replay.state.plain_data import MOST_BYTES, Checksum, Checksums, NotPlainError
-from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, MOST_VALUES, OPAQUE, RESOURCE, Found, Values
+from safevec._replay.state.snapshot import (
+    ALIAS,
+    DATA,
+    GENERATOR,
+    HOLDER,
+    LINK,
+    MOST_VALUES,
+    OPAQUE,
+    RESOURCE,
+    Found,
+    Values,
+)
 from safevec._worker.layers import all_layers
+
+_SMALL = 32 * 1024  # Larger data is searched for links only once it has changed, since it may be a whole data set.
 
 
 class Entry(NamedTuple):
@@ -23,7 +36,9 @@ class Entry(NamedTuple):
 
     path: Path
     role: str
-    content: bytes  # This is the pickle of the data, of a generator's state, of a holder's keys, or of an alias's path.
+    content: (
+        bytes  # This is the pickle of the data, of a generator's state, of a holder's keys, or of a path or a link.
+    )
     is_new_object: bool  # If not, the successor's own object is changed in place, since others may hold it too.
 
 
@@ -161,6 +176,7 @@ class Tracker:
                     changes.doubtful[path] = found.value
                 elif has_changed or is_new:
                     self._doubt(changes, path, found)
+        self._add_links(changes, values, left_alone)
         if len(values) >= MOST_VALUES:
             self.not_carried[f"whatever lies beyond the first {MOST_VALUES:,} values of {self.name_of((-1,))}"] = None
         return changes
@@ -173,6 +189,13 @@ class Tracker:
                 changes.entries.append(Entry(path, DATA, plain_data.dumps(found.value), is_new))
                 return
         changes.doubtful[path] = found.value
+
+    def _add_links(self, changes: Changes, values: Values, left_alone: set[Path]) -> None:
+        carried = {path: found for path, found in values.items() if path not in left_alone}
+        data = [(path, found) for path, found in carried.items() if found.role == DATA and found.size]
+        searched = [path for path, found in data if found.size <= _SMALL or self.has_changed(path, found)]
+        for path, link in links.links_among(carried, searched):
+            changes.entries.append(Entry(path, LINK, plain_data.dumps(link), True))
 
     def _doubt(self, changes: Changes, path: Path, found: Found) -> None:
         """What was unset at the baseline is made on first use, as a window is, and the successor makes its own."""
@@ -193,13 +216,34 @@ class Tracker:
 
         return [self.name_of(path) for path in changes.doubtful if not is_made_by_resets(path)]
 
-    def note_survivors(self, doubtful: dict[Path, Any]) -> None:
-        """Just after a reset, note which of the values that could not be carried are still there."""
+    def note_survivors(self, doubtful: dict[Path, Any]) -> list[Path]:
+        """Just after a reset, note which of the values that could not be carried are still there. Return the others."""
         roots = self.roots()
+        replaced = []
         for path, value in doubtful.items():
             with suppress(AttributeError, LookupError, TypeError):
                 if snapshot.follow(roots, path) is value:
                     self.not_carried[snapshot.name_of(roots, path)] = None
+                else:
+                    replaced.append(path)
+        return replaced
+
+
+def checksums_at(paths: Iterable[Path], values: Values) -> dict[Path, int]:
+    """Return one checksum of all that each of these paths leads to.
+
+    A reset may make a value that cannot be carried from the one before, as ``self.data = self.data[1:]`` does. These
+    checksums then show that a replay has made another.
+    """
+    checksums = dict.fromkeys(paths, 0)
+    tops: dict[Path, Path] = {path: path for path in checksums}
+    for path, found in values.items():
+        top = tops.get(path) or tops.get(path[:-1])
+        if top is not None:
+            tops[path] = top
+            if found.role in (DATA, OPAQUE) and not may_differ_by_process(path, found.value):
+                checksums[top] += found.checksum
+    return checksums
 
 
 def _keeps_hidden_state(value: Any) -> bool:

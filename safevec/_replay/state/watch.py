@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from safevec._replay.recording import Path
-from safevec._replay.state import generators, plain_data, snapshot
+from safevec._replay.state import generators, links, plain_data, snapshot
 from safevec._replay.state.outside import is_made_on_first_use
 from safevec._replay.state.plain_data import SCALARS, NotPlainError
-from safevec._replay.state.snapshot import DATA, GENERATOR, Found, Roots, Values
+from safevec._replay.state.snapshot import DATA, GENERATOR, LINK, Found, Roots, Values
 from safevec._replay.state.tracker import Changes, Entry, Tracker
 
 MOST_WATCHED_BYTES = 32 * 1024  # This is the limit for one value, unless every change is to be watched.
@@ -106,3 +106,7 @@ def entries_of(watched: Sequence[tuple[Path, str | None, bool, Any]], baseline: 
             is_own = baseline.get(path) in _UNSET and is_made_on_first_use(path, value)
             if plain_data.checksum(value).value != baseline.get(path) and not is_own:
                 yield Entry(path, DATA, plain_data.dumps(value), is_new_object)
+    # The values were pickled together, so what was one object still is.
+    data = {path: Found(DATA, 0, value) for path, kind, _, value in watched if kind is None}
+    for path, link in links.links_among(data, searched=data):
+        yield Entry(path, LINK, plain_data.dumps(link), True)

@@ -1,0 +1,106 @@
+"""Keeps a value a part of the data that it lies in, as ``self.level = self.levels[2]`` makes it.
+
+Each piece of plain data is pickled by itself. So a successor would get two objects where there was one, and a change to
+the one would no longer reach the other. A *link* says how to join them again. It is made for an item of a container,
+and for a view of an array.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from safevec._replay.recording import Path
+from safevec._replay.state.plain_data import SCALARS, is_python_class
+from safevec._replay.state.snapshot import DATA, Values, is_mutable
+
+Keys = tuple[Any, ...]  # These lead from a container to one of its items, at any depth.
+Layout = tuple[int, tuple[int, ...], tuple[int, ...], np.dtype]  # A view has an offset, a shape, strides and a dtype.
+# A link has the keys to a value, the path and the keys of its other place, and its layout if it is a view.
+Link = tuple[Keys, Path, Keys, Layout | None]
+_CONTAINERS = (list, tuple, dict, deque)
+
+
+def links_among(values: Values, searched: Collection[Path]) -> Iterator[tuple[Path, Link]]:
+    """Yield each link with the path that it belongs to, in the order in which they must be made.
+
+    Items are looked for only in the containers at the ``searched`` paths.
+    """
+    homes: dict[int, tuple[Path, Keys]] = {}  # These go by the item's id.
+    for path in searched:
+        for keys, item in _changeable_items(values[path].value, ()):
+            home = homes.setdefault(id(item), (path, keys))
+            if home[0] != path:
+                yield path, (keys, *home, None)
+    linked: set[Path] = set()
+    for path, found in values.items() if homes else ():
+        if path[:-1] in linked:  # It comes with its holder.
+            linked.add(path)
+        elif id(found.value) in homes and len(path) > 1:
+            linked.add(path)
+            yield path, ((), *homes[id(found.value)], None)
+    yield from _views_among(values)
+
+
+def joined(value: Any, link: Link, objects: Mapping[Path, Any]) -> Any:
+    """Return the value with this link made. ``objects`` has what each path leads to."""
+    keys, home, home_keys, layout = link
+    target = objects[home]
+    for key in home_keys:
+        target = target[key]
+    if layout is not None:
+        offset, shape, strides, dtype = layout
+        target = np.ndarray(shape, dtype, target, offset, strides)
+    return _with_item(value, keys, target)
+
+
+def _with_item(container: Any, keys: Keys, item: Any) -> Any:
+    """Put an item in place, and return the container. A tuple has to be made anew for that."""
+    if not keys:
+        return item
+    key = keys[0]
+    part = _with_item(container[key], keys[1:], item)
+    if part is container[key]:
+        return container
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), (*container[:key], part, *container[key + 1 :]))
+    container[key] = part
+    return container
+
+
+def _changeable_items(container: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
+    if not isinstance(container, _CONTAINERS):
+        return
+    items = container.values() if isinstance(container, dict) else container
+    if SCALARS.issuperset(map(type, items)):  # This is far quicker than the loop, and is true of most containers.
+        return
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        if is_mutable(item) or is_python_class(type(item)):
+            yield (*keys, key), item
+        yield from _changeable_items(item, (*keys, key))
+
+
+def _views_among(values: Values) -> Iterator[tuple[Path, Link]]:
+    """Link each array to the largest contiguous one that has all of its memory."""
+    by_owner: dict[int, list[tuple[Path, np.ndarray]]] = {}
+    for path, found in values.items():
+        if found.role == DATA and type(found.value) is np.ndarray and not found.value.dtype.hasobject:
+            owner = found.value
+            while isinstance(owner.base, np.ndarray):
+                owner = owner.base
+            by_owner.setdefault(id(owner), []).append((path, found.value))
+    for arrays in by_owner.values():
+        home, whole = max(arrays, key=lambda each: (each[1].flags.forc, each[1].nbytes))
+        for path, view in arrays:
+            if view is not whole and (layout := _layout_in(whole, view)) is not None:
+                yield path, ((), home, (), layout)
+
+
+def _layout_in(whole: np.ndarray, view: np.ndarray) -> Layout | None:
+    offset = view.ctypes.data - whole.ctypes.data
+    try:
+        np.ndarray(view.shape, view.dtype, whole, offset, view.strides)
+    except (TypeError, ValueError, BufferError):  # The view reaches beyond the other array, or that one has gaps.
+        return None
+    return offset, view.shape, view.strides, view.dtype
