@@ -339,7 +339,7 @@ class CutsAWindow(Counts):
     def __init__(self):
         import pandas
 
-        self.prices = pandas.Series(np.arange(99.0))
+        self.prices = pandas.Series(np.arange(999.0))
         self.window = self.prices
 
     def draw(self):
