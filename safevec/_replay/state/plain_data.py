@@ -83,7 +83,8 @@ class _PlainPickler(pickle.Pickler):
         if kind is types.FunctionType and value.__module__ not in sys.modules:
             raise NotPlainError  # It has come by value, and pickle would import its module to look for it.
         is_compiled = kind.__name__ == "cython_function_or_method"
-        if kind is types.FunctionType or is_compiled or (kind is types.BuiltinFunctionType and not _is_bound(value)):
+        is_built_in = issubclass(kind, types.BuiltinFunctionType) and not _is_bound(value)
+        if kind is types.FunctionType or is_compiled or is_built_in:
             return NotImplemented  # It goes by its name, and pickle raises an error if it has none.
         if is_tensor(kind):
             if value.requires_grad and value is not self.root:  # An optimiser holds it too, so it must not be copied.
