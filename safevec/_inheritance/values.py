@@ -270,7 +270,9 @@ def _library_objects_state(value: Any) -> str:
         if "numpy.RandomState" in classes:
             return _text(value.get_state()[1], 0)
         if "numpy.Generator" in classes:
-            return str(value.bit_generator.state)
+            return f"{value.bit_generator.state} {_library_objects_state(value.bit_generator._seed_seq)}"
+        if "numpy.SeedSequence" in classes:  # Its entropy may be the system's, so only its spawning counts.
+            return str(value.n_children_spawned)
         if callable(value):  # numpy's functions are objects, and so are those that a library has wrapped or compiled.
             is_ufunc = type(value) is np.ufunc
             return value.__name__ if is_ufunc else str(object.__getattribute__(value, "__dict__").get("__name__", ""))

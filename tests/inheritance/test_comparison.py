@@ -639,3 +639,24 @@ def test_a_plug_in_that_only_the_trainer_has_imported_by_a_computed_name_gets_a_
     errors = run_script(tmp_path, source).stderr
     assert ("`core.Term.__subclasses__()` differs" in errors) is not factory_imports_it_too
     assert "inherit=" not in errors
+
+
+def test_a_seed_that_the_trainer_has_spawned_gets_a_warning(tmp_path):
+    seeds = """
+        import numpy as np
+        GENERATOR = np.random.default_rng(0)
+        SEQUENCE = np.random.SeedSequence(0)
+        UNUSED = np.random.SeedSequence()
+    """
+    write_modules(tmp_path, seeds=seeds)
+    source = """
+        import safevec, seeds
+        from tests.envs import Echo
+        seeds.GENERATOR.spawn(2)
+        seeds.SEQUENCE.spawn(2)
+        safevec.SafeVectorEnv([lambda: seeds and Echo()], spares=0).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert "`seeds.GENERATOR` differs" in errors
+    assert "`seeds.SEQUENCE` differs" in errors
+    assert "UNUSED" not in errors

@@ -27,7 +27,7 @@ _SOURCES = frozenset({*CLOCKS, *UNIQUE_NAMES, *_TIMERS, *_OF_THE_PROCESS, *_OF_T
 # These match a function's dotted path.
 _RANDOM_NAME = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$")
 _DESCRIPTOR = re.compile(r"^os\.(open|dup|pipe)$")
-_DRAW = re.compile(r"(^|\.)random\.(?!default_rng$|RandomState$)")
+_DRAW = re.compile(r"(^|\.)random\.(?!default_rng$|RandomState$|SeedSequence$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
 _REPORTS = ("print", "debug", "info")
 
