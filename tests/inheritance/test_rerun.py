@@ -425,3 +425,18 @@ string.commit = COMMIT
     outputs, stderr = in_two_workers(tmp_path, top_level, "string.commit")
     assert outputs == ["7"] * 2
     assert "Warning" not in stderr
+
+
+def test_a_pool_of_threads_loads_its_data_again_and_harms_no_file(tmp_path):
+    top_level = """
+import os, pathlib, string
+from concurrent.futures import ThreadPoolExecutor
+def load(number, factor):
+    pathlib.Path("loaded by").write_text(str(os.getpid()))
+    return number * factor
+with ThreadPoolExecutor(1) as pool:
+    string.data = list(pool.map(load, range(3), [2, 2, 2], timeout=60))
+"""
+    lines, errors = in_two_workers(tmp_path, top_level, "string.data", before="print(os.getpid())")
+    assert lines == [(tmp_path / "loaded by").read_text(), "[0, 2, 4]", "[0, 2, 4]"]
+    assert "cut short" not in errors

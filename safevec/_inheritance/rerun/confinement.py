@@ -5,7 +5,7 @@ programs, connections                      an audit hook refuses them, apart fro
 writable memory maps                       that hook refuses them too
 SQLite databases                           ``databases.py`` lets them only be read
 file locks that the trainer holds          ``file_locks.py`` passes them
-threads, native writers such as OpenCV's   they are replaced by functions that refuse
+threads, native writers such as OpenCV's   ``replaced_functions.py`` refuses them
 handlers for the exit and for signals      they are dropped, and so is an alarm
 
 A refusal ends its statement, unless ``unused_results.py`` finds that the code can go on without that call.
@@ -15,23 +15,19 @@ import atexit
 import mmap
 import os
 import signal
-import subprocess
 import sys
-import threading
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial, reduce, wraps
+from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
 
 from safevec._errors import MisuseError
 from safevec._inheritance.rerun import databases, own_settings
 from safevec._inheritance.rerun.file_locks import passing_trainers_locks
 from safevec._inheritance.rerun.questions import only_asks_git
-from safevec._inheritance.rerun.unused_results import can_go_on
-from safevec._system.imports import when_imported
+from safevec._inheritance.rerun.refusals import OutsideError, refusals
 from safevec._system.process.job_signals import ignore_outside_interrupts
 
 WarnOnce = Callable[[str, str], None]  # This takes a key and a message, and has the trainer warn.
@@ -46,48 +42,11 @@ _REFUSED_EVENTS = {
     "os.chdir": "changes the working directory",  # A worker starts in the one that the trainer had changed to.
     "builtins.input": "asks the user",
 }
-# These write from native code, where no audit hook sees it, or begin a run of an experiment tracker.
-_NATIVE_WRITERS = {
-    "cv2": ("VideoWriter", "imwrite", "FileStorage"),
-    "torch": ("save",),
-    "torch.jit": ("save",),
-    "torch.onnx": ("export",),
-    "torch.utils.tensorboard": ("SummaryWriter.__init__",),
-    "tensorboardX": ("SummaryWriter.__init__",),
-    "h5py": ("File.__init__",),
-    "lmdb": ("open",),
-    "duckdb": ("connect",),
-    "dbm": ("open",),
-    "pyarrow.parquet": ("write_table",),
-    "safetensors.torch": ("save_file",),
-    "wandb": ("init",),
-    "mlflow": ("start_run",),
-}
-# These do their whole work on a file within the call, and so may be left out.
-_SAVERS = ("imwrite", "save", "export", "write_table", "save_file")
-_PROGRAM_RUNNERS = ((os, "system"), (subprocess, "run"), (subprocess, "call"), (subprocess, "check_call"))
-STARTS_A_THREAD = "starts a thread"
 # These run programs only to learn about the machine, or start a thread only to refresh a progress bar.
 _HARMLESS_MODULES = ("ctypes.util", "platform", "uuid", "tqdm._monitor")
 # These tell a process of its own doings, such as a time-out that it has set. Their handlers are kept.
 _OWN_SIGNALS = {getattr(signal, name, None) for name in ("SIGALRM", "SIGPROF", "SIGCHLD", "SIGPIPE")}
 _is_rerunning = False
-_refusals: list[str] = []  # These are of the statement that is running.
-
-
-class OutsideError(PermissionError):
-    """The script has tried to reach outside the process."""
-
-    def __init__(self, deed: str) -> None:
-        super().__init__(deed)
-        _refusals.append(deed)  # The script may catch this error, and go on with a wrong answer.
-
-    def is_direct(self) -> bool:
-        """Return whether only Python's own library ran between the statement and the refusal."""
-        modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(self.__traceback__)]
-        packages = [module.partition(".")[0] for module in modules]
-        _statements_own, *called = [package for package in packages if package != "safevec"]
-        return sys.stdlib_module_names.issuperset(called)
 
 
 def is_rerunning() -> bool:
@@ -121,6 +80,7 @@ def rerunning() -> Iterator[None]:
 def holding_back(warn_once: WarnOnce, trainers_pid: int) -> Iterator[None]:
     """Confine the statements that ``run_confined`` runs in this ``with`` block."""
     from safevec._inheritance.rerun.file_guard import protecting_files
+    from safevec._inheritance.rerun.replaced_functions import ReplacedFunctions
 
     if _is_rerunning:  # This is a helper module, which the script or another helper imports.
         yield
@@ -129,9 +89,11 @@ def holding_back(warn_once: WarnOnce, trainers_pid: int) -> Iterator[None]:
         rerunning(),
         protecting_files(warn_once, is_rerunning, _repeats_the_trainer),
         passing_trainers_locks(trainers_pid, is_rerunning),
-        _staying_inside(),
+        databases.only_reading(_is_the_scripts_doing),
+        ReplacedFunctions(lambda: _is_rerunning and _is_the_scripts_doing(), run_confined.__code__),
         _dropping_handlers(),
     ):
+        _add_audit_hook()
         yield
 
 
@@ -139,19 +101,19 @@ def run_confined(code: types.CodeType, names: dict[str, Any]) -> list[str]:
     """Run one statement inside ``holding_back``. Return the refusals that it has caught, and gone on from."""
     from safevec._inheritance.rerun.file_guard import show_removed_files
 
-    outer = list(_refusals)  # A statement may import a helper module, whose own statements then run in its middle.
-    _refusals.clear()
+    outer = list(refusals)  # A statement may import a helper module, whose own statements then run in its middle.
+    refusals.clear()
     try:
         exec(code, names)
     except BaseException:
         show_removed_files()
         raise
     else:
-        if _refusals:
+        if refusals:
             show_removed_files()
-        return list(_refusals)
+        return list(refusals)
     finally:
-        _refusals[:] = outer
+        refusals[:] = outer
 
 
 def _is_the_scripts_doing() -> bool:
@@ -190,74 +152,6 @@ def _changes_no_file(event: str, arguments: tuple[Any, ...]) -> bool:
 def _add_audit_hook() -> None:
     """Add it once, since it can never be removed."""
     sys.addaudithook(_audit)
-
-
-@contextmanager
-def _staying_inside() -> Iterator[None]:
-    _add_audit_hook()
-    with ExitStack() as replacements, databases.only_reading(_is_the_scripts_doing):
-        # Before Python 3.12, no audit hook sees a thread start.
-        _replace(replacements, threading.Thread, "start", partial(_refusing, STARTS_A_THREAD))
-        for holder, name in _PROGRAM_RUNNERS:
-            _replace(replacements, holder, name, _left_out_if_unused)
-        for module, writers in _NATIVE_WRITERS.items():
-            when_imported(module, partial(_replace_writers, replacements, writers))
-        yield
-
-
-def _replace_writers(replacements: ExitStack, writers: tuple[str, ...], module: Any) -> None:
-    for dotted in writers:
-        *owners, name = dotted.split(".")
-        holder = reduce(lambda value, key: getattr(value, key, None), owners, module)
-        if _is_rerunning and hasattr(holder, name):
-            deed = f"calls {module.__name__}.{dotted.removesuffix('.__init__')}"
-            _replace(replacements, holder, name, partial(_refusing, deed))
-            if name in _SAVERS:
-                _replace(replacements, holder, name, _left_out_if_unused)
-
-
-def _replace(replacements: ExitStack, holder: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    real = getattr(holder, name)
-    replacement = wrap(real)
-
-    def put_back() -> None:
-        if getattr(holder, name) is replacement:  # Otherwise the script has patched it, which is a setting.
-            setattr(holder, name, real)
-
-    replacements.callback(put_back)
-    setattr(holder, name, replacement)
-
-
-def _left_out_if_unused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that is refused as this one is, but lets its caller go on where that is safe."""
-    from safevec._inheritance.rerun.file_guard import show_removed_files
-
-    @wraps(function, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except OutsideError:
-            # The trainer's output is in a file that has a name, but not in one that this process has opened.
-            writes_to_an_open_file = any(hasattr(each, "write") for each in (*args, *kwargs.values()))
-            if writes_to_an_open_file or not can_go_on(sys._getframe(1), run_confined.__code__):
-                raise
-            show_removed_files()
-            return None
-
-    return call
-
-
-def _refusing(deed: str, real: Callable[..., Any]) -> Callable[..., Any]:
-    """A module that is imported meanwhile may keep the replacement. Afterwards it does what the real one does."""
-
-    @wraps(real, updated=())
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        only_reads = deed == "calls h5py.File" and kwargs.get("mode", args[2] if len(args) > 2 else "r") == "r"
-        if _is_rerunning and not only_reads and _is_the_scripts_doing():
-            raise OutsideError(deed)
-        return real(*args, **kwargs)
-
-    return refuse
 
 
 @contextmanager

@@ -18,14 +18,13 @@ from typing import Any
 from safevec._inheritance.rerun import own_settings
 from safevec._inheritance.rerun.command_line import TrainersLists
 from safevec._inheritance.rerun.confinement import (
-    STARTS_A_THREAD,
-    OutsideError,
     WarnOnce,
     holding_back,
     is_rerunning,
     rerunning,
     run_confined,
 )
+from safevec._inheritance.rerun.refusals import STARTS_A_THREAD, OutsideError
 from safevec._inheritance.source.statements import Statement, TopLevel
 
 _print = print  # The script may replace the built-in one.
