@@ -64,14 +64,15 @@ class SafeSubprocVecEnv(WorkerOwner, SubprocVecEnv):
             self._action_layout = Layout(engine.action_space)
             is_monitored = engine.rows.descriptions[0].monitored  # SB3's evaluation too looks only at the first.
             self._crash_info = _MonitoredCrashInfo if is_monitored else _CrashInfo
-            self._trainers_changes = None
-            if replaces_dummy_vec_env(factories[0]):
-                self._trainers_changes = TrainersChanges(factories[0], engine.supervisor.reporter.warn)
+            self._trainers_changes: TrainersChanges | None = None
             self.waiting = False  # This one store says that ``step_async`` has returned.
             self._ticket = -1
             self._is_in_step = False
             self._tile: np.ndarray = np.zeros(_DEFAULT_TILE, np.uint8)
             VecEnv.__init__(self, engine.rows.count, engine.observation_space, engine.action_space)
+            if replaces_dummy_vec_env(factories[0]):
+                self._trainers_changes = TrainersChanges(factories[0], engine.supervisor.reporter.warn)
+                self.metadata = {**self.metadata, **engine.rows.descriptions[0].metadata}
 
     def _for_each_row(self, values: Sequence[_T]) -> list[_T]:
         return list(self._rows.spread(values))

@@ -181,6 +181,11 @@ def test_a_change_in_the_last_steps_of_a_long_run_is_named(ending):
             getattr(venv, ending)()
 
 
+def test_the_metadata_is_the_first_environments():
+    with make_vec_env("CartPole-v1", vec_env_kwargs=NO_SPARES) as venv:
+        assert venv.metadata == gymnasium.make("CartPole-v1").metadata
+
+
 def test_a_value_that_a_call_sends_gets_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
