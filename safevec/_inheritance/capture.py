@@ -21,7 +21,6 @@ from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.lost.seeding import SeedCheck
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.plan import plan_script
-from safevec._inheritance.source.running_script import scripts_variables
 from safevec._transport.codec import encode
 
 
@@ -45,8 +44,8 @@ def capture(
     registry = encode_registry()
     warn_of_copied_code(factories.take_functions(), registry, plan.from_the_rerun)
     make_trainers_logs_append()
-    if plan.rerun is not None:
-        make_open_texts_append(scripts_variables())
+    if plan.rerun is not None or plan.helpers:
+        make_open_texts_append()
     own = own_modules()
     settings = [*standard_settings(), *level_settings(), *absl_settings(), *gin_settings()]
     settings += [module_setting(name, own) for name in inherited]

@@ -241,6 +241,29 @@ def test_the_trainer_and_its_workers_share_a_table_that_the_script_opens(tmp_pat
     assert (tmp_path / "table.csv").read_text() == expected
 
 
+@pytest.mark.posix
+def test_a_tee_keeps_the_prints_of_the_trainer_and_of_its_workers(tmp_path):
+    source = """
+        import sys, safevec
+        from tests.envs import Echo
+        class Tee:
+            def __init__(self, *streams):
+                self.streams = streams
+            def write(self, text):
+                for stream in self.streams:
+                    stream.write(text)
+                    stream.flush()
+            def flush(self): ...
+        sys.stdout = Tee(sys.stdout, open("console.txt", "w"))
+        if __name__ == "__main__":
+            with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+                envs.call("run", lambda: print("step"))
+            print("the end")
+    """
+    run_script(tmp_path, source)
+    assert (tmp_path / "console.txt").read_text() == "step\nthe end\n"
+
+
 @pytest.mark.posix  # Windows cannot truncate a file that the trainer has mapped.
 def test_a_memory_map_that_a_restart_cannot_share_gets_a_warning(tmp_path):
     world = """

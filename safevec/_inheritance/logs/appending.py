@@ -2,9 +2,10 @@
 
 Such a file may have more writers than the trainer. A process that an environment forks has no way to the trainer, and
 writes there itself. So does a worker whose rerun has put that file in place of ``sys.stdout``, or has opened
-it for a table of results.
+it for a tee or a table of results.
 """
 
+import gc
 import io
 import os
 import sys
@@ -27,10 +28,13 @@ def make_trainers_logs_append() -> None:
             _set_appending(stream, True)
 
 
-def make_open_texts_append(variables: dict[str, Any]) -> None:
-    """Make each text file among these variables append until its next ``seek``, if it is being written at its end."""
-    for file in list(variables.values()):
-        if type(file) is not io.TextIOWrapper or getattr(file, "mode", None) != "w" or "seek" in vars(file):
+def make_open_texts_append() -> None:
+    """Make each text file that is being written at its end append, until its next ``seek``.
+
+    That changes nothing for a file with one writer, so there is no need to know which ones a top level has opened.
+    """
+    for file in [each for each in gc.get_objects() if type(each) is io.TextIOWrapper]:
+        if getattr(file, "mode", None) not in ("w", "wt") or "seek" in vars(file):
             continue
         with suppress(OSError, TypeError, ValueError):  # It may be closed, or be no file on a disk.
             if os.path.isfile(os.fspath(file.name)) and file.tell() == os.fstat(file.fileno()).st_size:
