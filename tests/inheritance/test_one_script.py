@@ -418,6 +418,59 @@ def test_an_object_of_the_script_that_a_reruns_code_reads_is_compared_by_its_att
     assert "`__main__.SETTINGS.gravity` is 2 here, and 10 there" in errors
 
 
+@pytest.mark.parametrize(
+    ("reader", "factory"),
+    [("gymnasium.register('Task-v0', '__main__:Task')", REGISTERED), ("world.register(read)", "Plain")],
+)
+def test_a_random_value_that_a_reruns_code_reads_gets_a_warning(tmp_path, reader, factory):
+    top_level = f"""
+        import os, random, time
+
+        def make_maze(seed):
+            return np.random.default_rng(seed).random(3)
+
+        GOAL = np.random.uniform(size=2)
+        LAYOUT_SEED = time.time_ns()
+        MAZE = make_maze(LAYOUT_SEED)
+        ONLY_THE_LEARNERS = random.random()
+        STARTED = time.time()
+        OWN_SEED = os.getpid()
+        np.random.seed(0)
+        SEEDED = np.random.uniform()
+
+        def read():
+            return GOAL, MAZE, STARTED, OWN_SEED, SEEDED
+
+        class Plain(Echo):
+            def probe(self):
+                return len(world.KINDS["read"]())
+
+        class Task(Echo):
+            def probe(self):
+                return len(read())
+
+        {reader}
+    """
+    _, errors = probe(tmp_path, top_level, factory)
+    assert re.findall(r"`__main__\.(\w+)`", errors) == ["GOAL", "MAZE"]
+    assert "draws its unseeded values anew" in errors
+
+
+def test_a_class_that_is_registered_itself_has_the_trainers_random_value(tmp_path):
+    top_level = """
+        GOAL = np.random.uniform()
+
+        class Task(Echo):
+            def probe(self):
+                return GOAL
+
+        gymnasium.register("Task-v0", Task)
+    """
+    printed, errors = probe(tmp_path, top_level, REGISTERED, main_block="print(GOAL)")
+    assert printed == [printed[0]] * 3
+    assert "GOAL" not in errors
+
+
 def test_a_variable_of_the_main_block_is_warned_of_only_if_an_entry_point_may_read_it(tmp_path):
     top_level = """
         sys.setrecursionlimit(2000)

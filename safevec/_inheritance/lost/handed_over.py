@@ -30,6 +30,15 @@ class FromTheRerun(NamedTuple):
     handed_over: Collection[ast.AST] = ()  # See ``handed_over_code``.
     per_process: Collection[str] = ()  # These variables differ by process.
 
+    def mentioned(self) -> set[str]:
+        """Return the names that the handed-over code mentions, and those of its classes."""
+        names = {name for code in self.handed_over for name in names_mentioned_in(code)}
+        return names | {code.name for code in self.handed_over if isinstance(code, ast.ClassDef)}
+
+    def meant_to_be_alike(self) -> set[str]:
+        """Return those of these names that the script does not make per-process on purpose."""
+        return self.mentioned().difference(self.per_process)
+
 
 def read_from_the_rerun(script: Script, rerun: FromTheRerun, needed: Iterable[str], modules: UsersModules) -> list[str]:
     """Return the names of these variables. ``needed`` are the modules that environments import."""
@@ -38,9 +47,7 @@ def read_from_the_rerun(script: Script, rerun: FromTheRerun, needed: Iterable[st
         return sorted(script.variables)
     if registered_from_script():
         return sorted(_used_outside_the_main_block(script))
-    read = {name for code in rerun.handed_over for name in names_mentioned_in(code)}
-    read |= {code.name for code in rerun.handed_over if isinstance(code, ast.ClassDef)}
-    return sorted(read & script.variables.keys())
+    return sorted(rerun.mentioned() & script.variables.keys())
 
 
 def _used_outside_the_main_block(script: Script) -> set[str]:
@@ -67,7 +74,8 @@ def handed_over_code(script: Script, copied_classes: Collection[str]) -> list[as
     lines = {effect.statement_line for effect in effects}
     handed = _handed_over_by([node for node in statements if node.lineno in lines], definitions)
     waiting = [node for node in handed if not _is_running(node, script)]
-    waiting += [definitions[name] for name in _found_by_their_base(script) if name in definitions]
+    found_by_others = [*_found_by_their_base(script), *sorted(registered_from_script())]
+    waiting += [definitions[name] for name in found_by_others if name in definitions]
     found: list[ast.AST] = []
     while waiting:
         node = waiting.pop()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from safevec._inheritance.carried.modules import can_inherit
 from safevec._inheritance.lost.comparison import SUBCLASSES, Difference, Scope, TrainersValues
-from safevec._inheritance.lost.volatile import as_dotted, volatile_names
+from safevec._inheritance.lost.volatile import as_dotted, drawn_names, volatile_names
 from safevec._inheritance.source.running_script import scripts_variables
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effect
 from safevec._inheritance.source.syntax import lies_in, package_of
@@ -19,6 +19,7 @@ class LostSettings:
     """Gathers what workers lack. ``effects`` were read from the script, and workers find the rest.
 
     They compare ``values`` with their own: all of the ``own`` modules, and the ``patched`` places in installed ones.
+    ``read_in_the_rerun`` are the script's variables that environments take from a worker's own run of its top level.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class LostSettings:
         patched: dict[str, list[str]],
         effects: list[tuple[str, Effect]],
         inherited: Collection[str],
+        read_in_the_rerun: Collection[str],
     ) -> None:
         compared = frozenset(name for name in own if not lies_in(name, LEARNERS_AND_TOOLS))
         searching = frozenset(name for name in compared if "__subclasses__" in own_source(name))
@@ -37,6 +39,7 @@ class LostSettings:
         self._effects = [(where, each) for where, each in effects if not self._is_inherited(each)]
         self._named = {each.path for _, each in self._effects}
         self._differences: list[Difference] = []
+        self._read_in_the_rerun = read_in_the_rerun
 
     def _is_inherited(self, effect: Effect) -> bool:
         module = _module_of(effect.path)
@@ -61,9 +64,14 @@ class LostSettings:
             is_unfilled = stands_for_nothing(each.trainers) or stands_for_nothing(each.workers)
             is_in_a_function = any(part in path for part in (CLOSURE, CACHED, ATTRIBUTES))
             is_cached = is_unfilled and (is_in_a_function or lies_in(path, volatile[each.module].caches))
-            if not (is_named or is_cached or volatile[each.module].is_from_a_source(path)):
+            is_excused = volatile[each.module].is_from_a_source(path) and not self._is_drawn_anew(each.module, path)
+            if not (is_named or is_cached or is_excused):
                 self._differences.append(each)
                 self._named.add(each.name)
+
+    def _is_drawn_anew(self, module: str, path: str) -> bool:
+        """Return whether environments read this random value of the script's. A fork would have the trainer's."""
+        return module == "__main__" and lies_in(path, self._read_in_the_rerun) and lies_in(path, drawn_names(module))
 
     def _has_another_name(self, difference: Difference) -> bool:
         """Return whether a library's value has been named already, through a package that imports it."""
@@ -95,7 +103,8 @@ def _advice(to_inherit: list[str], is_in_script: bool) -> str:
     if is_in_script:
         sentences.append(
             "Code that the script's top level has handed to another module does not see what the main block sets, and "
-            "nor does an entry point such as '__main__:Env'. Register the class itself, as in entry_point=Env."
+            "each worker draws its unseeded values anew. The same goes for an entry point such as '__main__:Env'. "
+            "Register the class itself, as in entry_point=Env."
         )
     return " ".join([*sentences, "If they need not see any of it, pass rerun_main=False."])
 

@@ -67,6 +67,16 @@ def volatile_names(module: str, follows_imports: bool = True) -> Volatile:
     return Volatile({path for path in from_sources if not overrides.reach(path)}, _caches(tree), overrides)
 
 
+def drawn_names(module: str) -> set[str]:
+    """Return those of a module's volatile names that come from a random draw, or from a seed that differs each time."""
+    tree = _tree_of(module)
+    if tree is None:
+        return set()
+    from_any_source = _from_sources(tree, set())
+    from_other_sources = _from_sources(_WithoutDrawsOrSeeds().visit(tree), set())
+    return from_any_source - from_other_sources
+
+
 def _seeds_before_an_import(script: ast.Module) -> bool:
     """Return whether a call such as ``set_seed(0)`` stands above an import of one of the user's modules."""
     nodes = list(ast.walk(script))
@@ -82,6 +92,15 @@ class _WithoutDraws(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """See the class."""
         return ast.Constant(0) if _DRAW.search(ast.unparse(node.func)) else self.generic_visit(node)
+
+
+class _WithoutDrawsOrSeeds(_WithoutDraws):
+    """Also leaves out each assignment such as ``SEED = int(time.time())``."""
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        """See the class."""
+        is_a_seed = any("seed" in ast.unparse(target).lower() for target in node.targets)
+        return ast.Pass() if is_a_seed else self.generic_visit(node)
 
 
 def _trees_that_mention(module: str) -> list[ast.Module | None]:
