@@ -9,4 +9,5 @@ nothing with the trainer, where SB3's function of that name lets them share ever
     workers_changes.py   warns if such an environment changes its copy
     reach.py             finds the variables and classes that those two watch
     data_watch.py        finds the changes in what an environment or a factory holds
+    late_modules.py      finds those in a module that is imported inside a function
 """

@@ -56,7 +56,7 @@ class _Mark(NamedTuple):
 
 
 class DataWatch:
-    """Finds the changes in what an environment, or a ``Captured`` factory, holds.
+    """Finds the changes in what an environment, or a ``Captured`` factory, holds, and in the globals of its code.
 
     It keeps no snapshot, since that would keep alive what the environment lets go of. A dict that gains keys is taken
     for a cache, but with ``before_any_build`` not one of the script's that has keys already.
@@ -68,7 +68,8 @@ class DataWatch:
         self._shared_spaces: dict[Path, int] = {}  # Each has its id, since an environment may replace it by a copy.
         self._marks: dict[Path, _Mark] = {}
         self._shared_starts: dict[Path, tuple[int, Path]] = {}  # A shared object's id, and the keys that lead on.
-        values = self._tracker.look(thoroughly=True)
+        values = self._tracker.look_with_code(thoroughly=True)
+        self.modules = _held_modules(values) | _functions_modules(values)  # It has looked into these.
         for path in _worth_watching(values):
             found = values[path]
             mark = _mark(path, values[found.keys] if found.role == ALIAS else found)
@@ -79,7 +80,7 @@ class DataWatch:
     def keep_only_what_is_shared_with(self, env: Any) -> None:
         """Stop watching whatever this environment cannot reach."""
         ours = self._tracker.look()
-        reached = Tracker(env, plain_data.Checksums()).look().values()
+        reached = Tracker(env, plain_data.Checksums()).look_with_code().values()
         # The global generators are watched by themselves, and an object may hold one only until it is given another.
         theirs = [each for each in reached if not (is_generator(each.value) and generators.is_global(each.value))]
         their_ids = {id(each.value) for each in theirs if each.role != DATA or snapshot.is_mutable(each.value)}
@@ -119,8 +120,12 @@ class DataWatch:
         path_by_id = {id(found.value): path for path, found in values.items() if found.role != ALIAS}
         present_paths = {}
         for path in self._marks:
-            object_id, keys = self._shared_starts.get(path, (id(values[path[:1]].value), path[1:]))
-            if (present_path := _follow(path_by_id.get(object_id), keys, values)) is not None:
+            if path in self._shared_starts:
+                object_id, keys = self._shared_starts[path]
+                present_path = _follow(path_by_id.get(object_id), keys, values)
+            else:
+                present_path = _follow(path[:1], path[1:], values)
+            if present_path is not None:
                 present_paths[path] = present_path
         return present_paths
 
@@ -174,8 +179,12 @@ def _is_sampled(space: Any) -> bool:
 
 def _worth_watching(values: Values) -> Iterator[Path]:
     users_modules = {"__main__", *own_modules()}
+    held_modules = _held_modules(values)
     for path, found in values.items():
         if not (_is_data(path, found) or is_generator(found.value)):
+            continue
+        starts_at_code = type(path[0]) is str
+        if starts_at_code and not _leads_into_another_module(path, values, held_modules):
             continue
         way = _on_the_way(path, values)
         if any(isinstance(each, gymnasium.Space) for each in way):  # Seeding one is harmless. See ``_is_sampled``.
@@ -187,6 +196,14 @@ def _worth_watching(values: Values) -> Iterator[Path]:
             continue
         if _homes_on_the_way(path, values) <= users_modules:
             yield path
+
+
+def _leads_into_another_module(path: Path, values: Values, held_modules: set[str]) -> bool:
+    """Return whether this path from a function is the only way to its module's variables.
+
+    What such a function keeps for itself, as in its closure, is mostly a cache.
+    """
+    return path[1:2] == ("__globals__",) and _home_of(values[path[:2]].value) not in held_modules
 
 
 def _is_data(path: Path, found: Found) -> bool:
@@ -203,6 +220,17 @@ def _is_a_librarys_function(value: Any, users_modules: set[str]) -> bool:
 def _on_the_way(path: Path, values: Values) -> list[Any]:
     """Return the value at this path, and before it those that hold it."""
     return [values[path[:length]].value for length in range(2, len(path) + 1)]
+
+
+def _held_modules(values: Values) -> set[str]:
+    """Return the names of the modules that a snapshot has looked into through a variable, as after ``import clock``."""
+    holders = [found.value for found in values.values() if found.role == HOLDER]
+    return {_home_of(vars(each)) for each in holders if type(each) is ModuleType}
+
+
+def _functions_modules(values: Values) -> set[str]:
+    """Return the names of the modules that a snapshot has looked into through a function's globals."""
+    return {_home_of(found.value) for path, found in values.items() if path[-1] == "__globals__"}
 
 
 def _homes_on_the_way(path: Path, values: Values) -> set[str]:
@@ -225,6 +253,9 @@ def _name_in_factory(path: Path, values: Values) -> str:
         if holder == "__closure__":
             function = values[path[: place - 1]].value
             name = function.__code__.co_freevars[key[0]]
+        elif holder == "__globals__":
+            module = _home_of(values[path[:place]].value)
+            name = f"{module}.{key[0]}".removeprefix("__main__.")
         elif holder in _VARIABLES:
             name = key[0]
         elif key not in (*_VARIABLES, "cell_contents", "__base__"):

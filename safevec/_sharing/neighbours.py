@@ -18,9 +18,9 @@ from safevec._inheritance.lost.comparison import Scope
 from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.own_modules import own_modules
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
+from safevec._sharing.late_modules import LateModules
 from safevec._sharing.process_files import watch_files_named_by_process
-from safevec._system.imports import module_of
-from safevec._worker.layers import innermost, layers_of
+from safevec._worker.layers import innermost
 
 
 class Neighbours:
@@ -38,8 +38,7 @@ class Neighbours:
         self._first_env: DataWatch | None = None
         self._by_class: dict[type, list[tuple[int, Any]]] = {}  # Each environment comes with its local index.
         self._other_pairs: dict[tuple[int, int], DataWatch] = {}  # These go by the two local indices.
-        self._early_modules: set[str] = set()  # These of the user's were imported before any factory ran.
-        self._late_modules: dict[str, DataWatch] = {}  # The first factory has imported these.
+        self._late_modules: LateModules | None = None
         self._first_surroundings: dict[str, str] = {}
         self._first_metadata: Any = None  # An environment that has none of its own has the dict of ``gymnasium.Env``.
         self._generators: dict[str, Any] = {}  # These are the global generators' states after the build.
@@ -54,13 +53,15 @@ class Neighbours:
         self._envs = envs
         self._scope = scope
         if len(envs) > 1:
-            self._early_modules = set(own_modules())
+            self._late_modules = LateModules()
             watch_files_named_by_process(running, self._warn_of_a_file)
             with suppress(Exception):
                 self._second_factory = DataWatch(Captured(factories[1]), before_any_build=True)
 
     def note_built(self, local_index: int, env: Any) -> None:
         """Look at an environment that has just been built."""
+        if local_index > 0 and self._late_modules is not None:
+            self._late_modules.leave_out(own_modules())  # A later factory's new module may serve its task alone.
         with suppress(Exception):
             if local_index == 0 and self._second_factory is not None:
                 watch = self._second_factory
@@ -69,7 +70,7 @@ class Neighbours:
                 self._first_metadata = getattr(env, "metadata", None)
                 self._first_surroundings = self._surroundings()
                 self._first_env = DataWatch(env)
-                self._watch_late_modules(env)
+                self._watch_what_the_first_factory_imported(self._first_env)
             elif local_index == 1 and self._first_env is not None:
                 self._look_at_surroundings(local_index)
                 self._first_env.keep_only_what_is_shared_with(env)
@@ -93,7 +94,7 @@ class Neighbours:
         self._second_factory = None
         self._by_class = {}
         self._other_pairs = {}
-        self._late_modules = {}
+        self._late_modules = None
 
     def _pair_by_class(self, local_index: int, env: Any) -> None:
         """Watch the second environment of a class, since a task may share data that the first two do not have."""
@@ -105,11 +106,10 @@ class Neighbours:
             watch.keep_only_what_is_shared_with(first)
             self._other_pairs[first_index, local_index] = watch
 
-    def _watch_late_modules(self, env: Any) -> None:
-        """Watch the user's modules that the first factory has imported, unless the environment's watch reaches them."""
-        watched = self._early_modules | {module_of(type(layer)) for layer in layers_of(env)}
-        late = sorted(own_modules().keys() - watched)
-        self._late_modules = {name: DataWatch(Captured(sys.modules[name])) for name in late}
+    def _watch_what_the_first_factory_imported(self, first_env: DataWatch) -> None:
+        if self._late_modules is not None:
+            self._late_modules.leave_out(first_env.modules)
+            self._late_modules.watch_new_modules()
 
     def _surroundings(self) -> dict[str, str]:
         """Return all that a later factory may change for the first environment, by what a warning calls it."""
@@ -130,8 +130,8 @@ class Neighbours:
 
     def _look_at_data(self) -> None:
         names = [] if self._first_env is None else self._first_env.take_changes()
-        for module, watch in self._late_modules.items():
-            names += [f"{module}.{name}" for name in watch.take_changes()]
+        if self._late_modules is not None:
+            names += self._late_modules.take_changes()
         self._warn_of_data(names)
         for pair, watch in self._other_pairs.items():
             self._warn_of_data(watch.take_changes(), pair)

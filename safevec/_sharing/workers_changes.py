@@ -12,6 +12,7 @@ from typing import Any
 
 from safevec._replay.state import snapshot
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
+from safevec._sharing.late_modules import LateModules
 from safevec._sharing.reach import Reach
 from safevec._system.imports import when_imported
 from safevec._worker.layers import layers_of
@@ -24,6 +25,7 @@ class WorkersChanges:
     def __init__(self, factory: MonitoredFactory, warn_once: Callable[[str, str], None]) -> None:
         self._warn_once = warn_once
         self._watches: dict[int, DataWatch] = {}  # These go by the id of the factory or the class.
+        self._late_modules = LateModules()
         self._watch(factory)
         with suppress(Exception):
             reach = Reach(factory)
@@ -45,16 +47,21 @@ class WorkersChanges:
     def _watch(self, holder: Any) -> None:
         if id(holder) not in self._watches and not snapshot.is_stock(holder):
             with suppress(Exception):
-                self._watches[id(holder)] = DataWatch(Captured(holder))
+                watch = DataWatch(Captured(holder))
+                self._watches[id(holder)] = watch
+                self._late_modules.leave_out(watch.modules)
 
     def pass_over_changes(self) -> None:
         """Stop watching what a call has just changed, since a call is the right way to send a new value."""
-        for watch in self._watches.values():
-            watch.take_changes()
+        self._take_changes()
+
+    def _take_changes(self) -> list[str]:
+        names = [name for watch in self._watches.values() for name in watch.take_changes()]
+        return names + self._late_modules.take_changes()
 
     def look(self) -> None:
         """Warn of what has changed since the last look."""
-        names = names_to_show([name for watch in self._watches.values() for name in watch.take_changes()])
+        names = names_to_show(self._take_changes())
         if names:
             self._warn_once(
                 "data that DummyVecEnv shares",

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import re
 import sys
 import warnings
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from stable_baselines3 import PPO
 
 from safevec import SafeSubprocVecEnv, make_vec_env
 from tests.sharing.envs import Gravity, Holder
+from tests.sharing.ticking import WAYS_TO_A_MODULE, write_ticking_world
 from tests.support import run_script, write_modules
 
 NEEDS_A_PICKLED_COUNT = pytest.mark.skipif(sys.version_info >= (3, 14), reason="itertools no longer pickles")
@@ -322,10 +324,26 @@ make_vec_env("Maze-v0", vec_env_kwargs={"spares": 0}).close()
 """
 
 
+@WAYS_TO_A_MODULE
+def test_a_modules_counter_is_named_once_however_the_environment_reaches_it(tmp_path, top_level, method, advance):
+    write_ticking_world(tmp_path, top_level, method, advance)
+    source = """
+        import safevec, world
+
+        venv = safevec.make_vec_env(world.World, vec_env_kwargs={"spares": 0})
+        venv.reset()
+        for _ in range(4):
+            venv.step([0])
+        venv.close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert len(re.findall(r"environment 0 has changed [\w.]*TICKS\. SB3", errors)) == errors.count("TICKS") == 1
+
+
 @NEEDS_A_PICKLED_COUNT
 def test_a_counter_in_a_module_that_only_the_worker_imports_is_named(tmp_path):
     write_modules(tmp_path, maze=COUNTING)
-    assert "environment 0 has changed RANKS. SB3" in run_script(tmp_path, BY_ENTRY_POINT).stderr
+    assert "environment 0 has changed maze.RANKS. SB3" in run_script(tmp_path, BY_ENTRY_POINT).stderr
 
 
 @pytest.mark.parametrize(("generator", "name"), [(np.random, "np.random"), (random, "`random`")])

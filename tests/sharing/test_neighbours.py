@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import sys
 import threading
 import warnings
@@ -19,6 +20,7 @@ from gymnasium.envs.classic_control import AcrobotEnv
 from safevec import SafeVectorEnv, env_context
 from tests.envs import Echo
 from tests.sharing.envs import Gravity
+from tests.sharing.ticking import WAYS_TO_A_MODULE, write_ticking_world
 from tests.support import long, run_script, write_modules
 
 
@@ -351,6 +353,34 @@ def test_a_module_that_only_the_factories_import_is_watched(tmp_path):
         safevec.SafeVectorEnv([make] * 2, n_workers=1, spares=0).close()
     """
     assert "share data that has changed: simulator.GRAVITY. Their" in run_script(tmp_path, source).stderr
+
+
+TWO_IN_A_WORKER = """
+import safevec, world
+from tests.envs import Echo
+
+with safevec.SafeVectorEnv([{factories}], n_workers=1, spares=0) as envs:
+    envs.reset()
+    for _ in range(4):
+        envs.step([0, 0])
+"""
+
+
+@WAYS_TO_A_MODULE
+def test_a_modules_counter_is_named_once_however_the_environments_reach_it(tmp_path, top_level, method, advance):
+    write_ticking_world(tmp_path, top_level, method, advance)
+    errors = run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr
+    assert len(re.findall(r"share data that has changed: [\w. ]*TICKS\. Their", errors)) == errors.count("TICKS") == 1
+
+
+@pytest.mark.parametrize(
+    ("advance", "factories"),
+    [("advance()", "world.World, Echo"), ("advance()", "Echo, world.World"), ("square(action)", "*[world.World] * 2")],
+    ids=["only the first uses it", "only the second uses it", "it is a cache"],
+)
+def test_a_module_gets_no_warning_unless_neighbours_share_its_state(tmp_path, advance, factories):
+    write_ticking_world(tmp_path, "from clock import advance, square", "", advance)
+    assert "share" not in run_script(tmp_path, TWO_IN_A_WORKER.format(factories=factories)).stderr
 
 
 def test_a_key_that_a_factory_adds_to_the_scripts_settings_gets_a_warning(tmp_path):
