@@ -83,12 +83,12 @@ class DataWatch:
         reached = Tracker(env, plain_data.Checksums()).look_with_code().values()
         # The global generators are watched by themselves, and an object may hold one only until it is given another.
         theirs = [each for each in reached if not (is_generator(each.value) and generators.is_global(each.value))]
-        their_ids = {id(each.value) for each in theirs if each.role != DATA or snapshot.is_mutable(each.value)}
+        their_ids = {id(each.value) for each in theirs if _may_change(each)}
         for path in list(self._marks):
-            way = _on_the_way(path, ours) if path in ours else []
-            shared = [(id(each), path[length:]) for length, each in enumerate(way, 2) if id(each) in their_ids]
+            holders = [path[:length] for length in range(2, len(path) + 1)] if path in ours else []
+            shared = [each for each in holders if _may_change(ours[each]) and id(ours[each].value) in their_ids]
             if shared:
-                self._shared_starts[path] = shared[0]
+                self._shared_starts[path] = id(ours[shared[0]].value), path[len(shared[0]) :]
             else:
                 del self._marks[path]
         spaces = [path for path, found in ours.items() if isinstance(found.value, _SIMPLE_SPACES)]
@@ -117,7 +117,8 @@ class DataWatch:
         An environment may point its own attribute at another object, as ``self.level = LEVELS[2]`` does. That changes
         nothing that is shared, so a value is looked for from the shared object that it was in.
         """
-        path_by_id = {id(found.value): path for path, found in values.items() if found.role != ALIAS}
+        changeable = {path: found for path, found in values.items() if found.role != ALIAS and _may_change(found)}
+        path_by_id = {id(found.value): path for path, found in changeable.items()}
         present_paths = {}
         for path in self._marks:
             if path in self._shared_starts:
@@ -155,6 +156,11 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     first = list(itertools.islice(found.value.items(), _MOST_ITEMS if items is None else items))
     summary = [(hash(key), repr(part) if type(part) in plain_data.SCALARS else None) for key, part in first]
     return _Mark(hash(tuple(summary)), len(first))
+
+
+def _may_change(found: Found) -> bool:
+    """Return False for a number, or for a function or a class that is held only as a value."""
+    return found.role != DATA or snapshot.is_mutable(found.value)
 
 
 def _follow(start: Path | None, keys: Path, values: Values) -> Path | None:
@@ -255,7 +261,8 @@ def _name_in_factory(path: Path, values: Values) -> str:
             name = function.__code__.co_freevars[key[0]]
         elif holder == "__globals__":
             module = _home_of(values[path[:place]].value)
-            name = f"{module}.{key[0]}".removeprefix("__main__.")
+            is_a_module = type(values[path[: place + 1]].value) is ModuleType
+            name = key[0] if is_a_module or module == "__main__" else f"{module}.{key[0]}"
         elif holder in _VARIABLES:
             name = key[0]
         elif key not in (*_VARIABLES, "cell_contents", "__base__"):

@@ -383,6 +383,26 @@ def test_a_module_gets_no_warning_unless_neighbours_share_its_state(tmp_path, ad
     assert "share" not in run_script(tmp_path, TWO_IN_A_WORKER.format(factories=factories)).stderr
 
 
+def test_a_function_and_a_class_that_environments_hold_get_no_warning(tmp_path):
+    world = """
+        from tests.envs import Echo
+
+        def dense(action):
+            return action
+
+        class Settings:
+            gravity = 10
+
+        class World(Echo):
+            def __init__(self):
+                super().__init__()
+                self.reward = dense
+                self.settings = Settings
+    """
+    write_modules(tmp_path, world=world)
+    assert "share" not in run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr
+
+
 def test_a_key_that_a_factory_adds_to_the_scripts_settings_gets_a_warning(tmp_path):
     source = """
         import safevec
