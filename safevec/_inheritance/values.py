@@ -56,6 +56,7 @@ _DEEPEST = 5
 _MOST_ITEMS = 1000
 _MOST_ROWS = 100
 _MOST_BYTES = 1 << 20
+_LARGEST_READ_WHOLE = 32 << 20  # Reading so many bytes takes about 20 ms. Of more, ``_MOST_BYTES`` are sampled.
 _MOST_VALUES = 20_000
 _CODE = (types.FunctionType, types.BuiltinFunctionType, type)
 
@@ -222,7 +223,9 @@ def _text(value: Any, depth: int) -> str:
     if issubclass(kind, np.ndarray) and is_mapped(value):
         return f"{value.shape} {value.dtype}"
     if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
-        sample = np.asarray(value).flat[:: max(1, value.nbytes // _MOST_BYTES)]
+        sample = np.asarray(value)
+        if value.nbytes > _LARGEST_READ_WHOLE:
+            sample = sample.flat[:: value.nbytes // _MOST_BYTES]
         return f"{value.shape} {value.dtype} {zlib.crc32(sample.tobytes())}"
     if issubclass(kind, np.ndarray) and depth:
         return f"{value.shape} {_text(np.asarray(value).flat[:_MOST_ITEMS].tolist(), depth)}"
@@ -292,7 +295,8 @@ def is_unseeded_generator(value: Any) -> bool:
 def _tables_state(table: Any) -> str:
     """Describe a sample of a pandas table's numbers, and a smaller one of its labels and cells, which are slow."""
     frame = table.to_frame() if table.ndim == 1 else table
-    many_rows = frame.iloc[:: max(1, 8 * frame.size // _MOST_BYTES)]
+    size_as_floats = 8 * frame.size
+    many_rows = frame.iloc[:: size_as_floats // _MOST_BYTES] if size_as_floats > _LARGEST_READ_WHOLE else frame
     numbers = many_rows.select_dtypes("number").to_numpy(float, na_value=np.nan)
     few_rows = frame.iloc[:: max(1, len(frame) // _MOST_ROWS)]
     labels = [list(frame.columns), list(few_rows.index)]

@@ -641,6 +641,26 @@ def test_a_plug_in_that_only_the_trainer_has_imported_by_a_computed_name_gets_a_
     assert "inherit=" not in errors
 
 
+def test_one_changed_cell_of_a_large_map_or_table_gets_a_warning(tmp_path):
+    world = """
+        import numpy as np, pandas as pd
+        GRID, UNCHANGED = np.zeros((2000, 2000)), np.ones((2000, 2000)).T
+        PRICES = pd.DataFrame(np.zeros((500_000, 4)))
+
+        def place_goal():
+            GRID[701, 703] = 1
+            PRICES.iloc[701, 3] = 1
+    """
+    write_modules(tmp_path, world=world)
+    source = """
+        import safevec, world
+        from tests.envs import Echo
+        world.place_goal()
+        safevec.SafeVectorEnv([lambda: world.GRID is None or Echo()], spares=0).close()
+    """
+    assert re.findall(r"^  `world\.(\w+)` differs", run_script(tmp_path, source).stderr, re.M) == ["GRID", "PRICES"]
+
+
 def test_a_seed_that_the_trainer_has_spawned_gets_a_warning(tmp_path):
     seeds = """
         import numpy as np

@@ -324,7 +324,7 @@ make_vec_env("Maze-v0", vec_env_kwargs={"spares": 0}).close()
 """
 
 
-@WAYS_TO_A_MODULE
+@pytest.mark.parametrize(("top_level", "method", "advance"), WAYS_TO_A_MODULE)
 def test_a_modules_counter_is_named_once_however_the_environment_reaches_it(tmp_path, top_level, method, advance):
     write_ticking_world(tmp_path, top_level, method, advance)
     source = """

@@ -366,7 +366,7 @@ with safevec.SafeVectorEnv([{factories}], n_workers=1, spares=0) as envs:
 """
 
 
-@WAYS_TO_A_MODULE
+@pytest.mark.parametrize(("top_level", "method", "advance"), WAYS_TO_A_MODULE)
 def test_a_modules_counter_is_named_once_however_the_environments_reach_it(tmp_path, top_level, method, advance):
     write_ticking_world(tmp_path, top_level, method, advance)
     errors = run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr

@@ -32,17 +32,13 @@ WORLD = """
             {advance}
             return super().step(action)
 """
-WAYS_TO_A_MODULE = pytest.mark.parametrize(
-    ("top_level", "method", "advance"),
-    [
-        ("import clock", "", "clock.advance()"),
-        ("from clock import advance", "", "advance()"),
-        ("from clock import Clock", "", "Clock().tick()"),
-        ("from relay import pass_on", "", "pass_on()"),
-        ("", "from clock import advance", "advance()"),
-    ],
-    ids=["module", "function", "class", "through another module", "imported in step"],
-)
+WAYS_TO_A_MODULE = [
+    pytest.param("import clock", "", "clock.advance()", id="module"),
+    pytest.param("from clock import advance", "", "advance()", id="function"),
+    pytest.param("from clock import Clock", "", "Clock().tick()", id="class"),
+    pytest.param("from relay import pass_on", "", "pass_on()", id="through another module"),
+    pytest.param("", "from clock import advance", "advance()", id="imported in step"),
+]
 
 
 def write_ticking_world(folder, top_level, method, advance):

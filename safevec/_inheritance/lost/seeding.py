@@ -138,7 +138,7 @@ class SeedCheck:
         for name in seeded.intersection(draws.unseeded):
             text = (
                 f"environment {draws.env} draws from {_NAMES[name]}, which is seeded in the trainer alone. "
-                "This run will therefore not repeat. Pass the option seed=, or draw from self.np_random."
+                "This run may therefore not repeat. Pass the option seed=, or draw from self.np_random."
             )
             yield f"unseeded {name}", text
         if self._checks_seeds and draws.top_levels_numpy not in (None, self._trainers_numpy):
