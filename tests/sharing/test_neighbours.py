@@ -15,7 +15,6 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.envs.classic_control import AcrobotEnv
 
 from safevec import SafeVectorEnv, env_context
 from tests.envs import Echo
@@ -234,13 +233,19 @@ def test_an_output_and_a_log_file_that_each_factory_sets_are_named(tmp_path):
         play(make)
 
 
-def test_a_librarys_constant_that_each_factory_sets_is_named():
-    def make():
-        AcrobotEnv.LINK_MASS_2 = 1 + env_context().index
-        return Echo()
+def test_a_librarys_constant_that_each_factory_sets_is_named(tmp_path):
+    source = """
+        import safevec
+        from gymnasium.envs.classic_control import AcrobotEnv
+        from tests.envs import Echo
 
-    with pytest.warns(UserWarning, match=r"share `gymnasium.*AcrobotEnv.LINK_MASS_2`, which a later"):
-        play(make)
+        def make():
+            AcrobotEnv.LINK_MASS_2 = 1 + safevec.env_context().index
+            return Echo()
+
+        safevec.SafeVectorEnv([make] * 2, n_workers=1, spares=0).close()
+    """
+    assert re.search(r"share `gymnasium.*AcrobotEnv.LINK_MASS_2`, which a later", run_script(tmp_path, source).stderr)
 
 
 def test_what_only_a_later_task_sets_is_named_and_nothing_twice():
