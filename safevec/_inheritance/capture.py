@@ -65,7 +65,7 @@ def capture(
         process_settings=process_settings() if plan.is_checked else None,
     )
     compared = [] if rerun_main is False else list(own)
-    read_in_the_rerun = set() if plan.from_the_rerun is None else plan.from_the_rerun.meant_to_be_alike()
-    lost_settings = LostSettings(compared, plan.patched, plan.lost, inherited, read_in_the_rerun)
+    meant_to_be_alike = set() if plan.from_the_rerun is None else plan.from_the_rerun.meant_to_be_alike()
+    lost_settings = LostSettings(compared, plan.patched, plan.lost, inherited, meant_to_be_alike)
     imports = [*plan.imports, *plan.needed_with_settings]
     return Captured(inheritance, lost_settings, SeedCheck(plan.is_checked), imports, plan.import_order)

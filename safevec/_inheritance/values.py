@@ -293,7 +293,7 @@ def is_unseeded_generator(value: Any) -> bool:
 
 
 def _tables_state(table: Any) -> str:
-    """Describe a sample of a pandas table's numbers, and a smaller one of its labels and cells, which are slow."""
+    """Describe a pandas table's numbers, or a sample if it is large, and a few of its slow labels and cells."""
     frame = table.to_frame() if table.ndim == 1 else table
     size_as_floats = 8 * frame.size
     many_rows = frame.iloc[:: size_as_floats // _MOST_BYTES] if size_as_floats > _LARGEST_READ_WHOLE else frame

@@ -68,8 +68,8 @@ class DataWatch:
         self._shared_spaces: dict[Path, int] = {}  # Each has its id, since an environment may replace it by a copy.
         self._marks: dict[Path, _Mark] = {}
         self._shared_starts: dict[Path, tuple[int, Path]] = {}  # A shared object's id, and the keys that lead on.
-        values = self._tracker.look_with_code(thoroughly=True)
-        self.modules = _held_modules(values) | _functions_modules(values)  # It has looked into these.
+        values = self._tracker.look_with_code()  # A new tracker reads all data, so this need not be thorough.
+        self.modules = _held_modules(values) | _functions_modules(values)  # Their variables were looked into.
         for path in _worth_watching(values):
             found = values[path]
             mark = _mark(path, values[found.keys] if found.role == ALIAS else found)
@@ -83,12 +83,12 @@ class DataWatch:
         reached = Tracker(env, plain_data.Checksums()).look_with_code().values()
         # The global generators are watched by themselves, and an object may hold one only until it is given another.
         theirs = [each for each in reached if not (is_generator(each.value) and generators.is_global(each.value))]
-        their_ids = {id(each.value) for each in theirs if _may_change(each)}
+        their_ids = {id(each.value) for each in theirs if snapshot.may_change(each)}
+        shared = {path for path, found in ours.items() if snapshot.may_change(found) and id(found.value) in their_ids}
         for path in list(self._marks):
-            holders = [path[:length] for length in range(2, len(path) + 1)] if path in ours else []
-            shared = [each for each in holders if _may_change(ours[each]) and id(ours[each].value) in their_ids]
-            if shared:
-                self._shared_starts[path] = id(ours[shared[0]].value), path[len(shared[0]) :]
+            start = next((each for each in _paths_on_the_way(path) if each in shared), None)
+            if start is not None and path in ours:
+                self._shared_starts[path] = id(ours[start].value), path[len(start) :]
             else:
                 del self._marks[path]
         spaces = [path for path, found in ours.items() if isinstance(found.value, _SIMPLE_SPACES)]
@@ -117,8 +117,8 @@ class DataWatch:
         An environment may point its own attribute at another object, as ``self.level = LEVELS[2]`` does. That changes
         nothing that is shared, so a value is looked for from the shared object that it was in.
         """
-        changeable = {path: found for path, found in values.items() if found.role != ALIAS and _may_change(found)}
-        path_by_id = {id(found.value): path for path, found in changeable.items()}
+        changeable = {path: found for path, found in values.items() if snapshot.may_change(found)}
+        path_by_id = {id(found.value): path for path, found in changeable.items() if found.role != ALIAS}
         present_paths = {}
         for path in self._marks:
             if path in self._shared_starts:
@@ -156,11 +156,6 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     first = list(itertools.islice(found.value.items(), _MOST_ITEMS if items is None else items))
     summary = [(hash(key), repr(part) if type(part) in plain_data.SCALARS else None) for key, part in first]
     return _Mark(hash(tuple(summary)), len(first))
-
-
-def _may_change(found: Found) -> bool:
-    """Return False for a number, or for a function or a class that is held only as a value."""
-    return found.role != DATA or snapshot.is_mutable(found.value)
 
 
 def _follow(start: Path | None, keys: Path, values: Values) -> Path | None:
@@ -205,9 +200,9 @@ def _worth_watching(values: Values) -> Iterator[Path]:
 
 
 def _leads_into_another_module(path: Path, values: Values, held_modules: set[str]) -> bool:
-    """Return whether this path from a function is the only way to its module's variables.
+    """Return whether this path leads from a function to its module's variables, and that module is not held itself.
 
-    What such a function keeps for itself, as in its closure, is mostly a cache.
+    A held module's variables have a path already. What a function keeps for itself, as in a closure, is mostly a cache.
     """
     return path[1:2] == ("__globals__",) and _home_of(values[path[:2]].value) not in held_modules
 
@@ -223,9 +218,14 @@ def _is_a_librarys_function(value: Any, users_modules: set[str]) -> bool:
     return callable(value) and not is_pythons and module_of(type(value)) not in users_modules
 
 
+def _paths_on_the_way(path: Path) -> list[Path]:
+    """Return this path, and before it those of the values that hold its value, without the root."""
+    return [path[:length] for length in range(2, len(path) + 1)]
+
+
 def _on_the_way(path: Path, values: Values) -> list[Any]:
     """Return the value at this path, and before it those that hold it."""
-    return [values[path[:length]].value for length in range(2, len(path) + 1)]
+    return [values[each].value for each in _paths_on_the_way(path)]
 
 
 def _held_modules(values: Values) -> set[str]:

@@ -60,8 +60,10 @@ class Neighbours:
 
     def note_built(self, local_index: int, env: Any) -> None:
         """Look at an environment that has just been built."""
-        if local_index > 0 and self._late_modules is not None:
-            self._late_modules.leave_out(own_modules())  # A later factory's new module may serve its task alone.
+        # A later factory's new module may serve its task alone. It is left out before the next look can find it.
+        comes_before_a_look = local_index in (1, len(self._envs) - 1)
+        if comes_before_a_look and self._late_modules is not None:
+            self._late_modules.leave_out(own_modules())
         with suppress(Exception):
             if local_index == 0 and self._second_factory is not None:
                 watch = self._second_factory
@@ -107,6 +109,7 @@ class Neighbours:
             self._other_pairs[first_index, local_index] = watch
 
     def _watch_what_the_first_factory_imported(self, first_env: DataWatch) -> None:
+        """Watch those of the user's modules too, unless the first environment's watch reaches them."""
         if self._late_modules is not None:
             self._late_modules.leave_out(first_env.modules)
             self._late_modules.watch_new_modules()

@@ -655,8 +655,14 @@ def test_one_changed_cell_of_a_large_map_or_table_gets_a_warning(tmp_path):
     source = """
         import safevec, world
         from tests.envs import Echo
+
+        def make():
+            env = Echo()
+            env.grid = world.GRID
+            return env
+
         world.place_goal()
-        safevec.SafeVectorEnv([lambda: world.GRID is None or Echo()], spares=0).close()
+        safevec.SafeVectorEnv([make], spares=0).close()
     """
     assert re.findall(r"^  `world\.(\w+)` differs", run_script(tmp_path, source).stderr, re.M) == ["GRID", "PRICES"]
 

@@ -380,8 +380,11 @@ def test_a_modules_counter_is_named_once_however_the_environments_reach_it(tmp_p
 
 @pytest.mark.parametrize(
     ("advance", "factories"),
-    [("advance()", "world.World, Echo"), ("advance()", "Echo, world.World"), ("square(action)", "*[world.World] * 2")],
-    ids=["only the first uses it", "only the second uses it", "it is a cache"],
+    [
+        pytest.param("advance()", "world.World, Echo", id="only the first uses it"),
+        pytest.param("advance()", "Echo, world.World", id="only the second uses it"),
+        pytest.param("square(action)", "world.World, world.World", id="it is a cache"),
+    ],
 )
 def test_a_module_gets_no_warning_unless_neighbours_share_its_state(tmp_path, advance, factories):
     write_ticking_world(tmp_path, "from clock import advance, square", "", advance)

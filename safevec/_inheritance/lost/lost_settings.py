@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection
+from functools import cached_property
 
 from safevec._inheritance.carried.modules import can_inherit
 from safevec._inheritance.lost.comparison import SUBCLASSES, Difference, Scope, TrainersValues
@@ -19,7 +20,7 @@ class LostSettings:
     """Gathers what workers lack. ``effects`` were read from the script, and workers find the rest.
 
     They compare ``values`` with their own: all of the ``own`` modules, and the ``patched`` places in installed ones.
-    ``read_in_the_rerun`` are the script's variables that environments take from a worker's own run of its top level.
+    ``meant_to_be_alike`` are the script's variables that environments take from a rerun, apart from per-process ones.
     """
 
     def __init__(
@@ -28,7 +29,7 @@ class LostSettings:
         patched: dict[str, list[str]],
         effects: list[tuple[str, Effect]],
         inherited: Collection[str],
-        read_in_the_rerun: Collection[str],
+        meant_to_be_alike: Collection[str],
     ) -> None:
         compared = frozenset(name for name in own if not lies_in(name, LEARNERS_AND_TOOLS))
         searching = frozenset(name for name in compared if "__subclasses__" in own_source(name))
@@ -39,7 +40,7 @@ class LostSettings:
         self._effects = [(where, each) for where, each in effects if not self._is_inherited(each)]
         self._named = {each.path for _, each in self._effects}
         self._differences: list[Difference] = []
-        self._read_in_the_rerun = read_in_the_rerun
+        self._meant_to_be_alike = meant_to_be_alike
 
     def _is_inherited(self, effect: Effect) -> bool:
         module = _module_of(effect.path)
@@ -71,7 +72,11 @@ class LostSettings:
 
     def _is_drawn_anew(self, module: str, path: str) -> bool:
         """Return whether environments read this random value of the script's. A fork would have the trainer's."""
-        return module == "__main__" and lies_in(path, self._read_in_the_rerun) and lies_in(path, drawn_names(module))
+        return module == "__main__" and lies_in(path, self._meant_to_be_alike) and lies_in(path, self._scripts_draws)
+
+    @cached_property
+    def _scripts_draws(self) -> set[str]:
+        return drawn_names("__main__")
 
     def _has_another_name(self, difference: Difference) -> bool:
         """Return whether a library's value has been named already, through a package that imports it."""

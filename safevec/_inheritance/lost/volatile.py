@@ -72,7 +72,7 @@ def drawn_names(module: str) -> set[str]:
     tree = _tree_of(module)
     if tree is None:
         return set()
-    from_any_source = _from_sources(tree, set())
+    from_any_source = _from_sources(tree, set())  # This comes first, since the next line changes the tree.
     from_other_sources = _from_sources(_WithoutDrawsOrSeeds().visit(tree), set())
     return from_any_source - from_other_sources
 

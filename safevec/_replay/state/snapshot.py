@@ -100,10 +100,15 @@ def take(roots: Roots, checksum_of: Callable[[Path, Any], plain_data.Checksum]) 
         except Exception:  # A native or a proxy object may refuse the plainest question.
             found, parts = Found(OPAQUE, 0, value), {}
         values[path] = found
-        if found.role != DATA or is_mutable(value):
+        if may_change(found):
             first_paths[id(value)] = path
         waiting.extend(((*path, key), part) for key, part in parts.items())
     return values
+
+
+def may_change(found: Found) -> bool:
+    """Return False for data that cannot be changed in place, such as a number, or a function that is only held."""
+    return found.role != DATA or is_mutable(found.value)
 
 
 def is_mutable(data: Any) -> bool:
