@@ -3,6 +3,7 @@
 It reads only what is stored. No property runs, and no lazy object, such as an ``.npz`` file or a memory map, is read.
 """
 
+import argparse
 import array
 import contextvars
 import dataclasses
@@ -17,7 +18,7 @@ import threading
 import types
 import zlib
 from collections import ChainMap, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -57,7 +58,7 @@ _MOST_ITEMS = 1000
 _MOST_ROWS = 100
 _MOST_BYTES = 1 << 20
 _LARGEST_READ_WHOLE = 32 << 20  # Reading so many bytes takes about 20 ms. Of more, ``_MOST_BYTES`` are sampled.
-_MOST_VALUES = 20_000
+_MOST_VALUES = 20_000  # Each variable has this limit to itself, so that a large one hides no other.
 _CODE = (types.FunctionType, types.BuiltinFunctionType, type)
 
 
@@ -69,7 +70,7 @@ def stands_for_nothing(fingerprint: Any) -> bool:
 def is_settings_object(value: Any, own: Callable[[str], bool]) -> bool:
     """Return whether an object is there only to hold its attributes. ``own`` tells the user's modules by name."""
     kind = type(value)
-    holds = issubclass(kind, types.SimpleNamespace) or kind.__module__ == "argparse" or dataclasses.is_dataclass(kind)
+    holds = issubclass(kind, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(kind)
     return (holds or own(module_of(kind))) and not issubclass(kind, type | enum.Enum | tuple | Mapping)
 
 
@@ -96,27 +97,37 @@ def stored_at(value: Any, dotted: str) -> Any:
 
 
 def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: list[str] | None = None) -> Fingerprints:
-    """Return a fingerprint of each value, or ``only`` of those at some dotted names, by the expression that names it.
+    """Return a fingerprint of each value, or ``only`` of those at some dotted names, by the expression naming it."""
+    values = sorted(attributes(module).items()) if only is None else [(each, stored_at(module, each)) for each in only]
+    found: Fingerprints = {}
+    for name, value in values:
+        found.update(_walk(f"{usual_name(module.__name__)}.{name}", value, module, own))
+    return found
 
-    The work is bounded alike in every process.
+
+def _walk(variable: str, whole: Any, module: types.ModuleType, own: Callable[[str], bool]) -> Fingerprints:
+    """Return the fingerprints of one variable's parts.
+
+    The work is bounded alike in every process. The nearest parts come first, so that a large table of levels does not
+    use up the limit before the settings beside it are reached.
     """
-    budget = iter(range(_MOST_VALUES))
-
-    def walk(name: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    found: Fingerprints = {}
+    waiting: deque[tuple[str, Any, tuple[int, ...]]] = deque([(variable, whole, ())])  # Each has its holders' ids.
+    listed = 1
+    while waiting:
+        name, value, above = waiting.popleft()
         kind = type(value)
         is_carried = value is gymnasium.registry
-        if issubclass(kind, types.ModuleType) or is_carried or next(budget, None) is None:
-            return
-        is_too_deep = len(above) >= _DEEPEST or id(value) in above
-        parts = {} if is_too_deep else {**_items_of(value), **_other_parts_of(value, module, own)}
+        if issubclass(kind, types.ModuleType) or is_carried:
+            continue
+        is_looked_into = listed < _MOST_VALUES and len(above) < _DEEPEST and id(value) not in above
+        parts = {**_items_of(value), **_other_parts_of(value, module, own)} if is_looked_into else {}
         # A function is compared beside what it holds, since it may have been replaced by another.
         if not parts or kind in (types.FunctionType, CACHED_FUNCTION):
-            yield name, _fingerprint(value)
-        for key, part in parts.items():
-            yield from walk(name + key, part, (*above, id(value)))
-
-    values = sorted(attributes(module).items()) if only is None else [(each, stored_at(module, each)) for each in only]
-    return dict(pair for key, value in values for pair in walk(f"{usual_name(module.__name__)}.{key}", value, ()))
+            found[name] = _fingerprint(value)
+        waiting.extend((name + key, part, (*above, id(value))) for key, part in parts.items())
+        listed += len(parts)
+    return found
 
 
 def _items_of(value: Any) -> dict[str, Any]:
@@ -138,6 +149,9 @@ def _other_parts_of(value: Any, module: types.ModuleType, own: Callable[[str], b
     kind = type(value)
     if issubclass(kind, enum.EnumMeta) and value.__module__ == module.__name__:
         return {f".{name}": types.SimpleNamespace(**_data_of(each)) for name, each in value.__members__.items()}
+    if issubclass(kind, argparse.ArgumentParser):  # An environment's ``parse_args`` would give these defaults.
+        defaults = value._defaults | {action.dest: action.default for action in value._actions}
+        return {f".get_default({name!r})": default for name, default in defaults.items()}
     if _keeps_data_in_attributes(value, own) or _is_own_class(value, module):
         is_its_own_dict = issubclass(kind, dict) and attributes(value).keys() <= dict.keys(value)
         return {} if is_its_own_dict else {f".{key}": part for key, part in attributes(value).items()}

@@ -686,3 +686,53 @@ def test_a_seed_that_the_trainer_has_spawned_gets_a_warning(tmp_path):
     assert "`seeds.GENERATOR` differs" in errors
     assert "`seeds.SEQUENCE` differs" in errors
     assert "UNUSED" not in errors
+
+
+def test_a_large_table_hides_no_setting_that_comes_after_it(tmp_path):
+    config = """
+        def make_levels():
+            return {level: {cell: 0 for cell in range(30)} for level in range(1000)}
+
+        LEVELS = make_levels()
+        SCALE = 1
+        WORLD = {"levels": make_levels(), "wind": 0}
+
+        def load():
+            global SCALE
+            SCALE = WORLD["wind"] = 2
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    warned = re.findall(r"^  `config\.(.*?)`", run_script(tmp_path, source).stderr, re.MULTILINE)
+    assert warned == ["SCALE", "WORLD['wind']"]
+
+
+def test_a_parser_is_compared_by_its_defaults(tmp_path):
+    config = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--gravity", default=9.8)
+        parser.add_argument("--wind", default=0)
+
+        def load():
+            parser.add_argument("--steps", default=5)
+            parser.set_defaults(gravity=1.6)
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert re.findall(r"^  `config\.parser\.(.*)", errors, re.MULTILINE) == [
+        "get_default('gravity')` is 1.6 here, and 9.8 there",
+        "get_default('steps')` is 5 here, and not there",
+    ]
+    assert "inherit=" not in errors
