@@ -372,6 +372,24 @@ class OpensAnAccount(Counts):
         return self.account.cash if super().draw() > 7 else 0
 
 
+class Cell:
+    def __init__(self):
+        self.visits = 0
+        self.is_wall = False
+
+
+class HasALargeGrid(Keeper):
+    """Has more values than a snapshot lists, and reads the old grid before it makes a new one."""
+
+    def __init__(self):
+        self.cells = []
+
+    def draw(self):
+        visits = sum(cell.visits for row in self.cells for cell in row)
+        self.cells = [[Cell() for _ in range(100)] for _ in range(100)]
+        return visits
+
+
 EXACT = (
     *(Counts, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns),
     *(InFunctions, InLateAttribute, InOtherModules, IsGivenItsCode),

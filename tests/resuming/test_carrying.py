@@ -61,6 +61,17 @@ def test_the_warning_the_report_and_the_log_name_the_attribute(tmp_path):
     assert json.loads(line)["recovery_seconds"] == report.recovery_seconds
 
 
+def test_no_object_is_made_without_the_attributes_that_lie_beyond_a_snapshots_limit():
+    with SafeEnv(keepers.HasALargeGrid, on_crash="resume", spares=0) as env:
+        env.reset(seed=0)
+        env.reset()
+        env.reset()
+        kill_and_wait(env.pids[0])
+        with pytest.warns(match="whatever lies beyond the first 20,000 values of HasALargeGrid"):
+            env.step(0)
+        assert [report.resumed for report in env.crashes] == [True]
+
+
 def test_the_log_has_a_crash_while_its_restart_is_still_under_way(tmp_path):
     def read_the_log_and_open_the_gate():
         line = wait_until(lambda: (tmp_path / "log").exists() and (tmp_path / "log").read_text())

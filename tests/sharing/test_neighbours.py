@@ -391,6 +391,28 @@ def test_a_module_gets_no_warning_unless_neighbours_share_its_state(tmp_path, ad
     assert "share" not in run_script(tmp_path, TWO_IN_A_WORKER.format(factories=factories)).stderr
 
 
+def test_a_large_grid_of_objects_hides_no_counter_of_a_module(tmp_path):
+    world = """
+        from types import SimpleNamespace
+        from tests.envs import Echo
+
+        TICKS = 0
+
+        class World(Echo):
+            def __init__(self):
+                super().__init__()
+                self.cells = [[SimpleNamespace(is_wall=False) for _ in range(150)] for _ in range(150)]
+
+            def step(self, action):
+                global TICKS
+                TICKS += 1
+                return super().step(action)
+    """
+    write_modules(tmp_path, world=world)
+    errors = run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr
+    assert "share data that has changed: the global TICKS" in errors
+
+
 def test_a_function_and_a_class_that_environments_hold_get_no_warning(tmp_path):
     world = """
         from tests.envs import Echo

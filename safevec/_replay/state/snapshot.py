@@ -80,17 +80,22 @@ Roots = Mapping[int | str, Any]
 
 
 def take(roots: Roots, checksum_of: Callable[[Path, Any], plain_data.Checksum]) -> Values:
-    """List all that these roots hold, nearest first, up to ``MOST_VALUES``."""
+    """List all that these roots hold, nearest first.
+
+    Classes and modules have ``MOST_VALUES`` of their own, so that a large grid of objects hides no global counter.
+    """
     values: Values = {}
+    room = {"layers": MOST_VALUES, "code": MOST_VALUES}
     waiting: deque[tuple[Path, Any]] = deque(((key,), root) for key, root in roots.items() if type(key) is int)
     first_paths: dict[int, Path] = {id(layer): path for path, layer in waiting}
     # Code comes last, and only if nothing has led to it. So all that a layer reaches has a path from a layer.
     code = (((key,), root) for key, root in roots.items() if type(key) is str and id(root) not in first_paths)
-    while len(values) < MOST_VALUES:
-        following = waiting.popleft() if waiting else next(code, None)
-        if following is None:
-            break
+    while following := waiting.popleft() if waiting else next(code, None):
         path, value = following
+        place = "code" if is_in_code(path) else "layers"
+        if not room[place]:
+            continue
+        room[place] -= 1
         if len(path) > 1 and id(value) in first_paths:
             earlier = first_paths[id(value)]
             values[path] = Found(ALIAS, _checksum_of_text(earlier), value, keys=earlier)
@@ -104,6 +109,11 @@ def take(roots: Roots, checksum_of: Callable[[Path, Any], plain_data.Checksum]) 
             first_paths[id(value)] = path
         waiting.extend(((*path, key), part) for key, part in parts.items())
     return values
+
+
+def is_in_code(path: Path) -> bool:
+    """Return whether this path leads through a layer's class, or starts at a function or a class of the user's."""
+    return type(path[0]) is str or "__class__" in path
 
 
 def may_change(found: Found) -> bool:

@@ -257,12 +257,18 @@ def _holders_of_the_uncarriable(values: Values) -> set[Path]:
     """Return the holders that cannot be made anew from their parts."""
     blocked: set[Path] = set()
     for path, found in reversed(values.items()):
-        if found.role == HOLDER and not _can_be_made(type(found.value)):
+        if found.role == HOLDER and (not _can_be_made(type(found.value)) or _is_cut_off(path, values)):
             blocked.add(path)
         kind = generators.kind_of(type(found.value)) if found.role == GENERATOR else None
         if path in blocked or found.role in (OPAQUE, RESOURCE) or (kind and generators.KINDS[kind].make is None):
             blocked.add(path[:-1])
     return blocked
+
+
+def _is_cut_off(path: Path, values: Values) -> bool:
+    """Return whether the snapshot had reached its limit before it listed this holder's last part."""
+    keys = values[path].keys
+    return bool(keys) and (*path, keys[-1]) not in values
 
 
 def _can_be_made(kind: type) -> bool:
@@ -295,8 +301,7 @@ class Trackers:
 
         def is_shared(path: Path) -> bool:
             holders = (values.get(path[:length]) for length in range(2, len(path) + 1))
-            is_in_code = type(path[0]) is str or "__class__" in path
-            return is_in_code or any(found and id(found.value) in self._shared_ids for found in holders)
+            return snapshot.is_in_code(path) or any(found and id(found.value) in self._shared_ids for found in holders)
 
         return list(filter(is_shared, paths))
 
