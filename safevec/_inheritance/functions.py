@@ -18,6 +18,20 @@ def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from instructions_of(inner)
 
 
+def operations_of(code: types.CodeType) -> list[tuple[str, Any]]:
+    """Return what this code does, as each instruction's name and operand, in a form that follows from its source alone.
+
+    Python compiles ``np.tanh(x)`` in one way beside ``import numpy as np``, and in another in a rerun's lone statement.
+    """
+    operations = []
+    for each in instructions_of(code):
+        if each.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
+            name = "LOAD_ATTR" if each.opname == "LOAD_METHOD" else each.opname
+            is_a_jump = each.opcode in dis.hasjrel or each.opcode in dis.hasjabs
+            operations.append((name, None if is_a_jump else each.argval))
+    return operations
+
+
 def inner_functions(code: types.CodeType) -> Iterator[types.CodeType]:
     """Yield the code of the functions, lambdas and classes that this code defines, and that may outlive its call."""
     for inner in code.co_consts:

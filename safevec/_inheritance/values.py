@@ -25,7 +25,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from safevec._inheritance.functions import enclosed_values
+from safevec._inheritance.functions import enclosed_values, operations_of
 from safevec._system.imports import module_of, usual_name
 from safevec._transport.code_pickler import CACHED_FUNCTION
 
@@ -248,8 +248,7 @@ def _text(value: Any, depth: int) -> str:
     if issubclass(kind, set | frozenset) and depth:
         return f"{len(value)} {sorted(_text(part, depth - 1) for part in value) if len(value) <= _MOST_ITEMS else ''}"
     if kind is types.FunctionType and value.__name__ == "<lambda>":  # All of them have that name.
-        code = value.__code__
-        return _text([code.co_code, code.co_consts, code.co_names, value.__defaults__], 2)
+        return _text([value.__defaults__, *operations_of(value.__code__)], 3)
     if kind is types.MethodType:
         return _text(value.__func__, depth)
     if kind is functools.partial and depth:

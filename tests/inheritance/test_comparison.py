@@ -736,3 +736,28 @@ def test_a_parser_is_compared_by_its_defaults(tmp_path):
         "get_default('steps')` is 5 here, and not there",
     ]
     assert "inherit=" not in errors
+
+
+@pytest.mark.parametrize(("in_main_block", "warned"), [("pass", []), ("world.use('minus')", ["world.TERM"])])
+def test_a_lambda_from_the_top_level_is_equal_to_the_reruns_and_to_no_other(tmp_path, in_main_block, warned):
+    world = """
+        TERM = None
+        CHOICES = {}
+        def use(name):
+            global TERM
+            TERM = CHOICES[name]
+    """
+    write_modules(tmp_path, world=world)
+    source = f"""
+        import numpy as np, safevec, world
+        from tests.envs import Echo
+
+        world.CHOICES["plus"] = lambda speeds: [np.tanh(each) + 1 if each else 0 for each in np.abs(speeds)]
+        world.CHOICES["minus"] = lambda speeds: [np.tanh(each) - 1 if each else 0 for each in np.abs(speeds)]
+        world.use("plus")
+
+        if __name__ == "__main__":
+            {in_main_block}
+            safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
+    """
+    assert re.findall(r"`(.*?)` differs", run_script(tmp_path, source).stderr) == warned
