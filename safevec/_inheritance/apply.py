@@ -18,7 +18,7 @@ from safevec._inheritance.logs.handlers import Handlers, Known
 from safevec._inheritance.logs.levels import LoggerState, keep_states_through_imports
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
-from safevec._inheritance.rerun.confinement import WarnOnce, is_rerunning
+from safevec._inheritance.rerun.confinement import WarnOnce, Worker, is_rerunning
 from safevec._inheritance.rerun.native_writers import announce_native_writes
 from safevec._inheritance.rerun.top_level import keeping_surroundings, run_top_level, run_whole
 from safevec._inheritance.source.statements import TopLevel
@@ -78,7 +78,8 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     if setup.run_began is not None:
         announce_native_writes()
     find_in_files(inheritance.module_files)
-    helper_rerun.begin(inheritance.helpers, inheritance.known_to_trainer.pid, warn_once)
+    worker = Worker(inheritance.known_to_trainer.pid, is_first=setup.run_began is None, warn_once=warn_once)
+    helper_rerun.begin(inheritance.helpers, worker)
     forward = partial(Forwarder, trainers=inheritance.log_handlers, known=inheritance.known_to_trainer, post=post)
     when_imported("logging", lambda logging: forward(logging).install(inheritance.logging_is_configured))
     if inheritance.rerun is None:  # Isaac Gym, for one, refuses to load after torch.
@@ -87,7 +88,7 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     with _sparing_files(setup, warn_once):
         _apply_settings(inheritance)
     if isinstance(inheritance.rerun, TopLevel):
-        run_top_level(inheritance.rerun, inheritance.known_to_trainer.pid, warn_once)
+        run_top_level(inheritance.rerun, worker)
     elif inheritance.rerun is not None:
         run_whole(inheritance.rerun)
     for name in setup.early_imports:
@@ -163,11 +164,12 @@ def _apply_settings(inheritance: Inheritance) -> None:
 
 def _sparing_files(setup: Setup, warn_once: WarnOnce, always: bool = False) -> AbstractContextManager[None]:
     """In the middle of training, a module's top level must not clear a folder as it did at the start."""
-    if setup.run_began is None and not always:
+    is_first_worker = setup.run_began is None
+    if is_first_worker and not always:
         return nullcontext()
     from safevec._inheritance.rerun.file_guard import protecting_files
 
-    return protecting_files(warn_once, is_rerunning)
+    return protecting_files(warn_once, is_first_worker, is_rerunning)
 
 
 def for_another_time(inheritance: Inheritance, python: str) -> Inheritance:

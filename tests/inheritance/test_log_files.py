@@ -1,5 +1,7 @@
 """An environment can find, move and roll over the log files of the handlers that a top level has made."""
 
+import re
+
 import pytest
 
 from tests.inheritance.support import in_two_workers
@@ -159,3 +161,43 @@ logging.basicConfig(filename="train.log", filemode={mode!r}, format="{{levelname
     lines = (tmp_path / "train.log").read_text().splitlines()
     ours = [line for line in lines if line.partition("-")[2] in ("first", "quiet", "loud", "removed")]
     assert sorted(ours) == ["ERROR-loud"] * 2 + ["WARNING-first"] * 2
+
+
+SETS_UP_LOGGING = "import logging; logging.basicConfig(filename='run.log', level='INFO', format='%(message)s')"
+NOTES_ITS_SEED = """
+import logging, os
+SEED = os.getpid()
+logging.getLogger("world").info("seed=%d", SEED)
+with open("seeds.txt", "a") as file:
+    print(SEED, file=file)
+"""
+SHOWS_THE_SEEDS = """
+import random, safevec
+from tests.envs import Echo
+from tests.support import kill_and_wait
+random.seed(0)
+with open("script.txt", "a") as file:
+    print("once", file=file)
+
+if __name__ == "__main__":
+    with safevec.SafeVectorEnv([lambda: world and Echo()] * 2, spares=0) as envs:
+        print(world.SEED, *envs.call("run", lambda: world.SEED))
+        kill_and_wait(envs.pids[0])
+        envs.reset()
+        print(envs.call("run", lambda: world.SEED)[0])
+"""
+
+
+@pytest.mark.parametrize("who_sets_up_logging", ["module", "script above the import", "script below the import"])
+def test_what_an_environments_module_logs_and_appends_in_a_rerun_is_kept(tmp_path, who_sets_up_logging):
+    write_modules(tmp_path, world=(SETS_UP_LOGGING if who_sets_up_logging == "module" else "") + NOTES_ITS_SEED)
+    imports = {
+        "module": "import world",
+        "script above the import": f"{SETS_UP_LOGGING}\nimport world",
+        "script below the import": f"import world\n{SETS_UP_LOGGING}",
+    }
+    *first_seeds, restarts_seed = run_script(tmp_path, imports[who_sets_up_logging] + SHOWS_THE_SEEDS).stdout.split()
+    logged = [] if who_sets_up_logging == "script below the import" else [*first_seeds, restarts_seed]
+    assert sorted(re.findall(r"^seed=(\d+)", (tmp_path / "run.log").read_text(), re.MULTILINE)) == sorted(logged)
+    assert sorted((tmp_path / "seeds.txt").read_text().split()) == sorted(first_seeds)
+    assert (tmp_path / "script.txt").read_text() == "once\n"

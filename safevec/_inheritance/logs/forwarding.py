@@ -95,12 +95,13 @@ class Forwarder:
         if os.getpid() != self._pid:  # This is a fork of the environment's.
             self._real_call_handlers(logger, record)
             return
-        if is_rerunning():  # The trainer has logged this itself.
-            return
         reached = list(reached_by(logger))
+        if is_rerunning() and not self._is_an_imports_record(reached):  # The trainer has logged this itself.
+            return
         filters = tuple(map(name_of_filter, logger.filters))
         has_passed_filters = all(each in filters for owner, each in self._known.filters if owner == logger.name)
-        handled, prepared = self._handle_here(reached, record, has_passed_filters)
+        # In a rerun, this process's handlers may still write to scratch files. So the trainer's do all the work.
+        handled, prepared = _Done([], {}) if is_rerunning() else self._handle_here(reached, record, has_passed_filters)
         top = reached[-1]
         trainer_handles = any(name in self._trainers for name in _names_up_to(top, logger))
         if not (handled or trainer_handles):  # It is shown here, so that a crash report has it too.
@@ -121,6 +122,12 @@ class Forwarder:
                 prepared=prepared,
             )
             self._post(logged)
+
+    def _is_an_imports_record(self, reached: list[Any]) -> bool:
+        """Return whether a module that is run whole logs this, and the script has set up a handler for it by now."""
+        handlers = [handler for logger in reached for handler in logger.handlers]
+        is_heard = any(type(handler) is not self._logging.NullHandler for handler in handlers)
+        return is_heard and module_being_imported() is not None
 
     def _handle_here(self, loggers: list[Any], record: Any, has_passed_filters: bool) -> _Done:
         """Give a record to the handlers that run in this process, or that prepare it for their twins."""

@@ -21,7 +21,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 from safevec._errors import MisuseError
 from safevec._inheritance.rerun import databases, own_settings
@@ -47,6 +47,14 @@ _HARMLESS_MODULES = ("ctypes.util", "platform", "uuid", "tqdm._monitor")
 # These tell a process of its own doings, such as a time-out that it has set. Their handlers are kept.
 _OWN_SIGNALS = {getattr(signal, name, None) for name in ("SIGALRM", "SIGPROF", "SIGCHLD", "SIGPIPE")}
 _is_rerunning = False
+
+
+class Worker(NamedTuple):
+    """What a rerun needs to know of the process that it happens in."""
+
+    trainers_pid: int
+    is_first: bool  # It is one of those that the run begins with.
+    warn_once: WarnOnce
 
 
 def is_rerunning() -> bool:
@@ -77,7 +85,7 @@ def rerunning() -> Iterator[None]:
 
 
 @contextmanager
-def holding_back(warn_once: WarnOnce, trainers_pid: int) -> Iterator[None]:
+def holding_back(worker: Worker) -> Iterator[None]:
     """Confine the statements that ``run_confined`` runs in this ``with`` block."""
     from safevec._inheritance.rerun.file_guard import protecting_files
     from safevec._inheritance.rerun.replaced_functions import ReplacedFunctions
@@ -87,8 +95,8 @@ def holding_back(warn_once: WarnOnce, trainers_pid: int) -> Iterator[None]:
         return
     with (
         rerunning(),
-        protecting_files(warn_once, is_rerunning, _repeats_the_trainer),
-        passing_trainers_locks(trainers_pid, is_rerunning),
+        protecting_files(worker.warn_once, worker.is_first, is_rerunning, _repeats_the_trainer),
+        passing_trainers_locks(worker.trainers_pid, is_rerunning),
         databases.only_reading(_is_the_scripts_doing),
         ReplacedFunctions(lambda: _is_rerunning and _is_the_scripts_doing(), run_confined.__code__),
         _dropping_handlers(),

@@ -49,11 +49,17 @@ class _Guard:
     """
 
     def __init__(
-        self, warn_once: Callable[[str, str], None], is_rerunning: Callable[[], bool], is_repeating: Callable[[], bool]
+        self,
+        warn_once: Callable[[str, str], None],
+        is_first_worker: bool,
+        is_rerunning: Callable[[], bool],
+        is_repeating: Callable[[], bool],
     ) -> None:
         self.active = True
         self.removed = RemovedFiles(is_rerunning)
+        self._is_first_worker = is_first_worker
         self._is_rerunning = is_rerunning
+        self._is_repeating = is_repeating
         self._warn_once = warn_once
         self._created: set[tuple[int, int]] = set()
         # These links and pipes are new. They go by their names, since the file that a link leads to may be old.
@@ -125,6 +131,8 @@ class _Guard:
             return opened
         overwrites = "w" in mode or self.removed.is_hidden(file)
         self.removed.show(file)
+        if mode in ("a", "at") and not overwrites and self._may_append_to(file):
+            return real(file, mode, *args, **kwargs)
         self._trusted = True
         try:
             if "r" in mode and file not in self._dropped:
@@ -139,6 +147,13 @@ class _Guard:
             return opened
         finally:
             self._trusted = False
+
+    def _may_append_to(self, file: Any) -> bool:
+        """Return whether these lines are the worker's own, as when an environment's module notes the seed of its map.
+
+        A restart adds none, since a table would get its heading again in the middle.
+        """
+        return self._is_first_worker and not self._is_repeating() and file not in self._dropped
 
     def _open_to_read(self, real: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         """Give the code back what it has written to this file, though that was dropped."""
@@ -363,6 +378,7 @@ def _guarded(real: Callable[..., Any], method: str) -> Callable[..., Any]:
 @contextmanager
 def protecting_files(
     warn_once: Callable[[str, str], None],
+    is_first_worker: bool,
     is_rerunning: Callable[[], bool],
     is_repeating: Callable[[], bool] = lambda: False,
 ) -> Iterator[None]:
@@ -376,7 +392,7 @@ def protecting_files(
     if not _guards:
         sys.addaudithook(_audit)
         copy_files_through_python()
-    guard = _Guard(warn_once, is_rerunning, is_repeating)
+    guard = _Guard(warn_once, is_first_worker, is_rerunning, is_repeating)
     _guards[:] = [guard]
     places: list[tuple[Any, str, str]] = [(builtins, "open", "open"), (io, "open", "open"), (np, "savetxt", "savetxt")]
     places += [(os, name, method) for name, method in _METHODS.items()]

@@ -18,7 +18,7 @@ from typing import Any
 from safevec._inheritance.rerun import own_settings
 from safevec._inheritance.rerun.command_line import TrainersLists
 from safevec._inheritance.rerun.confinement import (
-    WarnOnce,
+    Worker,
     holding_back,
     is_rerunning,
     rerunning,
@@ -38,17 +38,15 @@ def run_whole(main: dict[str, str]) -> None:
         prepare(main)
 
 
-def run_top_level(script: TopLevel, trainers_pid: int, warn_once: WarnOnce) -> None:
+def run_top_level(script: TopLevel, worker: Worker) -> None:
     """Run the statements in a new ``__main__``, under the name that keeps the script's main block from running."""
     main = types.ModuleType("__mp_main__")
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     vars(main).update(__file__=script.path, __package__=script.package)
-    run_statements(script, vars(main), warn_once, trainers_pid)
+    run_statements(script, vars(main), worker)
 
 
-def run_statements(
-    top_level: TopLevel, names: dict[str, Any], warn_once: WarnOnce, trainers_pid: int
-) -> list[Statement]:
+def run_statements(top_level: TopLevel, names: dict[str, Any], worker: Worker) -> list[Statement]:
     """Run a top level with these globals, and warn if a setting may be lost. Return the statements that are missing."""
     names["print"] = _print_nothing
     environ = dict(os.environ)
@@ -57,11 +55,11 @@ def run_statements(
     lists = TrainersLists()
     if top_level.arguments is not None:
         sys.argv[1:] = top_level.arguments
-    with holding_back(warn_once, trainers_pid):
+    with holding_back(worker):
         for statement in top_level.statements:
             with _keeping(statement, environ, lists):
                 problem = _run_statement(statement, names, top_level.trainers_values)
-                _take_trainers_names(statement, names, top_level.trainers_values, trainers_pid)
+                _take_trainers_names(statement, names, top_level.trainers_values, worker.trainers_pid)
             if problem is None:
                 continue
             _take_trainers_values(statement.only_assigns, names, top_level.trainers_values)
@@ -74,7 +72,7 @@ def run_statements(
     if names.get("print") is _print_nothing:
         del names["print"]
     if any(statement.draws or not statement.only_assigns for statement in missing):
-        warn_once(
+        worker.warn_once(
             f"rerun {top_level.path}",
             f"workers run the top level of {top_level.path} again, for its settings, and these statements were cut "
             "short there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need into the script's "
