@@ -761,3 +761,40 @@ def test_a_lambda_from_the_top_level_is_equal_to_the_reruns_and_to_no_other(tmp_
             safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
     """
     assert re.findall(r"`(.*?)` differs", run_script(tmp_path, source).stderr) == warned
+
+
+def test_the_many_differences_of_one_table_leave_room_for_the_next_setting(tmp_path):
+    config = """
+        PRICES = dict.fromkeys(range(50), 1)
+        WIND = 0
+        def load():
+            global WIND
+            PRICES.update(dict.fromkeys(PRICES, 2))
+            WIND = 3
+    """
+    write_modules(tmp_path, config=config)
+    source = """
+        import config, safevec
+        from tests.envs import Echo
+        config.load()
+        safevec.SafeVectorEnv([lambda: config and Echo()], spares=0).close()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert re.findall(r"^  `config\.(.*?)`", errors, re.MULTILINE)[:3] == ["PRICES[0]", "WIND", "PRICES[1]"]
+    assert "and 39 more" in errors
+
+
+def test_a_line_that_has_run_twice_is_named_once(tmp_path):
+    write_modules(tmp_path, config="WIND = 0", world="SIZE = 1")
+    source = """
+        import config, safevec, world
+        from tests.envs import Echo
+
+        def override(module, name, value):
+            setattr(module, name, value)
+
+        override(config, "WIND", 1)
+        override(world, "SIZE", 2)
+        safevec.SafeVectorEnv([lambda: config and world and Echo()], spares=0).close()
+    """
+    assert run_script(tmp_path, source).stderr.count("`setattr(...)` changes an imported module") == 1

@@ -1,6 +1,8 @@
 """One warning for all that the trainer has set and the workers do not see."""
 
+import re
 import sys
+from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
 
@@ -91,7 +93,9 @@ class LostSettings:
         self._effects = []
         self._differences = []
         lines = [f"{where}, line {each.line}: `{each.text}` changes an imported module" for where, each in effects]
-        lines += map(_describe, differences)
+        lines = list(dict.fromkeys(lines))  # A function that is called twice has its lines twice.
+        is_crowded = len(lines) + len(differences) > _MOST_SHOWN
+        lines += map(_describe, _variables_in_turn(differences) if is_crowded else differences)
         if not lines:
             return ""
         to_inherit = self._modules_to_inherit([each for _, each in effects], differences)
@@ -99,6 +103,17 @@ class LostSettings:
         more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
         listed = "\n  ".join([*lines[:_MOST_SHOWN], *more])
         return f"workers do not see these settings of the trainer's:\n  {listed}\n{advice}"
+
+
+def _variables_in_turn(differences: list[Difference]) -> list[Difference]:
+    """Put each variable's first difference before any second one, so that a changed table crowds out no setting."""
+    seen: Counter[tuple[str, str]] = Counter()
+    turns = {}
+    for each in differences:
+        variable = each.module, re.split(r"[.\[]", each.name.removeprefix(f"{each.module}."))[0]
+        turns[each.name] = seen[variable]
+        seen[variable] += 1
+    return sorted(differences, key=lambda each: turns[each.name])
 
 
 def _advice(to_inherit: list[str], is_in_script: bool) -> str:
