@@ -440,3 +440,18 @@ with ThreadPoolExecutor(1) as pool:
     lines, errors = in_two_workers(tmp_path, top_level, "string.data", before="print(os.getpid())")
     assert lines == [(tmp_path / "loaded by").read_text(), "[0, 2, 4]", "[0, 2, 4]"]
     assert "cut short" not in errors
+
+
+def test_an_environments_module_prints_in_each_worker_though_the_script_has_wrapped_print(tmp_path):
+    write_modules(tmp_path, world="print('loaded')")
+    source = """
+        import builtins, functools
+        builtins.print = functools.partial(print, flush=True)
+        print("starting")
+        import safevec, world
+        from tests.envs import Echo
+
+        if __name__ == "__main__":
+            safevec.SafeVectorEnv([lambda: world and Echo()] * 2, spares=0).close()
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["starting", "loaded", "loaded", "loaded"]

@@ -97,8 +97,8 @@ def holding_back(worker: Worker) -> Iterator[None]:
         rerunning(),
         protecting_files(worker.warn_once, worker.is_first, is_rerunning, _repeats_the_trainer),
         passing_trainers_locks(worker.trainers_pid, is_rerunning),
-        databases.only_reading(_is_the_scripts_doing),
-        ReplacedFunctions(lambda: _is_rerunning and _is_the_scripts_doing(), run_confined.__code__),
+        databases.only_reading(is_the_scripts_doing),
+        ReplacedFunctions(lambda: _is_rerunning and is_the_scripts_doing(), run_confined.__code__),
         _dropping_handlers(),
     ):
         _add_audit_hook()
@@ -124,7 +124,7 @@ def run_confined(code: types.CodeType, names: dict[str, Any]) -> list[str]:
         refusals[:] = outer
 
 
-def _is_the_scripts_doing() -> bool:
+def is_the_scripts_doing() -> bool:
     """Return False inside an import, which a module needs in order to work, and which happens with no rerun too."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not run_confined.__code__:
@@ -137,14 +137,14 @@ def _is_the_scripts_doing() -> bool:
 
 def _repeats_the_trainer() -> bool:
     """Return whether the running code is a top level's own, and is not meant to differ by process."""
-    return _is_the_scripts_doing() and not own_settings.is_per_process_statement_running()
+    return is_the_scripts_doing() and not own_settings.is_per_process_statement_running()
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _is_rerunning or event not in _REFUSED_EVENTS or databases.is_connecting():
         return
     is_harmless = _changes_no_file(event, arguments) or only_asks_git(event, arguments)
-    if not is_harmless and _is_the_scripts_doing():
+    if not is_harmless and is_the_scripts_doing():
         raise OutsideError(_REFUSED_EVENTS[event])
 
 
@@ -173,7 +173,7 @@ def _dropping_handlers() -> Iterator[None]:
     @wraps(register)
     def register_unless_the_scripts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_pythons = str(getattr(function, "__module__", "")) == "weakref"
-        is_dropped = _is_rerunning and not is_pythons and _is_the_scripts_doing()
+        is_dropped = _is_rerunning and not is_pythons and is_the_scripts_doing()
         return function if is_dropped else register(function, *args, **kwargs)
 
     atexit.register = register_unless_the_scripts  # type: ignore[assignment]

@@ -21,6 +21,7 @@ from safevec._inheritance.rerun.confinement import (
     Worker,
     holding_back,
     is_rerunning,
+    is_the_scripts_doing,
     rerunning,
     run_confined,
 )
@@ -125,7 +126,7 @@ def _working_directory() -> str | None:
 
 def _print_nothing(*values: Any, **settings: Any) -> None:
     """Stand in for the script's ``print``. The script may keep this in a wrapper of its own, so later it does print."""
-    if not is_rerunning() or not _leads_to_the_console(settings.get("file") or sys.stdout):
+    if not is_the_scripts_doing() or not _leads_to_the_console(settings.get("file") or sys.stdout):
         _print(*values, **settings)
 
 
