@@ -372,6 +372,26 @@ class OpensAnAccount(Counts):
         return self.account.cash if super().draw() > 7 else 0
 
 
+class Field:
+    def __init__(self, owner, crops):
+        self.owner = owner
+        self.crops = crops
+
+
+class Farms(Keeper):
+    """Has a long list of objects, whose attributes are an object and a list that the environment holds too."""
+
+    def __init__(self):
+        self.farmer = Cell()
+        self.crops = [0]
+        self.fields = [Field(self.farmer, self.crops) for _ in range(300)]
+
+    def draw(self):
+        self.fields[0].owner.visits += 1
+        self.fields[-1].crops[0] += 100
+        return self.farmer.visits + self.crops[0]
+
+
 class Cell:
     def __init__(self):
         self.visits = 0
@@ -393,7 +413,7 @@ class HasALargeGrid(Keeper):
 EXACT = (
     *(Counts, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns),
     *(InFunctions, InLateAttribute, InOtherModules, IsGivenItsCode),
-    *(PlaysTheRarest, Logs, InARow, Dated, CutsAWindow),
+    *(PlaysTheRarest, Logs, InARow, Dated, CutsAWindow, Farms),
 )
 TOLD = (Iterates, DrawsWhenBuilt, Stock, InText, UsesUpATable, OpensAnAccount)
 if sys.version_info < (3, 14):  # From then on, the objects of itertools cannot be pickled.

@@ -2,7 +2,7 @@
 
 Each piece of plain data is pickled by itself. So a successor would get two objects where there was one, and a change to
 the one would no longer reach the other. A *link* says how to join them again. It is made for an item of a container,
-and for a view of an array.
+for an attribute of such an item, and for a view of an array.
 """
 
 from collections import deque
@@ -13,9 +13,9 @@ import numpy as np
 
 from safevec._replay.recording import Path
 from safevec._replay.state.plain_data import SCALARS, is_python_class
-from safevec._replay.state.snapshot import DATA, Values, is_mutable
+from safevec._replay.state.snapshot import DATA, Values, attributes_of, is_mutable
 
-Keys = tuple[Any, ...]  # These lead from a container to one of its items, at any depth.
+Keys = tuple[Any, ...]  # These lead from a container to an item, at any depth. An object's keys are attributes.
 Layout = tuple[int, tuple[int, ...], tuple[int, ...], np.dtype]  # A view has an offset, a shape, strides and a dtype.
 # A link has the keys to a value, the path and the keys of its other place, and its layout if it is a view.
 Link = tuple[Keys, Path, Keys, Layout | None]
@@ -29,7 +29,7 @@ def links_among(values: Values, searched: Collection[Path]) -> Iterator[tuple[Pa
     """
     homes: dict[int, tuple[Path, Keys]] = {}  # These go by the item's id.
     for path in searched:
-        for keys, item in _changeable_items(values[path].value, ()):
+        for keys, item in _changeable_items(values[path].value, (), set()):
             home = homes.setdefault(id(item), (path, keys))
             if home[0] != path:
                 yield path, (keys, *home, None)
@@ -48,7 +48,7 @@ def joined(value: Any, link: Link, objects: Mapping[Path, Any]) -> Any:
     keys, home, home_keys, layout = link
     target = objects[home]
     for key in home_keys:
-        target = target[key]
+        target = _part_of(target, key)
     if layout is not None:
         offset, shape, strides, dtype = layout
         target = np.ndarray(shape, dtype, target, offset, strides)
@@ -60,16 +60,27 @@ def _with_item(container: Any, keys: Keys, item: Any) -> Any:
     if not keys:
         return item
     key = keys[0]
-    part = _with_item(container[key], keys[1:], item)
-    if part is container[key]:
+    part = _with_item(_part_of(container, key), keys[1:], item)
+    if part is _part_of(container, key):
         return container
     if isinstance(container, tuple):
         return tuple.__new__(type(container), (*container[:key], part, *container[key + 1 :]))
-    container[key] = part
+    if isinstance(container, list | dict | deque):
+        container[key] = part
+    else:
+        object.__setattr__(container, key, part)  # A dataclass may be frozen.
     return container
 
 
-def _changeable_items(container: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
+def _part_of(container: Any, key: Any) -> Any:
+    return container[key] if isinstance(container, _CONTAINERS) else getattr(container, key)
+
+
+def _changeable_items(container: Any, keys: Keys, seen_objects: set[int]) -> Iterator[tuple[Keys, Any]]:
+    """Yield all that lies in a container or an object, and can be changed in place. Each object is entered once."""
+    if is_python_class(type(container)) and id(container) not in seen_objects:
+        seen_objects.add(id(container))
+        container = attributes_of(container)
     if not isinstance(container, _CONTAINERS):
         return
     items = container.values() if isinstance(container, dict) else container
@@ -78,7 +89,7 @@ def _changeable_items(container: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):
         if is_mutable(item) or is_python_class(type(item)):
             yield (*keys, key), item
-        yield from _changeable_items(item, (*keys, key))
+        yield from _changeable_items(item, (*keys, key), seen_objects)
 
 
 def _views_among(values: Values) -> Iterator[tuple[Path, Link]]:

@@ -56,6 +56,7 @@ def is_tensor(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+@once_per_class
 def is_python_class(kind: type) -> bool:
     """Return whether an instance is nothing but its attributes, and owns nothing that must be closed."""
     constructor: Any = kind.__new__

@@ -235,7 +235,7 @@ def _parts_of(path: Path, value: Any) -> dict[Any, Any] | None:
 
 
 def _items_and_attributes(value: Any) -> dict[Any, Any] | None:
-    parts = _attributes(value)
+    parts = attributes_of(value)
     if isinstance(value, dict):
         items = [
             (key.item() if isinstance(key, np.integer | np.str_) else key, part) for key, part in dict.items(value)
@@ -254,7 +254,7 @@ def _is_plain_key(key: Any) -> bool:
 
 
 def _parts_of_layer(layer: Any) -> dict[Any, Any]:
-    parts = {name: part for name, part in (_attributes(layer) or {}).items() if name not in _DESCRIPTIONS}
+    parts = {name: part for name, part in (attributes_of(layer) or {}).items() if name not in _DESCRIPTIONS}
     if isinstance(layer, gymnasium.wrappers.RecordVideo):  # ``outputs.py`` looks after the video under way.
         return {}
     if not is_stock(layer):
@@ -278,7 +278,7 @@ def _parts_of_class(cls: type) -> dict[Any, Any]:
     return parts
 
 
-def _attributes(value: Any) -> dict[Any, Any] | None:
+def attributes_of(value: Any) -> dict[Any, Any] | None:
     """Return an object's stored attributes, with its slots, or None if it has no place for any."""
     slots = _slots_of(type(value))
     try:
@@ -338,7 +338,7 @@ def _outward_state(value: Any) -> Any:
 
 def _checksum_of_numbers(member: Any) -> int:
     """Return a checksum of a single value, or of an object's attributes that are single values."""
-    parts = [member] if type(member) in SCALARS else (_attributes(member) or {}).values()
+    parts = [member] if type(member) in SCALARS else (attributes_of(member) or {}).values()
     return _checksum_of_text([part for part in parts if type(part) in SCALARS])
 
 
