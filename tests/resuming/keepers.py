@@ -392,6 +392,21 @@ class Farms(Keeper):
         return self.farmer.visits + self.crops[0]
 
 
+class Flocks(Keeper):
+    """Moves its birds through a list of views, and reads them from the whole array, or the other way round."""
+
+    def __init__(self):
+        self.positions = np.zeros((3, 2))
+        self.birds = list(self.positions)
+        self.maps = [np.zeros((2, 2)), np.zeros((2, 2))]
+        self.row = self.maps[1][0]
+
+    def draw(self):
+        self.birds[1] += 1
+        self.maps[1] += 100
+        return self.positions.sum() + self.row.sum()
+
+
 class Cell:
     def __init__(self):
         self.visits = 0
@@ -413,7 +428,7 @@ class HasALargeGrid(Keeper):
 EXACT = (
     *(Counts, Levels, Visits, Hidden, LateGlobals, SetOrder, Connects, LateWords, Learns),
     *(InFunctions, InLateAttribute, InOtherModules, IsGivenItsCode),
-    *(PlaysTheRarest, Logs, InARow, Dated, CutsAWindow, Farms),
+    *(PlaysTheRarest, Logs, InARow, Dated, CutsAWindow, Farms, Flocks),
 )
 TOLD = (Iterates, DrawsWhenBuilt, Stock, InText, UsesUpATable, OpensAnAccount)
 if sys.version_info < (3, 14):  # From then on, the objects of itertools cannot be pickled.

@@ -16,7 +16,7 @@ from tests.support import kill_and_wait, wait_until
 
 QUICK = (
     *(keepers.Visits, keepers.Hidden, keepers.Connects, keepers.InOtherModules, keepers.Iterates),
-    *(keepers.Logs, keepers.InARow, keepers.OpensAnAccount, keepers.Farms),
+    *(keepers.Logs, keepers.InARow, keepers.OpensAnAccount, keepers.Farms, keepers.Flocks),
 )
 
 

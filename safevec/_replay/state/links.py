@@ -6,8 +6,8 @@ for an attribute of such an item, and for a view of an array.
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,25 +22,37 @@ Link = tuple[Keys, Path, Keys, Layout | None]
 _CONTAINERS = (list, tuple, dict, deque)
 
 
+class _Place(NamedTuple):
+    """Where a value lies: at a path, or ``keys`` further inside the data at that path."""
+
+    path: Path
+    keys: Keys
+    value: Any
+
+
 def links_among(values: Values, searched: Collection[Path]) -> Iterator[tuple[Path, Link]]:
     """Yield each link with the path that it belongs to, in the order in which they must be made.
 
     Items are looked for only in the containers at the ``searched`` paths.
     """
-    homes: dict[int, tuple[Path, Keys]] = {}  # These go by the item's id.
-    for path in searched:
-        for keys, item in _changeable_items(values[path].value, (), set()):
-            home = homes.setdefault(id(item), (path, keys))
-            if home[0] != path:
-                yield path, (keys, *home, None)
+    items = [
+        _Place(path, keys, item) for path in searched for keys, item in _changeable_items(values[path].value, (), set())
+    ]
+    homes: dict[int, _Place] = {}  # These go by the item's id.
+    for item in items:
+        home = homes.setdefault(id(item.value), item)
+        if home.path != item.path:
+            yield item.path, (item.keys, home.path, home.keys, None)
     linked: set[Path] = set()
     for path, found in values.items() if homes else ():
         if path[:-1] in linked:  # It comes with its holder.
             linked.add(path)
         elif id(found.value) in homes and len(path) > 1:
             linked.add(path)
-            yield path, ((), *homes[id(found.value)], None)
-    yield from _views_among(values)
+            home = homes[id(found.value)]
+            yield path, ((), home.path, home.keys, None)
+    data = [_Place(path, (), found.value) for path, found in values.items() if found.role == DATA]
+    yield from _views_among([*data, *items])
 
 
 def joined(value: Any, link: Link, objects: Mapping[Path, Any]) -> Any:
@@ -92,20 +104,20 @@ def _changeable_items(container: Any, keys: Keys, seen_objects: set[int]) -> Ite
         yield from _changeable_items(item, (*keys, key), seen_objects)
 
 
-def _views_among(values: Values) -> Iterator[tuple[Path, Link]]:
+def _views_among(places: Iterable[_Place]) -> Iterator[tuple[Path, Link]]:
     """Link each array to the largest contiguous one that has all of its memory."""
-    by_owner: dict[int, list[tuple[Path, np.ndarray]]] = {}
-    for path, found in values.items():
-        if found.role == DATA and type(found.value) is np.ndarray and not found.value.dtype.hasobject:
-            owner = found.value
+    by_owner: dict[int, list[_Place]] = {}
+    for place in places:
+        if type(place.value) is np.ndarray and not place.value.dtype.hasobject:
+            owner = place.value
             while isinstance(owner.base, np.ndarray):
                 owner = owner.base
-            by_owner.setdefault(id(owner), []).append((path, found.value))
+            by_owner.setdefault(id(owner), []).append(place)
     for arrays in by_owner.values():
-        home, whole = max(arrays, key=lambda each: (each[1].flags.forc, each[1].nbytes))
-        for path, view in arrays:
-            if view is not whole and (layout := _layout_in(whole, view)) is not None:
-                yield path, ((), home, (), layout)
+        whole = max(arrays, key=lambda each: (each.value.flags.forc, each.value.nbytes))
+        for view in arrays:
+            if view.value is not whole.value and (layout := _layout_in(whole.value, view.value)) is not None:
+                yield view.path, (view.keys, whole.path, whole.keys, layout)
 
 
 def _layout_in(whole: np.ndarray, view: np.ndarray) -> Layout | None:
