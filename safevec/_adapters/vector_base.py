@@ -251,7 +251,7 @@ class VectorBase(WorkerOwner):
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close every environment, within ``timeout`` seconds or, with ``terminate``, at once."""
-        self.close_extras(timeout, terminate)
+        self.close_extras(timeout=timeout, terminate=terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Do what ``close`` does. Gymnasium's wrappers call this."""

@@ -319,3 +319,15 @@ def test_under_max_concurrency_a_step_begins_before_its_wait(tmp_path):
             return [(tmp_path / "began").exists(), envs.step_wait()][0]
 
         wait_until(began_early)
+
+
+def test_a_subclass_gets_the_arguments_of_close_by_their_names():
+    class Noting(SafeVectorEnv):
+        def close_extras(self, **arguments):
+            self.arguments = arguments
+            super().close_extras(**arguments)
+
+    envs = Noting([lambda: gymnasium.make("CartPole-v1")], spares=0)
+    envs.close(timeout=30)
+    assert envs.closed
+    assert envs.arguments == {"timeout": 30, "terminate": False}
