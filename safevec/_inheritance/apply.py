@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from safevec._inheritance.carried import global_generators
+from safevec._inheritance.carried.late_imports import keep_settings_through_imports
 from safevec._inheritance.carried.main_module import TrainersMain, answer_for_the_script
 from safevec._inheritance.carried.registry import install_registry, registered_modules
 from safevec._inheritance.logs.forwarding import Forwarder
 from safevec._inheritance.logs.handlers import Handlers, Known
-from safevec._inheritance.logs.levels import LoggerState, keep_states_through_imports
+from safevec._inheritance.logs.levels import LoggerState
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
 from safevec._inheritance.rerun.confinement import WarnOnce, Worker, is_rerunning
@@ -117,10 +118,10 @@ def load_factories(
         buffers = []
     with _sparing_files(setup, warn_once):
         script_objects = install_registry(inheritance.registry)
+        keep_settings_through_imports(_what_a_factory_may_import_again(inheritance), inheritance.logger_states)
         answer_for_the_script(script_objects, inheritance.main, warn_once)
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
-    keep_states_through_imports(_what_a_factory_may_import_again(inheritance), inheritance.logger_states)
     return loaded
 
 

@@ -3,9 +3,11 @@
 gin's text form cannot name a configurable that is not imported yet, so this uses its private tables.
 """
 
+import copy
 import importlib
 import sys
 from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,6 +30,20 @@ def gin_settings() -> Iterator[Setting]:
         yield partial(when_imported, "gin.config", partial(_bind, bindings))
         if scope := config.current_scope():  # The environments are made inside ``gin.config_scope``.
             yield partial(when_imported, "gin.config", partial(_enter_scope, scope))
+
+
+@contextmanager
+def keeping_bindings() -> Iterator[None]:
+    """Afterwards, put back the bindings that there are now, or that the trainer's will be once gin is imported."""
+    earlier: dict[tuple[str, str], Any] = {}
+
+    def remember(config: Any) -> None:
+        earlier.update({key: copy.copy(bindings) for key, bindings in config._CONFIG.items()})
+
+    when_imported("gin.config", remember)
+    yield
+    if earlier:
+        sys.modules["gin.config"]._CONFIG.update(earlier)
 
 
 def _reduce_reference(config: Any, reference: Any) -> Any:
@@ -94,6 +110,10 @@ class _Bindings(MutableMapping):
     @cached_property
     def _values(self) -> dict[str, Any]:
         return self._waiting.open()
+
+    def __copy__(self) -> Any:
+        is_unpickled = "_values" in vars(self)
+        return dict(self._values) if is_unpickled else _Bindings(self._waiting)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
