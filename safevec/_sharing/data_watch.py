@@ -1,7 +1,7 @@
 """Finds changes in the data that a factory or an environment holds, and that a neighbour may hold too."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -70,7 +70,9 @@ class DataWatch:
         self._shared_starts: dict[Path, tuple[int, Path]] = {}  # A shared object's id, and the keys that lead on.
         values = self._tracker.look_with_code()  # A new tracker reads all data, so this need not be thorough.
         self.modules = _held_modules(values) | _functions_modules(values)  # Their variables were looked into.
-        for path in _worth_watching(values):
+        # For each module and class, this has the names that it is known to have.
+        self._variables = {path: set(found.keys) for path, found in values.items() if _is_a_namespace(path, found)}
+        for path in _worth_watching(values, values):
             found = values[path]
             mark = _mark(path, values[found.keys] if found.role == ALIAS else found)
             if before_any_build and mark.items and _homes_on_the_way(path, values) == {"__main__"}:
@@ -91,12 +93,13 @@ class DataWatch:
                 self._shared_starts[path] = id(ours[start].value), path[len(start) :]
             else:
                 del self._marks[path]
+        self._variables = {path: names for path, names in self._variables.items() if path in shared}
         spaces = [path for path, found in ours.items() if isinstance(found.value, _SIMPLE_SPACES)]
         self._shared_spaces = {path: id(ours[path].value) for path in spaces if id(ours[path].value) in their_ids}
 
     def take_changes(self) -> list[str]:
         """Return the names of the values that have changed, and stop watching those."""
-        values = self._tracker.look(thoroughly=True) if self._marks or self._shared_spaces else {}
+        values = self._tracker.look(thoroughly=True) if self._marks or self._shared_spaces or self._variables else {}
         changed = [self._name_of(path, values) for path in self._take_sampled_spaces(values)]
         for path, present_path in self._present_paths(values).items():
             found = values[present_path]
@@ -109,7 +112,18 @@ class DataWatch:
             else:
                 changed.append(self._name_of(present_path, values))
                 del self._marks[path]
+        self._watch_new_variables(values)
         return changed
+
+    def _watch_new_variables(self, values: Values) -> None:
+        """Watch what a module or a class has gained since the last look, as by ``global goal`` in a ``reset``."""
+        new_paths = []
+        for path, known in self._variables.items():
+            if path in values and values[path].role == HOLDER:
+                new_paths += [(*path, name) for name in values[path].keys if name not in known]
+                known.update(values[path].keys)
+        for path in _worth_watching([path for path in new_paths if path in values], values):
+            self._marks[path] = _mark(path, values[path])
 
     def _present_paths(self, values: Values) -> dict[Path, Path]:
         """Return where each watched value lies now.
@@ -178,10 +192,15 @@ def _is_sampled(space: Any) -> bool:
     return str(bits.state) != str(just_seeded.state)  # Texts are compared, since a state may hold arrays.
 
 
-def _worth_watching(values: Values) -> Iterator[Path]:
+def _is_a_namespace(path: Path, found: Found) -> bool:
+    return found.role == HOLDER and (path[-1] in _INTO_A_MODULE or isinstance(found.value, ModuleType | type))
+
+
+def _worth_watching(paths: Iterable[Path], values: Values) -> Iterator[Path]:
     users_modules = {"__main__", *own_modules()}
     held_modules = _held_modules(values)
-    for path, found in values.items():
+    for path in paths:
+        found = values[path]
         if not (_is_data(path, found) or is_generator(found.value)):
             continue
         starts_at_code = type(path[0]) is str

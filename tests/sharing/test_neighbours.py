@@ -518,3 +518,30 @@ def test_a_shared_space_gets_no_warning_if_each_environment_samples_a_copy(recwa
 
     play(holding(lambda: {"goals": space}, sample_a_copy))
     assert not [each for each in recwarn if "share data" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    ("in_step", "named"),
+    [
+        ("global goal; goal = self.steps", ["the global goal"]),
+        ("World.goal = self.steps", ["World.goal"]),
+        ("global table; table = [1, 2]", []),
+    ],
+)
+def test_a_variable_that_first_appears_in_a_step_is_named_once_it_changes(tmp_path, in_step, named):
+    world = f"""
+        from tests.envs import Echo
+
+        class World(Echo):
+            def __init__(self):
+                super().__init__()
+                self.steps = 0
+
+            def step(self, action):
+                self.steps += 1
+                {in_step}
+                return super().step(action)
+    """
+    write_modules(tmp_path, world=world)
+    errors = run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr
+    assert re.findall(r"share data that has changed: (.*?)\. Their", errors) == named

@@ -3,17 +3,13 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
 from functools import cached_property
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import gymnasium
 
 from safevec._errors import BadTypeError
-from safevec._inheritance.own_modules import own_modules
-from safevec._inheritance.values import fingerprints
 from safevec._system.imports import module_of
 from safevec._transport.codec import decode, encode
 from safevec.stored import _stored
@@ -142,35 +138,10 @@ def install_registry(encoded: bytes) -> dict[str, Parcel]:
     return script_objects
 
 
-@contextmanager
-def keeping_specs() -> Iterator[None]:
-    """Afterwards, put back each registration that has been replaced by one with other settings."""
-    registry = gymnasium.registry
-    earlier = dict(registry)
-    yield
-    replaced = {env_id: spec for env_id, spec in earlier.items() if registry.get(env_id, spec) is not spec}
-    own = own_modules() if replaced else {}
-    for env_id, spec in replaced.items():
-        # An equal new one stays, since it holds its module's own objects. So does any if the old could not be pickled.
-        with suppress(Exception):
-            if _settings_of(registry[env_id], own) != _settings_of(spec, own):
-                registry[env_id] = spec
-
-
-def _settings_of(spec: Any, own: Collection[str]) -> str:
-    """Return a text that is the same for two registrations with equal settings. ``own`` are the user's modules."""
-    fields = ModuleType("spec")
-    vars(fields).update({name: _opened(value) for name, value in vars(spec).items()})
-    return str(fingerprints(fields, own.__contains__))
-
-
 # In either
-
-
-def _opened(entry_point: Any) -> Any:
-    return entry_point._target if isinstance(entry_point, _LazyEntryPoint) else entry_point
 
 
 def entry_point_of(env_id: str) -> Any:
     """Return the class or the function that is registered under this id, a text such as ``"module:Class"``, or None."""
-    return _opened(getattr(gymnasium.registry.get(env_id), "entry_point", None))
+    entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
+    return entry_point._target if isinstance(entry_point, _LazyEntryPoint) else entry_point

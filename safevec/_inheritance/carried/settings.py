@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -24,14 +24,6 @@ def standard_settings() -> Iterator[Setting]:
         yield partial(_set_start_method, method)
     if getattr(warnings.showwarning, "__module__", None) == "logging":
         yield partial(sys.modules["logging"].captureWarnings, True)
-
-
-@contextmanager
-def keeping_numpy_errors() -> Iterator[None]:
-    """Afterwards, put back numpy's error handling."""
-    earlier = np.geterr()
-    yield
-    np.seterr(**earlier)
 
 
 @_stored
