@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,6 +46,7 @@ class Inheritance(NamedTuple):
     main: TrainersMain = TrainersMain()
     logger_states: Mapping[str, LoggerState] = {}
     process_settings: Mapping[str, str] | None = None  # Without these, a worker compares none of its own.
+    changers: Mapping[str, Collection[str]] = {}  # See ``late_imports.py``.
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps."""
@@ -55,6 +56,7 @@ class Inheritance(NamedTuple):
         plain["helpers"] = {name: top_level.plain() for name, top_level in self.helpers.items()}
         for name in ("logging_is_configured", "known_to_trainer", "main", "logger_states", "process_settings"):
             del plain[name]  # A replay has no trainer to take its records and warnings.
+        del plain["changers"]  # These are of use only with the modules that are known to the trainer.
         return plain
 
     @classmethod
@@ -118,7 +120,8 @@ def load_factories(
         buffers = []
     with _sparing_files(setup, warn_once):
         script_objects = install_registry(inheritance.registry)
-        keep_settings_through_imports(_what_a_factory_may_import_again(inheritance), inheritance.logger_states)
+        imported_later = _what_a_factory_may_import_again(inheritance)
+        keep_settings_through_imports(imported_later, inheritance.changers, inheritance.logger_states)
         answer_for_the_script(script_objects, inheritance.main, warn_once)
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)

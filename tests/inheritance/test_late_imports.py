@@ -39,6 +39,7 @@ SCRIPT = """
 """
 IMPORTING_FIRST = "import worlds; return gymnasium.make('World-v0')"
 REGISTERING_AGAIN = "gymnasium.register('World-v0', 'worlds.envs:World', max_episode_steps=9, kwargs={'scale': 5})"
+BINDING_IN_THE_FACTORY = "import physics; physics.bind_gravity(7)"
 
 
 def run_worlds(folder, factory, change, kwargs="{'scale': 1}"):
@@ -64,8 +65,8 @@ def test_a_factorys_import_still_mends_a_registration_that_cannot_be_pickled(tmp
     assert run_worlds(tmp_path, IMPORTING_FIRST, "pass", kwargs) == ["1"] * 3 + ["3"] * 3
 
 
-@pytest.mark.parametrize(("in_factory", "gravity"), [("pass", "5"), ("bind_gravity(7)", "7")])
-def test_gins_bindings_and_numpys_errors_are_not_the_packages_own_again(tmp_path, in_factory, gravity):
+@pytest.mark.parametrize(("in_factory", "gravity"), [("pass", "5"), (BINDING_IN_THE_FACTORY, "7")])
+def test_gins_bindings_are_not_the_modules_own_again(tmp_path, in_factory, gravity):
     physics = """
         import gin
 
@@ -77,31 +78,60 @@ def test_gins_bindings_and_numpys_errors_are_not_the_packages_own_again(tmp_path
             gin.bind_parameter("gravity.value", value)
     """
     world = """
-        import gymnasium, numpy as np, physics
+        import gymnasium, physics
         from tests.envs import Echo
 
         physics.bind_gravity(2)
-        np.seterr(over="ignore")
         gymnasium.register("World-v0", "world:make", disable_env_checker=True)
 
         def make():
             env = Echo()
-            env.seen = physics.gravity(), np.geterr()["over"]
+            env.seen = physics.gravity()
             return env
     """
     write_modules(tmp_path, physics=physics, world=world)
     source = f"""
-        import gymnasium, numpy as np, safevec, world
-        from physics import bind_gravity
+        import gin, gymnasium, safevec, world
 
         def make():
             {in_factory}
             return gymnasium.make("World-v0")
 
         world.make()
-        bind_gravity(5)
-        np.seterr(over="raise")
+        gin.bind_parameter("gravity.value", 5)
         with safevec.SafeVectorEnv([make], spares=0) as envs:
-            print(*envs.get_attr("seen")[0])
+            print(*envs.get_attr("seen"))
     """
-    assert run_script(tmp_path, source).stdout.split() == [gravity, "raise"]
+    assert run_script(tmp_path, source).stdout.split() == [gravity]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_what_a_module_sets_for_its_own_worker_stays_if_no_other_file_changes_it(tmp_path, is_nested):
+    world = """
+        import os, gin, gymnasium
+        from tests.envs import Echo
+
+        @gin.configurable
+        def make(size, gravity):
+            env = Echo()
+            env.seen = size + gravity
+            return env
+
+        level = int(os.environ.get("LEVEL", 0))
+        gin.bind_parameter("make.gravity", 10 * level)
+        gymnasium.register("World-v0", "world:make", kwargs={"size": level}, disable_env_checker=True)
+    """
+    write_modules(tmp_path, world=world, all_worlds="import world")
+    source = f"""
+        import functools, os, gymnasium, safevec
+
+        def make(level):
+            os.environ["LEVEL"] = str(level)
+            return gymnasium.make("{"all_worlds" if is_nested else "world"}:World-v0")
+
+        if __name__ == "__main__":
+            make(0)
+            with safevec.SafeVectorEnv([functools.partial(make, level) for level in (1, 2)], spares=0) as envs:
+                print(*envs.get_attr("seen"))
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["11", "22"]

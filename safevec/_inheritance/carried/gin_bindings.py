@@ -6,8 +6,7 @@ gin's text form cannot name a configurable that is not imported yet, so this use
 import copy
 import importlib
 import sys
-from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, MutableMapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -32,18 +31,19 @@ def gin_settings() -> Iterator[Setting]:
             yield partial(when_imported, "gin.config", partial(_enter_scope, scope))
 
 
-@contextmanager
-def keeping_bindings() -> Iterator[None]:
-    """Afterwards, put back the bindings that there are now, or that the trainer's will be once gin is imported."""
+def remember_bindings() -> Callable[[], None]:
+    """Return a function that puts back the present bindings, or the trainer's if gin is yet to be imported."""
     earlier: dict[tuple[str, str], Any] = {}
 
     def remember(config: Any) -> None:
         earlier.update({key: copy.copy(bindings) for key, bindings in config._CONFIG.items()})
 
+    def put_back() -> None:
+        if earlier:
+            sys.modules["gin.config"]._CONFIG.update(earlier)
+
     when_imported("gin.config", remember)
-    yield
-    if earlier:
-        sys.modules["gin.config"]._CONFIG.update(earlier)
+    return put_back
 
 
 def _reduce_reference(config: Any, reference: Any) -> Any:

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import sys
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -136,6 +137,16 @@ def install_registry(encoded: bytes) -> dict[str, Parcel]:
                 setattr(spec, name, _LazyEntryPoint(getattr(spec, name)))
     gymnasium.registry.update(specs)
     return script_objects
+
+
+def remember_specs() -> Callable[[], None]:
+    """Return a function that puts back the present registrations, apart from those that could not be pickled."""
+    usable = {env_id: spec for env_id, spec in gymnasium.registry.items() if not _is_unusable(spec.entry_point)}
+    return partial(gymnasium.registry.update, usable)
+
+
+def _is_unusable(entry_point: Any) -> bool:
+    return isinstance(entry_point, _LazyEntryPoint) and entry_point._parcel.encoded is None
 
 
 # In either

@@ -1,8 +1,7 @@
 """Gives a worker's loggers the levels and the switches that the trainer's have."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -70,11 +69,13 @@ def _take_state(logger: Any, trainers: LoggerStates) -> None:
         logger.disabled = is_disabled
 
 
-@contextmanager
-def keeping_logger_states(trainers: LoggerStates) -> Iterator[None]:
-    """Afterwards, give each logger that has changed the trainer's state."""
+def remember_logger_states(trainers: LoggerStates) -> Callable[[], None]:
+    """Return a function that gives the trainer's state to each logger that has changed by then."""
     earlier = logger_states()
-    yield
-    for name, state in logger_states().items():
-        if state != earlier.get(name, _AS_MADE):
-            _take_state(sys.modules["logging"].getLogger(name), trainers)
+
+    def put_back() -> None:
+        for name, state in logger_states().items():
+            if state != earlier.get(name, _AS_MADE):
+                _take_state(sys.modules["logging"].getLogger(name), trainers)
+
+    return put_back
