@@ -47,6 +47,8 @@ def volatile(tmp_path, monkeypatch):
             "def load():\n    t = time.time()\n    c = read()\n    print(time.time() - t)\n    return c\nC = load()",
             set(),
         ),
+        ("def load():\n    c = read()\n    if time.time() > 5: log.warning('slow')\n    return c\nC = load()", set()),
+        ("def load():\n    c = read()\n    if time.time() > 5: c.clear()\n    return c\nC = load()", {"C"}),
         ("def load():\n    c = read()\n    c['run'] = time.time()\n    return c\nC = load()", {"load.run", "C.run"}),
         ("def load():\n    t = time.time()\n    c = [t]\n    return c\nC = load()", {"C"}),
         ("def load():\n    c = []\n    c.append(time.time())\n    return c\nC = load()", {"C"}),

@@ -29,7 +29,7 @@ _RANDOM_NAME = re.compile(r"(^|\.)(token_\w+|\w*Temporary\w+)$")
 _DESCRIPTOR = re.compile(r"^os\.(open|dup|pipe)$")
 _DRAW = re.compile(r"(^|\.)random\.(?!default_rng$|RandomState$|SeedSequence$)")
 _HOLDERS = ("dict", "SimpleNamespace", "Namespace", "EasyDict")
-_REPORTS = ("print", "debug", "info")
+_REPORTS = ("print", "debug", "info", "warn", "warning")
 
 
 class Volatile(NamedTuple):
@@ -166,6 +166,8 @@ def _only_reports(statement: ast.stmt) -> bool:
     match statement:
         case ast.Expr(ast.Call() as call):
             return called_name(call) in _REPORTS
+        case ast.If(_, body, otherwise):
+            return all(map(_only_reports, [*body, *otherwise]))
     return False
 
 
