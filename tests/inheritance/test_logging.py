@@ -518,3 +518,29 @@ atexit.register(lambda: print(*handler.messages))
 """
     outputs, _ = in_two_workers(tmp_path, top_level, "logging.getLogger('world').warning('diverged')")
     assert outputs[-1] == "diverged diverged"
+
+
+@pytest.mark.parametrize(
+    ("then", "in_its_own_log"), [("None", ["trouble"]), ("logging.root.setLevel('INFO')", ["news", "trouble"])]
+)
+def test_an_environments_quieter_basic_config_takes_nothing_from_the_main_blocks_log(tmp_path, then, in_its_own_log):
+    source = f"""
+        import logging, safevec
+        from tests.envs import Echo
+
+        def work():
+            logging.basicConfig(filename="env.log", level="WARNING", format="%(message)s")
+            {then}
+            log = logging.getLogger("world")
+            log.debug("detail")
+            log.info("news")
+            log.warning("trouble")
+
+        if __name__ == "__main__":
+            logging.basicConfig(filename="run.log", level="INFO", format="%(message)s")
+            with safevec.SafeVectorEnv([Echo], spares=0) as envs:
+                envs.call("run", work)
+    """
+    run_script(tmp_path, source)
+    assert (tmp_path / "run.log").read_text().split() == ["news", "trouble"]
+    assert (tmp_path / "env.log").read_text().split() == in_its_own_log

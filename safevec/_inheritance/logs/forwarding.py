@@ -39,6 +39,8 @@ class Forwarder:
         self._real_basic_config = logging.basicConfig
         # This was the root's level before a ``basicConfig`` in this process alone set one for a log of its own.
         self._trainers_root_level: int | None = None
+        # If that call has asked for a higher level, the root keeps the trainer's, and this holds for the handlers here.
+        self._own_root_level = 0
 
     def install(self, is_configured: bool) -> None:
         """Begin. ``is_configured`` says that the script's top level has called ``basicConfig``, and is not run here."""
@@ -48,6 +50,7 @@ class Forwarder:
             self._add_stand_ins()
         logging.basicConfig = self._basic_config
         logging.Logger.callHandlers = lambda logger, record: self._call_handlers(logger, record)
+        _precede(logging.RootLogger, "setLevel", lambda root, level: self._forget_own_root_level())
         _precede(logging.Logger, "addHandler", lambda logger, hdlr: twins.note_added(logger, hdlr))
         _precede(logging.Logger, "removeHandler", lambda logger, hdlr: twins.note_removed(logger, hdlr))
         _precede(logging.Handler, "__setattr__", lambda handler, name, value: twins.note_change(handler, name))
@@ -86,10 +89,20 @@ class Forwarder:
         is_only_here = not is_rerunning() and importing not in self._known.modules
         if is_only_here and importing is None and settings.get("force"):
             self._twins.removed.update(("root", key) for key in self._trainers.get("root", ()))
-        if is_only_here and "level" in settings and "root" in self._trainers and not self._logging.root.handlers:
-            self._trainers_root_level = self._logging.root.level
+        root = self._logging.root
+        earlier_level = root.level
+        is_beside_the_trainers = is_only_here and "root" in self._trainers and not root.handlers
         if settings or "root" not in self._trainers:
             self._real_basic_config(**settings)
+        if is_beside_the_trainers and "level" in settings:
+            self._trainers_root_level = earlier_level
+            if root.level > earlier_level and not settings.get("force"):  # After a fork, the call would do nothing.
+                own_level = root.level
+                root.setLevel(earlier_level)
+                self._own_root_level = own_level
+
+    def _forget_own_root_level(self) -> None:
+        self._own_root_level = 0
 
     def _call_handlers(self, logger: Any, record: Any) -> None:
         if os.getpid() != self._pid:  # This is a fork of the environment's.
@@ -100,15 +113,19 @@ class Forwarder:
             return
         filters = tuple(map(name_of_filter, logger.filters))
         has_passed_filters = all(each in filters for owner, each in self._known.filters if owner == logger.name)
-        # In a rerun, this process's handlers may still write to scratch files. So the trainer's do all the work.
-        handled, prepared = _Done([], {}) if is_rerunning() else self._handle_here(reached, record, has_passed_filters)
+        has_roots_level = not any(each.level for each in reached if each.parent is not None)
+        # In a rerun, this process's handlers may still write to scratch files.
+        is_for_the_trainer_alone = is_rerunning() or (has_roots_level and record.levelno < self._own_root_level)
+        if is_for_the_trainer_alone:
+            handled, prepared = _Done([], {})
+        else:
+            handled, prepared = self._handle_here(reached, record, has_passed_filters)
         top = reached[-1]
         trainer_handles = any(name in self._trainers for name in _names_up_to(top, logger))
         if not (handled or trainer_handles):  # It is shown here, so that a crash report has it too.
             give_to_last_resort(self._logging, record)
         if any(name == "root" and kind in _FORWARDING_HANDLERS for name, (kind, _) in handled):
             return
-        has_roots_level = not any(each.level for each in reached if each.parent is not None)
         if has_roots_level and record.levelno < (self._trainers_root_level or 0):
             return
         if trainer_handles or top.parent is None:  # The trainer may have added a handler to the root since.
