@@ -13,6 +13,7 @@ from safevec._backends.interface import Placement
 from safevec._errors import BadTypeError, BadValueError
 from safevec._inheritance.capture import capture
 from safevec._inheritance.factories import PickledFactories
+from safevec._inheritance.lost.edited_files import edited_module_warnings
 from safevec._inheritance.lost.late_binding import warn_of_late_binding
 from safevec._inheritance.plan import in_import_order
 from safevec._inheritance.rerun.confinement import refuse_if_rerunning
@@ -170,6 +171,10 @@ class Blueprint:
             process_identity=self._process_identities[worker],
         )
         return encode(build)
+
+    def warnings_of_edited_modules(self, built: Built) -> list[str]:
+        """Compare the modules of a worker that has had its first start with those of the trainer."""
+        return list(edited_module_warnings(self._inheritance.module_files, built.source_files))
 
     def note_imports(self, worker: int, built: Built) -> list[tuple[str, int]]:
         """Remember what a worker imported.

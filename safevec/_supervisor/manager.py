@@ -219,6 +219,8 @@ class WorkerManager:
     def _on_built(self, worker: Worker, built: Built) -> None:
         if not worker.ever_built:
             self._first_start_ended = time.time()
+            for text in self._blueprint.warnings_of_edited_modules(built):
+                self._reporter.warn_once(text, text)
         self.descriptions.update(zip(worker.envs, built.descriptions, strict=False))
         for path, changed_at in self._blueprint.note_imports(worker.index, built):
             self._reporter.warn_once(

@@ -71,3 +71,25 @@ def test_files_that_the_environment_has_made_for_itself_get_no_warning(tmp_path)
     pathlib.Path("port").read_text()
     __import__("psutil").virtual_memory()"""
     assert "Warning" not in warnings_of(tmp_path, factory=factory)
+
+
+@pytest.mark.parametrize(("then", "warnings"), [("pass", 1), ("importlib.reload(world)", 0)])
+def test_a_module_that_is_edited_between_two_vector_environments_gets_a_warning(tmp_path, then, warnings):
+    write_modules(tmp_path, world="def reward(): return 1", learner="def loss(): return 1")
+    source = f"""
+        import importlib, pathlib, learner, safevec, world
+        from tests.envs import Echo
+
+        def train():
+            learner.loss()
+            safevec.SafeVectorEnv([lambda: world and Echo()] * 2, spares=0).close()
+
+        train()
+        train()
+        pathlib.Path("world.py").write_text("def reward(): return 20")
+        pathlib.Path("learner.py").write_text("def loss(): return 20")
+        {then}
+        train()
+    """
+    errors = run_script(tmp_path, source).stderr
+    assert errors.count("world.py has changed on disk since the trainer") == errors.count("has changed") == warnings

@@ -13,5 +13,5 @@ optuna_trials.py     warns of a parameter that only a copy of a trial has sugges
 late_binding.py      warns of factories that share a loop's variable
 copied_code.py       warns of what a copy of the script's code lacks, through searches.py, split_variables.py and
                      cached_results.py
-edited_files.py      warns of a file that was edited between the start and a restart
+edited_files.py      warns of a file that was edited between the start and a later worker's
 """

@@ -2,12 +2,13 @@
 
 People edit a configuration file for their next run while this one is still going. An environment that crashes after
 that would go on with the next run's settings. The worker notes what it reads, and the trainer compares the times.
+The workers of a later vector environment, as in a sweep, are checked for edited modules too.
 """
 
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +17,23 @@ from safevec._inheritance.own_modules import is_own
 _OF_THE_SYSTEM = ("/proc/", "/sys/")  # Such a file's time is that of the first look at it.
 _CODE = (".py", ".pyc")  # The user's modules have a warning of their own.
 _MOST_SHOWN = 3
+# For each module's file, this has the trainer's spec of it, which a reload replaces, and the first time that was seen.
+_first_seen: dict[str, tuple[Any, int]] = {}
+
+
+def edited_module_warnings(trainers_files: Mapping[str, str], workers_times: Mapping[str, int]) -> Iterator[str]:
+    """Yield a warning for each module that a new worker has in a later version than the trainer."""
+    for name, path in trainers_files.items():
+        if path not in workers_times:
+            continue
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if path not in _first_seen or _first_seen[path][0] is not spec:
+            _first_seen[path] = spec, workers_times[path]
+        if _first_seen[path][1] != workers_times[path]:
+            yield (
+                f"{path} has changed on disk since the trainer imported it. These workers run the new code, and "
+                "earlier ones ran the old. To edit a project while it trains, start the run from a copy of it."
+            )
 
 
 class FilesRead(NamedTuple):
