@@ -534,3 +534,31 @@ def test_a_compiled_function_that_the_factories_bring_has_the_main_blocks_values
     printed, errors = probe(tmp_path, top_level, main_block="GRAVITY = 3")
     assert printed == ["3"] * 2
     assert "GRAVITY" not in errors
+
+
+@pytest.mark.parametrize(
+    ("imports", "register"), [("from common import *", "gym.register"), ("from common import register", "register")]
+)
+def test_a_registration_through_a_module_of_the_users_gets_no_warning(tmp_path, imports, register):
+    write_modules(tmp_path, common="import gymnasium as gym\nfrom gymnasium import register")
+    source = f"""
+        import gymnasium, safevec
+        from tests.envs import Echo
+        {imports}
+
+        SCALE = 1
+
+        class World(Echo):
+            def __init__(self, render_mode=None):
+                super().__init__()
+                self.scale = SCALE
+
+        {register}("World-v0", entry_point=World, disable_env_checker=True)
+
+        if __name__ == "__main__":
+            SCALE = 3
+            with safevec.SafeVectorEnv([lambda: gymnasium.make("World-v0")], spares=0) as envs:
+                print(*envs.get_attr("scale"))
+    """
+    done = run_script(tmp_path, source)
+    assert (done.stdout, done.stderr) == ("3\n", "")

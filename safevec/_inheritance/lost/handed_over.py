@@ -10,7 +10,10 @@ import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import gymnasium
+
 from safevec._inheritance.carried.registry import registered_from_script
+from safevec._inheritance.lost.lost_effects import value_at
 from safevec._inheritance.source.changes import globals_in
 from safevec._inheritance.source.needed_modules import imports_anywhere
 from safevec._inheritance.source.running_script import Script
@@ -109,7 +112,9 @@ def _is_running(code: ast.AST, script: Script) -> bool:
 
 def _may_keep_code(path: str) -> bool:
     """Return whether the function at this dotted path may keep what it is given, for an environment to use."""
-    return not lies_in(path, (*_TAKING_HANDLERS, *_COMPILERS))
+    # The trainer's registry replaces the rerun's, also if the script has this name from a module of the user's.
+    is_carried = value_at(path) is gymnasium.register
+    return not is_carried and not lies_in(path, (*_TAKING_HANDLERS, *_COMPILERS))
 
 
 def _handed_over_by(statements: list[ast.stmt], definitions: Mapping[str, _Definition]) -> Iterator[ast.AST]:

@@ -73,12 +73,12 @@ def _is_compared(effect: Effect) -> bool:
 def _sets_a_loggers_switch(effect: Effect) -> bool:
     """Return whether this is like ``simulator.log.propagate = False``, which is carried to the workers."""
     holder, _, name = effect.path.rpartition(".")
-    return name in ("propagate", "disabled", "setLevel") and issubclass(type(_value_at(holder)), logging.Logger)
+    return name in ("propagate", "disabled", "setLevel") and issubclass(type(value_at(holder)), logging.Logger)
 
 
 def _calls_a_familiar_library_through_a_module(effect: Effect) -> bool:
     """Return whether this is like ``np.seterr(...)`` after ``from common import *``, and so no setter of the user's."""
-    holder = _value_at(effect.path.rpartition(".")[0])
+    holder = value_at(effect.path.rpartition(".")[0])
     is_familiar = type(holder) is ModuleType and package_of(holder.__name__) in FAMILIAR
     return effect.is_call and is_familiar and lies_in_own_module(effect.path)
 
@@ -87,11 +87,11 @@ def _changes_a_librarys_container(effect: Effect) -> bool:
     """Return whether this is like ``simlib.DEFAULTS.update(...)``. The user's own modules are compared instead."""
     holder, _, method = effect.path.rpartition(".")
     is_installed = not lies_in_own_module(holder)
-    is_change = method in CHANGING_METHODS and type(_value_at(holder)) in (dict, list, set)
+    is_change = method in CHANGING_METHODS and type(value_at(holder)) in (dict, list, set)
     return is_change and is_installed and concerns_workers(effect.path)
 
 
-def _value_at(path: str) -> Any:
+def value_at(path: str) -> Any:
     """Return what the trainer has stored at this dotted path, or None."""
     place = split_at_module(path)
     if place is None:
