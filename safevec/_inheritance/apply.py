@@ -5,18 +5,18 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from safevec._inheritance.carried import global_generators
-from safevec._inheritance.carried.late_imports import keep_settings_through_imports
 from safevec._inheritance.carried.main_module import TrainersMain, answer_for_the_script
 from safevec._inheritance.carried.registry import install_registry, registered_modules
 from safevec._inheritance.logs.forwarding import Forwarder
 from safevec._inheritance.logs.handlers import Handlers, Known
-from safevec._inheritance.logs.levels import LoggerState
+from safevec._inheritance.logs.levels import LoggerState, keep_states_through_imports
+from safevec._inheritance.lost.late_imports import watch_late_imports
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
 from safevec._inheritance.rerun.confinement import WarnOnce, Worker, is_rerunning
@@ -46,7 +46,6 @@ class Inheritance(NamedTuple):
     main: TrainersMain = TrainersMain()
     logger_states: Mapping[str, LoggerState] = {}
     process_settings: Mapping[str, str] | None = None  # Without these, a worker compares none of its own.
-    changers: Mapping[str, Collection[str]] = {}  # See ``late_imports.py``.
 
     def plain(self) -> dict[str, Any]:
         """Return what a recording keeps."""
@@ -56,7 +55,6 @@ class Inheritance(NamedTuple):
         plain["helpers"] = {name: top_level.plain() for name, top_level in self.helpers.items()}
         for name in ("logging_is_configured", "known_to_trainer", "main", "logger_states", "process_settings"):
             del plain[name]  # A replay has no trainer to take its records and warnings.
-        del plain["changers"]  # These are of use only with the modules that are known to the trainer.
         return plain
 
     @classmethod
@@ -120,11 +118,14 @@ def load_factories(
         buffers = []
     with _sparing_files(setup, warn_once):
         script_objects = install_registry(inheritance.registry)
-        imported_later = _what_a_factory_may_import_again(inheritance)
-        keep_settings_through_imports(imported_later, inheritance.changers, inheritance.logger_states)
         answer_for_the_script(script_objects, inheritance.main, warn_once)
         loaded = pickle.loads(factories.pickled, buffers=buffers)
         _apply_settings(inheritance)
+    imported_later = _what_a_factory_may_import_again(inheritance)
+    keep_states_through_imports(imported_later, inheritance.logger_states)
+    is_compared_with_the_trainer = inheritance.process_settings is not None
+    if is_compared_with_the_trainer:
+        watch_late_imports(imported_later, warn_once)
     return loaded
 
 

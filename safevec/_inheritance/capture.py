@@ -7,7 +7,6 @@ from typing import NamedTuple
 from safevec._inheritance.apply import Inheritance
 from safevec._inheritance.carried.absl_flags import absl_settings
 from safevec._inheritance.carried.gin_bindings import gin_settings
-from safevec._inheritance.carried.late_imports import find_changers
 from safevec._inheritance.carried.main_module import describe_main
 from safevec._inheritance.carried.modules import checked_modules, module_setting
 from safevec._inheritance.carried.registry import encode_registry, registered_modules
@@ -22,8 +21,6 @@ from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.lost.seeding import SeedCheck
 from safevec._inheritance.own_modules import own_modules
 from safevec._inheritance.plan import plan_script
-from safevec._inheritance.source.running_script import scripts_source
-from safevec._inheritance.source.users_modules import own_source
 from safevec._transport.codec import encode
 
 
@@ -66,7 +63,6 @@ def capture(
         main=describe_main(),
         logger_states=logger_states(),
         process_settings=process_settings() if plan.is_checked else None,
-        changers=find_changers({"__main__": scripts_source(), **{name: own_source(name) for name in own}}),
     )
     compared = [] if rerun_main is False else list(own)
     meant_to_be_alike = set() if plan.from_the_rerun is None else plan.from_the_rerun.meant_to_be_alike()

@@ -105,6 +105,12 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
     return found
 
 
+def summary_of(value: Any, own: Callable[[str], bool]) -> str:
+    """Return a text that is the same for two values whose fingerprints are."""
+    parts = _walk("", value, types.ModuleType(""), own)
+    return str(sorted(parts.items()))
+
+
 def _walk(variable: str, whole: Any, module: types.ModuleType, own: Callable[[str], bool]) -> Fingerprints:
     """Return the fingerprints of one variable's parts.
 

@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from safevec._inheritance.carried import global_generators
+from safevec._inheritance.carried.absl_flags import flags_in_use
+from safevec._inheritance.carried.gin_bindings import bindings_in_use
 from safevec._inheritance.logs.handlers import all_loggers, key_of
 from safevec._inheritance.lost.comparison import Scope
 from safevec._inheritance.lost.process_settings import process_settings
 from safevec._inheritance.own_modules import own_modules
+from safevec._inheritance.values import summary_of
 from safevec._sharing.data_watch import Captured, DataWatch, names_to_show
 from safevec._sharing.late_modules import LateModules
 from safevec._sharing.process_files import watch_files_named_by_process
@@ -165,6 +168,11 @@ def _state_of_the_process(scope: Scope) -> dict[str, str]:
     found = {"the working directory": os.getcwd(), "sys.stdout": str(id(sys.stdout))}
     found.update({f"the variable {name}": text for name, text in os.environ.items()})
     found.update({f"`{name}`": str(value) for name, value in scope.librarys_values().items()})
+    settings = {f"the flag --{name}": value for name, value in flags_in_use().items()}
+    for scope_and_name, bindings in bindings_in_use().items():
+        configurable = "/".join(filter(None, scope_and_name))
+        settings.update({f"the gin binding {configurable}.{name}": value for name, value in bindings.items()})
+    found.update({name: summary_of(value, scope.own.__contains__) for name, value in settings.items()})
     found["np.seterr"] = str(np.geterr())
     found.update(process_settings())
     for logger in all_loggers():

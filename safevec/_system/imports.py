@@ -15,7 +15,7 @@ from safevec.stored import _stored
 T = TypeVar("T")
 
 _callbacks: dict[str, list[Callable[[Any], object]]] = {}
-_preparations: dict[str, Callable[[], None]] = {}
+_preparations: dict[str, list[Callable[[], None]]] = {}
 _files: dict[str, str | None] = {}
 _executors: dict[str, Callable[[ModuleType], None]] = {}
 _surroundings: list[Callable[[str], AbstractContextManager[None]]] = []
@@ -34,7 +34,7 @@ def when_imported(name: str, callback: Callable[[Any], object]) -> None:
 
 def before_import(name: str, prepare: Callable[[], None]) -> None:
     """Call ``prepare`` just before a module is imported, if it ever is."""
-    _preparations[name] = prepare
+    _preparations.setdefault(name, []).append(prepare)
     _install()
 
 
@@ -84,8 +84,8 @@ class _Finder:
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         """Return the module's spec, or None to leave a module alone."""
-        if name in _preparations:
-            _preparations.pop(name)()
+        for prepare in _preparations.pop(name, ()):
+            prepare()
         is_watched = name in _callbacks or name in _executors
         if not is_watched and not _surroundings and name not in _files:
             return None

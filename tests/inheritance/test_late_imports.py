@@ -1,12 +1,14 @@
-"""What is carried stays as the script has left it, also if a worker imports an entry point's package only later."""
+"""A module that a worker imports only in a factory makes its settings again, with a warning if they differ."""
+
+import re
 
 import pytest
 
 from tests.support import run_script, write_modules
 
-REGISTERS = """
-    import gymnasium
-    SETTINGS = {{}}
+WORLD = """
+    import os, gin, gymnasium
+    from tests.envs import Echo
 
     class Connection:
         def __reduce__(self):
@@ -15,123 +17,69 @@ REGISTERS = """
         def __deepcopy__(self, memo):
             return self
 
-    gymnasium.register("World-v0", "worlds.envs:World", max_episode_steps=3, kwargs={kwargs})
-"""
-WORLD = """
-    from tests.envs import Echo
+    @gin.configurable
+    def make(size, gravity, connection=None):
+        env = Echo()
+        env.seen = size + gravity
+        return env
 
-    class World(Echo):
-        def __init__(self, scale, connection=None, render_mode=None):
-            super().__init__()
-            self.scale = scale
+    def set_up(size, gravity):
+        gin.bind_parameter("make.gravity", gravity)
+        gymnasium.register("World-v0", "world:make", kwargs={"size": size}, disable_env_checker=True)
+
+    set_up(int(os.environ.get("SIZE", 1)), 10)
+    gymnasium.register("Other-v0", lambda **kwargs: make(**kwargs), kwargs={"size": float("nan"), "gravity": [1]})
+    unpicklable = {"size": 7, "connection": Connection()}
+    gymnasium.register("Open-v0", "world:make", kwargs=unpicklable, disable_env_checker=True)
 """
 SCRIPT = """
-    import gymnasium, safevec
-    from worlds import SETTINGS
+    import os, gin, gymnasium, safevec
 
     def make():
-        {factory}
+        {in_factory}
+        return gymnasium.make("{env_id}")
 
-    SETTINGS.clear()
-    {change}
-    with safevec.SafeVectorEnv([make] * 3, n_workers=1, spares=0) as envs:
-        print(*envs.get_attr("scale"), *envs.get_attr("_max_episode_steps"))
-"""
-IMPORTING_FIRST = "import worlds; return gymnasium.make('World-v0')"
-REGISTERING_AGAIN = "gymnasium.register('World-v0', 'worlds.envs:World', max_episode_steps=9, kwargs={'scale': 5})"
-BINDING_IN_THE_FACTORY = "import physics; physics.bind_gravity(7)"
-
-
-def run_worlds(folder, factory, change, kwargs="{'scale': 1}"):
-    (folder / "worlds").mkdir()
-    write_modules(folder / "worlds", __init__=REGISTERS.format(kwargs=kwargs), envs=WORLD)
-    return run_script(folder, SCRIPT.format(factory=factory, change=change)).stdout.split()
-
-
-@pytest.mark.parametrize(
-    ("factory", "change", "scale", "steps"),
-    [
-        ("return gymnasium.make('World-v0')", "gymnasium.spec('World-v0').kwargs['scale'] = 5", "5", "3"),
-        ("return gymnasium.make('worlds:World-v0')", "gymnasium.spec('World-v0').max_episode_steps = 9", "1", "9"),
-        (IMPORTING_FIRST, REGISTERING_AGAIN, "5", "9"),
-    ],
-)
-def test_all_environments_have_the_scripts_change(tmp_path, factory, change, scale, steps):
-    assert run_worlds(tmp_path, factory, change) == [scale] * 3 + [steps] * 3
-
-
-def test_a_factorys_import_still_mends_a_registration_that_cannot_be_pickled(tmp_path):
-    kwargs = "{'scale': 1, 'connection': Connection()}"
-    assert run_worlds(tmp_path, IMPORTING_FIRST, "pass", kwargs) == ["1"] * 3 + ["3"] * 3
-
-
-@pytest.mark.parametrize(("in_factory", "gravity"), [("pass", "5"), (BINDING_IN_THE_FACTORY, "7")])
-def test_gins_bindings_are_not_the_modules_own_again(tmp_path, in_factory, gravity):
-    physics = """
-        import gin
-
-        @gin.configurable
-        def gravity(value=1):
-            return value
-
-        def bind_gravity(value):
-            gin.bind_parameter("gravity.value", value)
-    """
-    world = """
-        import gymnasium, physics
-        from tests.envs import Echo
-
-        physics.bind_gravity(2)
-        gymnasium.register("World-v0", "world:make", disable_env_checker=True)
-
-        def make():
-            env = Echo()
-            env.seen = physics.gravity()
-            return env
-    """
-    write_modules(tmp_path, physics=physics, world=world)
-    source = f"""
-        import gin, gymnasium, safevec, world
-
-        def make():
-            {in_factory}
-            return gymnasium.make("World-v0")
-
-        world.make()
-        gin.bind_parameter("gravity.value", 5)
-        with safevec.SafeVectorEnv([make], spares=0) as envs:
+    if __name__ == "__main__":
+        import world
+        world.make(0)
+        {change}
+        with safevec.SafeVectorEnv([make] * 3, n_workers=1, spares=0, {option}) as envs:
             print(*envs.get_attr("seen"))
-    """
-    assert run_script(tmp_path, source).stdout.split() == [gravity]
+"""
+THE_REGISTRATION = "registration of 'World-v0'"
+THE_BINDING = "gin binding world.make.gravity"
+CHANGES = [
+    ("gymnasium.spec('World-v0').kwargs['size'] = 5", THE_REGISTRATION, "15"),
+    ("gymnasium.spec('World-v0').max_episode_steps = 9", THE_REGISTRATION, "11"),
+    ("gin.bind_parameter('make.gravity', 50)", THE_BINDING, "51"),
+    ("world.set_up(5, 50)", f"{THE_REGISTRATION}, {THE_BINDING}", "55"),
+]
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
-def test_what_a_module_sets_for_its_own_worker_stays_if_no_other_file_changes_it(tmp_path, is_nested):
-    world = """
-        import os, gin, gymnasium
-        from tests.envs import Echo
+def run_world(folder, change="pass", in_factory="pass", option="", env_id="World-v0"):
+    """Return what the environments have seen, and what the warnings name."""
+    write_modules(folder, world=WORLD, all_worlds="import world")
+    done = run_script(folder, SCRIPT.format(change=change, in_factory=in_factory, option=option, env_id=env_id))
+    return done.stdout.split(), re.findall(r"replaces the trainer's (.*) by other values", done.stderr)
 
-        @gin.configurable
-        def make(size, gravity):
-            env = Echo()
-            env.seen = size + gravity
-            return env
 
-        level = int(os.environ.get("LEVEL", 0))
-        gin.bind_parameter("make.gravity", 10 * level)
-        gymnasium.register("World-v0", "world:make", kwargs={"size": level}, disable_env_checker=True)
-    """
-    write_modules(tmp_path, world=world, all_worlds="import world")
-    source = f"""
-        import functools, os, gymnasium, safevec
+@pytest.mark.parametrize(("change", "named", "trainers"), CHANGES)
+def test_the_scripts_change_is_named_and_the_advice_keeps_it(tmp_path, change, named, trainers):
+    assert run_world(tmp_path, change)[1] == [named]
+    assert run_world(tmp_path, change, option="inherit=['world']") == ([trainers] * 3, [])
 
-        def make(level):
-            os.environ["LEVEL"] = str(level)
-            return gymnasium.make("{"all_worlds" if is_nested else "world"}:World-v0")
 
-        if __name__ == "__main__":
-            make(0)
-            with safevec.SafeVectorEnv([functools.partial(make, level) for level in (1, 2)], spares=0) as envs:
-                print(*envs.get_attr("seen"))
-    """
-    assert run_script(tmp_path, source).stdout.split() == ["11", "22"]
+def test_a_change_is_named_once_if_one_import_lies_inside_another(tmp_path):
+    change = "import all_worlds; all_worlds.world.set_up(5, 10)"
+    assert run_world(tmp_path, change, in_factory="__import__('all_worlds')")[1] == [THE_REGISTRATION]
+
+
+@pytest.mark.parametrize(("env_id", "seen"), [("world:World-v0", "11"), ("world:Open-v0", "17")])
+def test_equal_settings_and_those_that_cannot_be_pickled_get_no_warning(tmp_path, env_id, seen):
+    assert run_world(tmp_path, env_id=env_id) == ([seen] * 3, [])
+
+
+@pytest.mark.parametrize(("option", "named"), [("", [THE_REGISTRATION]), ("rerun_main=False", [])])
+def test_what_a_module_sets_for_its_own_worker_holds(tmp_path, option, named):
+    in_factory = "os.environ['SIZE'] = '2'"
+    assert run_world(tmp_path, in_factory=in_factory, option=option, env_id="world:World-v0") == (["12"] * 3, named)

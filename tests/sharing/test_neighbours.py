@@ -545,3 +545,39 @@ def test_a_variable_that_first_appears_in_a_step_is_named_once_it_changes(tmp_pa
     write_modules(tmp_path, world=world)
     errors = run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr
     assert re.findall(r"share data that has changed: (.*?)\. Their", errors) == named
+
+
+@pytest.mark.parametrize(
+    ("in_factory", "named"),
+    [
+        ("gin.bind_parameter('gravity.value', rank)", ["the gin binding world.gravity.value"]),
+        ("flags.FLAGS.size = rank", ["the flag --size"]),
+        ("rank and (world.gravity(), flags.FLAGS.size)", []),
+    ],
+)
+def test_a_gin_binding_or_a_flag_that_a_later_factory_changes_is_named(tmp_path, in_factory, named):
+    world = """
+        import gin
+        from absl import flags
+
+        flags.DEFINE_integer("size", 1, "")
+
+        @gin.configurable
+        def gravity(value=1):
+            return value
+    """
+    write_modules(tmp_path, world=world)
+    source = f"""
+        import functools, gin, safevec, world
+        from absl import flags
+        from tests.envs import Echo
+
+        def make(rank):
+            {in_factory}
+            return world and Echo()
+
+        flags.FLAGS(["train", "--size=5"])
+        gin.bind_parameter("gravity.value", 5)
+        safevec.SafeVectorEnv([functools.partial(make, rank) for rank in range(2)], n_workers=1, spares=0).close()
+    """
+    assert re.findall(r"share (.*), which a later factory", run_script(tmp_path, source).stderr) == named

@@ -7,6 +7,4 @@ gin_bindings.py       gin's bindings
 modules.py            the plain data of the modules in ``inherit=``
 main_module.py        the names that an environment looks for in ``__main__``
 global_generators.py  the seeds and states of ``random``, numpy and torch
-
-``late_imports.py`` keeps these from being undone by a module that a factory imports.
 """

@@ -34,6 +34,13 @@ def absl_settings() -> Iterator[Setting]:
     yield partial(when_imported, "absl.flags", partial(_set_flags, values))
 
 
+def flags_in_use() -> dict[str, Any]:
+    """Return the value of each of this process's flags, without those that nothing has unpickled yet."""
+    all_flags = getattr(sys.modules.get("absl.flags"), "FLAGS", {})
+    stored = {name: vars(all_flags[name]) for name in all_flags}  # A flag's ``value`` may load a file, or raise.
+    return {name: fields.get("_value") for name, fields in stored.items() if fields.get("waiting") is None}
+
+
 def _is_in_force(all_flags: Any, flag: Any) -> bool:
     """Return False for a flag that was deleted, or that another of the same name has replaced."""
     return flag.name in all_flags and all_flags[flag.name] is flag

@@ -6,7 +6,8 @@ gin's text form cannot name a configurable that is not imported yet, so this use
 import copy
 import importlib
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -31,19 +32,28 @@ def gin_settings() -> Iterator[Setting]:
             yield partial(when_imported, "gin.config", partial(_enter_scope, scope))
 
 
-def remember_bindings() -> Callable[[], None]:
-    """Return a function that puts back the present bindings, or the trainer's if gin is yet to be imported."""
-    earlier: dict[tuple[str, str], Any] = {}
+def bindings_in_use() -> dict[tuple[str, str], dict[str, Any]]:
+    """Return this process's bindings by scope and configurable, without those that nothing has unpickled yet."""
+    everything = getattr(sys.modules.get("gin.config"), "_CONFIG", {})
+    return {key: dict(each) for key, each in everything.items() if type(each) is not _Bindings or each.is_unpickled}
 
-    def remember(config: Any) -> None:
-        earlier.update({key: copy.copy(bindings) for key, bindings in config._CONFIG.items()})
 
-    def put_back() -> None:
-        if earlier:
-            sys.modules["gin.config"]._CONFIG.update(earlier)
+class BindingsWatch:
+    """Remembers the bindings as they are now, or as the trainer's will be once gin is imported."""
 
-    when_imported("gin.config", remember)
-    return put_back
+    def __init__(self) -> None:
+        self._earlier: dict[tuple[str, str], Any] = {}
+        when_imported("gin.config", self._remember)
+
+    def _remember(self, config: Any) -> None:
+        self._earlier = {key: copy.copy(bindings) for key, bindings in config._CONFIG.items()}
+
+    def replaced(self) -> Iterator[tuple[str, Any, Any]]:
+        """Yield each one that may have been made anew: what to call it, its earlier value, and its present one."""
+        for key, bindings in bindings_in_use().items():
+            with suppress(Exception):  # The trainer's could not be pickled.
+                for name, earlier in self._earlier.get(key, {}).items():
+                    yield f"gin binding {key[1]}.{name}", earlier, bindings.get(name)
 
 
 def _reduce_reference(config: Any, reference: Any) -> Any:
@@ -111,9 +121,13 @@ class _Bindings(MutableMapping):
     def _values(self) -> dict[str, Any]:
         return self._waiting.open()
 
+    @property
+    def is_unpickled(self) -> bool:
+        """Whether anything has read or set these bindings."""
+        return "_values" in vars(self)
+
     def __copy__(self) -> Any:
-        is_unpickled = "_values" in vars(self)
-        return dict(self._values) if is_unpickled else _Bindings(self._waiting)
+        return dict(self._values) if self.is_unpickled else _Bindings(self._waiting)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]

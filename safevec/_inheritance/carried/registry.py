@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -139,20 +140,32 @@ def install_registry(encoded: bytes) -> dict[str, Parcel]:
     return script_objects
 
 
-def remember_specs() -> Callable[[], None]:
-    """Return a function that puts back the present registrations, apart from those that could not be pickled."""
-    usable = {env_id: spec for env_id, spec in gymnasium.registry.items() if not _is_unusable(spec.entry_point)}
-    return partial(gymnasium.registry.update, usable)
+class SpecsWatch:
+    """Remembers the registrations as they are now."""
+
+    def __init__(self) -> None:
+        self._earlier = dict(gymnasium.registry)
+
+    def replaced(self) -> Iterator[tuple[str, Any, Any]]:
+        """Yield each one that has been made anew: what to call it, its earlier fields, and its present ones."""
+        for env_id, earlier in self._earlier.items():
+            present = gymnasium.registry.get(env_id, earlier)
+            if present is not earlier:
+                with suppress(Exception):  # The trainer's could not be pickled, so the new one is the only one.
+                    yield f"registration of {env_id!r}", _fields_of(earlier), _fields_of(present)
 
 
-def _is_unusable(entry_point: Any) -> bool:
-    return isinstance(entry_point, _LazyEntryPoint) and entry_point._parcel.encoded is None
+def _fields_of(spec: Any) -> dict[str, Any]:
+    return {name: _opened(value) for name, value in vars(spec).items()}
 
 
 # In either
 
 
+def _opened(entry_point: Any) -> Any:
+    return entry_point._target if isinstance(entry_point, _LazyEntryPoint) else entry_point
+
+
 def entry_point_of(env_id: str) -> Any:
     """Return the class or the function that is registered under this id, a text such as ``"module:Class"``, or None."""
-    entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
-    return entry_point._target if isinstance(entry_point, _LazyEntryPoint) else entry_point
+    return _opened(getattr(gymnasium.registry.get(env_id), "entry_point", None))

@@ -1,13 +1,13 @@
 """Gives a worker's loggers the levels and the switches that the trainer's have."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from safevec._inheritance.carried.settings import Setting
 from safevec._inheritance.logs.handlers import all_loggers
-from safevec._system.imports import when_imported
+from safevec._system.imports import before_import, when_imported
 from safevec.stored import _stored
 
 LoggerState = tuple[int, bool, bool]  # This is a logger's level, whether it propagates, and whether it is disabled.
@@ -69,13 +69,19 @@ def _take_state(logger: Any, trainers: LoggerStates) -> None:
         logger.disabled = is_disabled
 
 
-def remember_logger_states(trainers: LoggerStates) -> Callable[[], None]:
-    """Return a function that gives the trainer's state to each logger that has changed by then."""
-    earlier = logger_states()
+def keep_states_through_imports(modules: Iterable[str], trainers: LoggerStates) -> None:
+    """Undo what these modules do to loggers when a factory imports them, as through an entry point.
 
-    def put_back() -> None:
+    The trainer has imported them too, and the script may have chosen another level afterwards.
+    """
+
+    def before(module: str) -> None:
+        when_imported(module, partial(after, logger_states()))
+
+    def after(earlier: LoggerStates, _module: object) -> None:
         for name, state in logger_states().items():
             if state != earlier.get(name, _AS_MADE):
                 _take_state(sys.modules["logging"].getLogger(name), trainers)
 
-    return put_back
+    for module in modules:
+        before_import(module, partial(before, module))

@@ -13,5 +13,6 @@ optuna_trials.py     warns of a parameter that only a copy of a trial has sugges
 late_binding.py      warns of factories that share a loop's variable
 copied_code.py       warns of what a copy of the script's code lacks, through searches.py, split_variables.py and
                      cached_results.py
+late_imports.py      warns of a registration or a gin binding that a factory's import replaces
 edited_files.py      warns of a file that was edited between the start and a later worker's
 """

@@ -89,20 +89,10 @@ def scripts_variables() -> dict[str, Any]:
     return _running_scripts()[0].variables
 
 
-def scripts_source() -> str:
-    """Return the script's text, which is empty at a prompt."""
-    return _name_and_source(scripts_variables())[1]
-
-
-def _name_and_source(variables: dict[str, Any]) -> tuple[str, str]:
-    path = _file_of(variables)
-    return (path, "".join(linecache.getlines(path))) if path else _source_without_a_file(variables)
-
-
 def _read(variables: dict[str, Any], line: int | None) -> Script | None:
     path = _file_of(variables)
     is_file = bool(path)
-    name, source = _name_and_source(variables)
+    name, source = (path, "".join(linecache.getlines(path))) if is_file else _source_without_a_file(variables)
     tree = parse(source)
     if tree is None or (is_file and not is_own(path)):
         return None
