@@ -4,6 +4,8 @@ import os
 import sys
 import types
 
+from safevec._system.imports import module_of, once_per_class
+
 _LIBRARY = os.path.dirname(os.__file__)
 _FOLDERS = (_LIBRARY, os.path.join(os.path.dirname(_LIBRARY), "DLLs"), os.path.dirname(os.path.dirname(__file__)))
 _INSTALLED = tuple(os.path.normcase(folder + os.sep) for folder in _FOLDERS)
@@ -18,6 +20,13 @@ def file_of(module: object) -> str | None:
     """Return a module's file, if it has one. Only a plain module is asked, since a lazy one would load itself."""
     path = vars(module).get("__file__") if type(module) is types.ModuleType else None
     return path if isinstance(path, str) else None
+
+
+@once_per_class
+def is_own_class(cls: type) -> bool:
+    """Return whether the script or one of the user's modules has defined this class."""
+    path = file_of(sys.modules.get(module_of(cls)))
+    return module_of(cls) == "__main__" or (path is not None and is_own(path))
 
 
 def own_modules() -> dict[str, str]:

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType, SimpleNamespace
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium
 
-from safevec._inheritance.own_modules import own_modules
+from safevec._inheritance.own_modules import is_own_class, own_modules
 from safevec._inheritance.values import CACHE_NAME, is_unseeded_generator
 from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data, snapshot
 from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, Found, Values
-from safevec._replay.state.tracker import Tracker
+from safevec._replay.state.tracker import Known, Tracker
 from safevec._system.imports import module_of, usual_name
 from safevec._transport.code_pickler import is_generator
 from safevec._worker.monitored import MonitoredFactory
@@ -53,6 +53,7 @@ class _Mark(NamedTuple):
     checksum: int
     items: int | None = None  # If the checksum is only of a dict's first items, there are so many of them.
     is_unset: bool = False  # A module's or a class's None or False may be set just once, at its first use.
+    known_object: Known | None = None  # An object's parts have marks of their own, so its own is of which one it is.
 
 
 class DataWatch:
@@ -70,11 +71,12 @@ class DataWatch:
         self._shared_starts: dict[Path, tuple[int, Path]] = {}  # A shared object's id, and the keys that lead on.
         values = self._tracker.look_with_code()  # A new tracker reads all data, so this need not be thorough.
         self.modules = _held_modules(values) | _functions_modules(values)  # Their variables were looked into.
-        # For each module and class, this has the names that it is known to have.
-        self._variables = {path: set(found.keys) for path, found in values.items() if _is_a_namespace(path, found)}
+        # For each module, class and object, this has its id and the names that it is known to have.
+        self._variables = {
+            path: (id(found.value), set(found.keys)) for path, found in values.items() if _is_a_namespace(path, found)
+        }
         for path in _worth_watching(values, values):
-            found = values[path]
-            mark = _mark(path, values[found.keys] if found.role == ALIAS else found)
+            mark = _mark(path, _unaliased(values[path], values))
             if before_any_build and mark.items and _homes_on_the_way(path, values) == {"__main__"}:
                 mark = mark._replace(items=_MOST_ITEMS)
             self._marks[path] = mark
@@ -93,7 +95,7 @@ class DataWatch:
                 self._shared_starts[path] = id(ours[start].value), path[len(start) :]
             else:
                 del self._marks[path]
-        self._variables = {path: names for path, names in self._variables.items() if path in shared}
+        self._variables = {path: known for path, known in self._variables.items() if path in shared}
         spaces = [path for path, found in ours.items() if isinstance(found.value, _SIMPLE_SPACES)]
         self._shared_spaces = {path: id(ours[path].value) for path in spaces if id(ours[path].value) in their_ids}
 
@@ -106,7 +108,7 @@ class DataWatch:
             mark = self._marks[path]
             if mark.is_unset:
                 self._marks[path] = _mark(path, found)
-            elif _mark(path, found, mark.items).checksum == mark.checksum:
+            elif _is_as_marked(path, found, mark):
                 # A dict's new keys count from now on. Once a value has been set, None is a value like any other.
                 self._marks[path] = _mark(path, found)._replace(is_unset=False)
             else:
@@ -116,14 +118,16 @@ class DataWatch:
         return changed
 
     def _watch_new_variables(self, values: Values) -> None:
-        """Watch what a module or a class has gained since the last look, as by ``global goal`` in a ``reset``."""
+        """Watch the names that have appeared since the last look, as by ``global goal`` in a ``reset``."""
         new_paths = []
-        for path, known in self._variables.items():
-            if path in values and values[path].role == HOLDER:
-                new_paths += [(*path, name) for name in values[path].keys if name not in known]
-                known.update(values[path].keys)
+        for path, (holders_id, names) in self._variables.items():
+            holder = values.get(path)
+            if holder is not None and holder.role == HOLDER and id(holder.value) == holders_id:
+                new_paths += [(*path, name) for name in holder.keys if name not in names]
+                names.update(holder.keys)
         for path in _worth_watching([path for path in new_paths if path in values], values):
-            self._marks[path] = _mark(path, values[path])
+            self._marks[path] = _mark(path, _unaliased(values[path], values))
+            self._shared_starts[path] = id(values[path[:-1]].value), path[-1:]
 
     def _present_paths(self, values: Values) -> dict[Path, Path]:
         """Return where each watched value lies now.
@@ -163,6 +167,8 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     A module's or a class's dict is often a cache, which may gain keys. So only its first ``items`` keys count, with
     their single values.
     """
+    if _is_a_users_object(found):
+        return _Mark(0, known_object=Known(found._replace(value=_owner_of(found.value))))
     if set(path).isdisjoint(_INTO_A_MODULE):
         return _Mark(found.checksum)
     if not isinstance(found.value, dict):
@@ -170,6 +176,27 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     first = list(itertools.islice(found.value.items(), _MOST_ITEMS if items is None else items))
     summary = [(hash(key), repr(part) if type(part) in plain_data.SCALARS else None) for key, part in first]
     return _Mark(hash(tuple(summary)), len(first))
+
+
+def _is_as_marked(path: Path, found: Found, mark: _Mark) -> bool:
+    if mark.known_object is not None:
+        return mark.known_object.is_same_object(_owner_of(found.value))
+    return _mark(path, found, mark.items).checksum == mark.checksum
+
+
+def _unaliased(found: Found, values: Values) -> Found:
+    return values[found.keys] if found.role == ALIAS else found
+
+
+def _is_a_users_object(found: Found) -> bool:
+    """Return whether this is an object of one of the user's classes, or a method of one. A container does not count."""
+    is_container = isinstance(found.value, dict | list)
+    return found.role in (HOLDER, ALIAS) and not is_container and is_own_class(type(_owner_of(found.value)))
+
+
+def _owner_of(value: Any) -> Any:
+    """Return a method's object, since each look at a method makes a new one. Return any other value as it is."""
+    return value.__self__ if type(value) is MethodType else value
 
 
 def _follow(start: Path | None, keys: Path, values: Values) -> Path | None:
@@ -193,7 +220,8 @@ def _is_sampled(space: Any) -> bool:
 
 
 def _is_a_namespace(path: Path, found: Found) -> bool:
-    return found.role == HOLDER and (path[-1] in _INTO_A_MODULE or isinstance(found.value, ModuleType | type))
+    is_code = path[-1] in _INTO_A_MODULE or isinstance(found.value, ModuleType | type)
+    return found.role == HOLDER and (is_code or _is_a_users_object(found))
 
 
 def _worth_watching(paths: Iterable[Path], values: Values) -> Iterator[Path]:
@@ -201,7 +229,7 @@ def _worth_watching(paths: Iterable[Path], values: Values) -> Iterator[Path]:
     held_modules = _held_modules(values)
     for path in paths:
         found = values[path]
-        if not (_is_data(path, found) or is_generator(found.value)):
+        if not (_is_data(path, found) or is_generator(found.value) or (len(path) > 1 and _is_a_users_object(found))):
             continue
         starts_at_code = type(path[0]) is str
         if starts_at_code and not _leads_into_another_module(path, values, held_modules):

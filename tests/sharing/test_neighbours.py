@@ -581,3 +581,44 @@ def test_a_gin_binding_or_a_flag_that_a_later_factory_changes_is_named(tmp_path,
         safevec.SafeVectorEnv([functools.partial(make, rank) for rank in range(2)], n_workers=1, spares=0).close()
     """
     assert re.findall(r"share (.*), which a later factory", run_script(tmp_path, source).stderr) == named
+
+
+@pytest.mark.parametrize(
+    ("in_build", "in_step", "named"),
+    [
+        ("pass", "global CURRENT; CURRENT = Task()", ["the global CURRENT"]),
+        ("global CURRENT; CURRENT = self", "pass", ["the global CURRENT"]),
+        ("TASK.env = self", "pass", ["the global TASK.env"]),
+        ("LISTENERS['hit'] = self.step", "pass", ["the global LISTENERS['hit']"]),
+        ("pass", "TASK.previous = self.steps", ["the global TASK.previous"]),
+        pytest.param("pass", "global CURRENT; CURRENT = CURRENT or Task()", [], id="a singleton"),
+        pytest.param("pass", "TASK.table = [1, 2]", [], id="an attribute that is made on first use"),
+        pytest.param("self.task = TASK", "self.task = Task(); self.task.previous = self.steps", [], id="its own"),
+    ],
+)
+def test_a_shared_variable_that_gets_another_object_is_named(tmp_path, in_build, in_step, named):
+    world = f"""
+        from tests.envs import Echo
+
+        class Task:
+            def __init__(self):
+                self.env = None
+
+        CURRENT = None
+        LISTENERS = {{}}
+        TASK = Task()
+
+        class World(Echo):
+            def __init__(self):
+                super().__init__()
+                self.steps = 0
+                {in_build}
+
+            def step(self, action):
+                self.steps += 1
+                {in_step}
+                return super().step(action)
+    """
+    write_modules(tmp_path, world=world)
+    errors = run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr
+    assert re.findall(r"share data that has changed: (.*?)\. Their", errors) == named

@@ -50,7 +50,7 @@ class Changes(NamedTuple):
     inside_new_objects: set[Path]
 
 
-class _Known:
+class Known:
     """What the baseline remembers of a value. It keeps nothing alive, since that may be a whole simulator."""
 
     __slots__ = ("_id", "_reference", "checksum", "is_unset", "role")
@@ -75,7 +75,7 @@ class Tracker:
         self.origin: tuple[bytes, dict[Path, int]] | None = None  # This is set at the first reset.
         self.not_carried: dict[str, None] = {}  # These have been seen to outlive a reset, and cannot be carried.
         self._checksums = checksums
-        self._baseline: dict[Path, _Known] = {}
+        self._baseline: dict[Path, Known] = {}
         self._code: dict[str, users_code.Code] = {}
 
     def roots(self) -> snapshot.Roots:
@@ -108,7 +108,7 @@ class Tracker:
 
     def set_baseline(self, values: Values) -> None:
         """Measure all later changes against this snapshot."""
-        self._baseline = {path: _Known(found) for path, found in values.items()}
+        self._baseline = {path: Known(found) for path, found in values.items()}
 
     def note_first_reset(self, start: bytes) -> Values:
         """Make the environment as it is now the baseline. ``start`` is that of the reset that it has just had."""
