@@ -521,33 +521,6 @@ def test_a_shared_space_gets_no_warning_if_each_environment_samples_a_copy(recwa
 
 
 @pytest.mark.parametrize(
-    ("in_step", "named"),
-    [
-        ("global goal; goal = self.steps", ["the global goal"]),
-        ("World.goal = self.steps", ["World.goal"]),
-        ("global table; table = [1, 2]", []),
-    ],
-)
-def test_a_variable_that_first_appears_in_a_step_is_named_once_it_changes(tmp_path, in_step, named):
-    world = f"""
-        from tests.envs import Echo
-
-        class World(Echo):
-            def __init__(self):
-                super().__init__()
-                self.steps = 0
-
-            def step(self, action):
-                self.steps += 1
-                {in_step}
-                return super().step(action)
-    """
-    write_modules(tmp_path, world=world)
-    errors = run_script(tmp_path, TWO_IN_A_WORKER.format(factories="world.World, world.World")).stderr
-    assert re.findall(r"share data that has changed: (.*?)\. Their", errors) == named
-
-
-@pytest.mark.parametrize(
     ("in_factory", "named"),
     [
         ("gin.bind_parameter('gravity.value', rank)", ["the gin binding world.gravity.value"]),
@@ -591,12 +564,15 @@ def test_a_gin_binding_or_a_flag_that_a_later_factory_changes_is_named(tmp_path,
         ("TASK.env = self", "pass", ["the global TASK.env"]),
         ("LISTENERS['hit'] = self.step", "pass", ["the global LISTENERS['hit']"]),
         ("pass", "TASK.previous = self.steps", ["the global TASK.previous"]),
+        ("pass", "global goal; goal = self.steps", ["the global goal"]),
+        ("pass", "World.goal = self.steps", ["World.goal"]),
+        pytest.param("pass", "global table; table = [1, 2]", [], id="a global that is made on first use"),
         pytest.param("pass", "global CURRENT; CURRENT = CURRENT or Task()", [], id="a singleton"),
         pytest.param("pass", "TASK.table = [1, 2]", [], id="an attribute that is made on first use"),
         pytest.param("self.task = TASK", "self.task = Task(); self.task.previous = self.steps", [], id="its own"),
     ],
 )
-def test_a_shared_variable_that_gets_another_object_is_named(tmp_path, in_build, in_step, named):
+def test_a_shared_variable_is_named_if_it_gets_another_object_or_is_new_and_changes(tmp_path, in_build, in_step, named):
     world = f"""
         from tests.envs import Echo
 
