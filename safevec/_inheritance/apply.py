@@ -19,7 +19,7 @@ from safevec._inheritance.logs.levels import LoggerState, keep_states_through_im
 from safevec._inheritance.lost.late_imports import watch_late_imports
 from safevec._inheritance.own_modules import is_own
 from safevec._inheritance.rerun import helper_rerun, own_settings
-from safevec._inheritance.rerun.confinement import WarnOnce, Worker, is_rerunning
+from safevec._inheritance.rerun.confinement import RerunContext, WarnOnce, is_rerunning
 from safevec._inheritance.rerun.native_writers import announce_native_writes
 from safevec._inheritance.rerun.top_level import keeping_surroundings, run_top_level, run_whole
 from safevec._inheritance.source.statements import TopLevel
@@ -79,8 +79,9 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     if setup.run_began is not None:
         announce_native_writes()
     find_in_files(inheritance.module_files)
-    worker = Worker(inheritance.known_to_trainer.pid, is_first=setup.run_began is None, warn_once=warn_once)
-    helper_rerun.begin(inheritance.helpers, worker)
+    is_first_worker = setup.run_began is None
+    context = RerunContext(inheritance.known_to_trainer.pid, is_first_worker, warn_once)
+    helper_rerun.begin(inheritance.helpers, context)
     forward = partial(Forwarder, trainers=inheritance.log_handlers, known=inheritance.known_to_trainer, post=post)
     when_imported("logging", lambda logging: forward(logging).install(inheritance.logging_is_configured))
     if inheritance.rerun is None:  # Isaac Gym, for one, refuses to load after torch.
@@ -89,7 +90,7 @@ def set_up(setup: Setup, post: Callable[[Any], None], warn_once: WarnOnce) -> No
     with _sparing_files(setup, warn_once):
         _apply_settings(inheritance)
     if isinstance(inheritance.rerun, TopLevel):
-        run_top_level(inheritance.rerun, worker)
+        run_top_level(inheritance.rerun, context)
     elif inheritance.rerun is not None:
         run_whole(inheritance.rerun)
     for name in setup.early_imports:
@@ -123,8 +124,7 @@ def load_factories(
         _apply_settings(inheritance)
     imported_later = _what_a_factory_may_import_again(inheritance)
     keep_states_through_imports(imported_later, inheritance.logger_states)
-    is_compared_with_the_trainer = inheritance.process_settings is not None
-    if is_compared_with_the_trainer:
+    if inheritance.process_settings is not None:  # The trainer sends none if its settings are not to be compared.
         watch_late_imports(imported_later, warn_once)
     return loaded
 

@@ -25,10 +25,11 @@ def operations_of(code: types.CodeType) -> list[tuple[str, Any]]:
     """
     operations = []
     for each in instructions_of(code):
-        if each.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
-            name = "LOAD_ATTR" if each.opname == "LOAD_METHOD" else each.opname
-            is_a_jump = each.opcode in dis.hasjrel or each.opcode in dis.hasjabs
-            operations.append((name, None if is_a_jump else each.argval))
+        if each.opname in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):  # The two ways may differ in how many they have.
+            continue
+        name = "LOAD_ATTR" if each.opname == "LOAD_METHOD" else each.opname
+        is_a_jump = each.opcode in dis.hasjrel or each.opcode in dis.hasjabs  # Its target moves with those.
+        operations.append((name, None if is_a_jump else each.argval))
     return operations
 
 

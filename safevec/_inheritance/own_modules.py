@@ -4,7 +4,7 @@ import os
 import sys
 import types
 
-from safevec._system.imports import module_of, once_per_class
+from safevec._system.imports import module_of, once_per_class, usual_name
 
 _LIBRARY = os.path.dirname(os.__file__)
 _FOLDERS = (_LIBRARY, os.path.join(os.path.dirname(_LIBRARY), "DLLs"), os.path.dirname(os.path.dirname(__file__)))
@@ -22,11 +22,18 @@ def file_of(module: object) -> str | None:
     return path if isinstance(path, str) else None
 
 
+def is_script_or_own_module(name: object) -> bool:
+    """Return whether this is the name of the script, or of one of the user's modules that is loaded."""
+    if not isinstance(name, str):
+        return False
+    path = file_of(sys.modules.get(name))
+    return usual_name(name) == "__main__" or (path is not None and is_own(path))
+
+
 @once_per_class
 def is_own_class(cls: type) -> bool:
     """Return whether the script or one of the user's modules has defined this class."""
-    path = file_of(sys.modules.get(module_of(cls)))
-    return module_of(cls) == "__main__" or (path is not None and is_own(path))
+    return is_script_or_own_module(module_of(cls))
 
 
 def own_modules() -> dict[str, str]:

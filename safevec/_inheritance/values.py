@@ -106,7 +106,7 @@ def fingerprints(module: types.ModuleType, own: Callable[[str], bool], only: lis
 
 
 def summary_of(value: Any, own: Callable[[str], bool]) -> str:
-    """Return a text that is the same for two values whose fingerprints are."""
+    """Return all fingerprints of one value as a text, by which it can be compared with another value."""
     parts = _walk("", value, types.ModuleType(""), own)
     return str(sorted(parts.items()))
 

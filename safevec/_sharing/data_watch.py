@@ -12,7 +12,7 @@ from safevec._inheritance.values import CACHE_NAME, is_unseeded_generator
 from safevec._replay.recording import Path
 from safevec._replay.state import generators, plain_data, snapshot
 from safevec._replay.state.snapshot import ALIAS, DATA, GENERATOR, HOLDER, Found, Values
-from safevec._replay.state.tracker import Known, Tracker
+from safevec._replay.state.tracker import Remembered, Tracker
 from safevec._system.imports import module_of, usual_name
 from safevec._transport.code_pickler import is_generator
 from safevec._worker.monitored import MonitoredFactory
@@ -53,7 +53,7 @@ class _Mark(NamedTuple):
     checksum: int
     items: int | None = None  # If the checksum is only of a dict's first items, there are so many of them.
     is_unset: bool = False  # A module's or a class's None or False may be set just once, at its first use.
-    known_object: Known | None = None  # An object's parts have marks of their own, so its own is of which one it is.
+    known_object: Remembered | None = None  # A variable that holds a user's object changes if it gets another.
 
 
 class DataWatch:
@@ -90,7 +90,7 @@ class DataWatch:
         their_ids = {id(each.value) for each in theirs if snapshot.may_change(each)}
         shared = {path for path, found in ours.items() if snapshot.may_change(found) and id(found.value) in their_ids}
         for path in list(self._marks):
-            start = next((each for each in _paths_on_the_way(path) if each in shared), None)
+            start = next((each for each in snapshot.paths_on_the_way(path) if each in shared), None)
             if start is not None and path in ours:
                 self._shared_starts[path] = id(ours[start].value), path[len(start) :]
             else:
@@ -101,7 +101,8 @@ class DataWatch:
 
     def take_changes(self) -> list[str]:
         """Return the names of the values that have changed, and stop watching those."""
-        values = self._tracker.look(thoroughly=True) if self._marks or self._shared_spaces or self._variables else {}
+        watches_anything = self._marks or self._shared_spaces or self._variables
+        values = self._tracker.look(thoroughly=True) if watches_anything else {}
         changed = [self._name_of(path, values) for path in self._take_sampled_spaces(values)]
         for path, present_path in self._present_paths(values).items():
             found = values[present_path]
@@ -125,7 +126,10 @@ class DataWatch:
             if holder is not None and holder.role == HOLDER and id(holder.value) == holders_id:
                 new_paths += [(*path, name) for name in holder.keys if name not in names]
                 names.update(holder.keys)
-        for path in _worth_watching([path for path in new_paths if path in values], values):
+        listed = [path for path in new_paths if path in values]
+        if not listed:  # Most looks find none, and then need not search all modules.
+            return
+        for path in _worth_watching(listed, values):
             self._marks[path] = _mark(path, _unaliased(values[path], values))
             self._shared_starts[path] = id(values[path[:-1]].value), path[-1:]
 
@@ -168,7 +172,7 @@ def _mark(path: Path, found: Found, items: int | None = None) -> _Mark:
     their single values.
     """
     if _is_a_users_object(found):
-        return _Mark(0, known_object=Known(found._replace(value=_owner_of(found.value))))
+        return _Mark(0, known_object=Remembered(found._replace(value=_owner_of(found.value))))
     if set(path).isdisjoint(_INTO_A_MODULE):
         return _Mark(found.checksum)
     if not isinstance(found.value, dict):
@@ -229,7 +233,8 @@ def _worth_watching(paths: Iterable[Path], values: Values) -> Iterator[Path]:
     held_modules = _held_modules(values)
     for path in paths:
         found = values[path]
-        if not (_is_data(path, found) or is_generator(found.value) or (len(path) > 1 and _is_a_users_object(found))):
+        holds_an_object = len(path) > 1 and _is_a_users_object(found)  # A root is in no variable.
+        if not (_is_data(path, found) or is_generator(found.value) or holds_an_object):
             continue
         starts_at_code = type(path[0]) is str
         if starts_at_code and not _leads_into_another_module(path, values, held_modules):
@@ -265,14 +270,9 @@ def _is_a_librarys_function(value: Any, users_modules: set[str]) -> bool:
     return callable(value) and not is_pythons and module_of(type(value)) not in users_modules
 
 
-def _paths_on_the_way(path: Path) -> list[Path]:
-    """Return this path, and before it those of the values that hold its value, without the root."""
-    return [path[:length] for length in range(2, len(path) + 1)]
-
-
 def _on_the_way(path: Path, values: Values) -> list[Any]:
     """Return the value at this path, and before it those that hold it."""
-    return [values[each].value for each in _paths_on_the_way(path)]
+    return [values[each].value for each in snapshot.paths_on_the_way(path)]
 
 
 def _held_modules(values: Values) -> set[str]:

@@ -127,6 +127,7 @@ class _Bindings(MutableMapping):
         return "_values" in vars(self)
 
     def __copy__(self) -> Any:
+        """Return a copy that later bindings do not change, and unpickle nothing for it."""
         return dict(self._values) if self.is_unpickled else _Bindings(self._waiting)
 
     def __getitem__(self, name: str) -> Any:

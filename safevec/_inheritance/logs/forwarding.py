@@ -39,7 +39,7 @@ class Forwarder:
         self._real_basic_config = logging.basicConfig
         # This was the root's level before a ``basicConfig`` in this process alone set one for a log of its own.
         self._trainers_root_level: int | None = None
-        # If that call has asked for a higher level, the root keeps the trainer's, and this holds for the handlers here.
+        # For the handlers in this process, this level stands for the root's. See ``_keep_the_trainers_level``.
         self._own_root_level = 0
 
     def install(self, is_configured: bool) -> None:
@@ -96,12 +96,21 @@ class Forwarder:
             self._real_basic_config(**settings)
         if is_beside_the_trainers and "level" in settings:
             self._trainers_root_level = earlier_level
-            if root.level > earlier_level and not settings.get("force"):  # After a fork, the call would do nothing.
-                own_level = root.level
-                root.setLevel(earlier_level)
-                self._own_root_level = own_level
+            if root.level > earlier_level and not settings.get("force"):
+                self._keep_the_trainers_level(earlier_level)
+
+    def _keep_the_trainers_level(self, trainers_level: int) -> None:
+        """Let the root's new and higher level hold only for the handlers in this process.
+
+        After a fork, the ``basicConfig`` that has set it would do nothing, and the trainer's log would lose no record.
+        """
+        root = self._logging.root
+        own_level = root.level
+        root.setLevel(trainers_level)
+        self._own_root_level = own_level  # This comes last, since ``setLevel`` forgets it.
 
     def _forget_own_root_level(self) -> None:
+        """Let a level that is set on purpose hold for all handlers again."""
         self._own_root_level = 0
 
     def _call_handlers(self, logger: Any, record: Any) -> None:

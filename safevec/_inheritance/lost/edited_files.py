@@ -17,8 +17,16 @@ from safevec._inheritance.own_modules import is_own
 _OF_THE_SYSTEM = ("/proc/", "/sys/")  # Such a file's time is that of the first look at it.
 _CODE = (".py", ".pyc")  # The user's modules have a warning of their own.
 _MOST_SHOWN = 3
-# For each module's file, this has the trainer's spec of it, which a reload replaces, and the first time that was seen.
-_first_seen: dict[str, tuple[Any, int]] = {}
+
+
+class _Version(NamedTuple):
+    """The version of a module that the trainer is taken to have."""
+
+    spec: Any  # This is the module's ``__spec__`` in the trainer, which a reload replaces.
+    changed_at: int  # The first worker that imported the module has found this time on its file.
+
+
+_trainers_versions: dict[str, _Version] = {}  # These go by the file's path.
 
 
 def edited_module_warnings(trainers_files: Mapping[str, str], workers_times: Mapping[str, int]) -> Iterator[str]:
@@ -27,9 +35,10 @@ def edited_module_warnings(trainers_files: Mapping[str, str], workers_times: Map
         if path not in workers_times:
             continue
         spec = getattr(sys.modules.get(name), "__spec__", None)
-        if path not in _first_seen or _first_seen[path][0] is not spec:
-            _first_seen[path] = spec, workers_times[path]
-        if _first_seen[path][1] != workers_times[path]:
+        version = _trainers_versions.get(path)
+        if version is None or version.spec is not spec:
+            _trainers_versions[path] = _Version(spec, workers_times[path])
+        elif version.changed_at != workers_times[path]:
             yield (
                 f"{path} has changed on disk since the trainer imported it. These workers run the new code, and "
                 "earlier ones ran the old. To edit a project while it trains, start the run from a copy of it."

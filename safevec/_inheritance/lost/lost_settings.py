@@ -1,6 +1,5 @@
 """One warning for all that the trainer has set and the workers do not see."""
 
-import re
 import sys
 from collections import Counter
 from collections.abc import Collection
@@ -110,7 +109,8 @@ def _variables_in_turn(differences: list[Difference]) -> list[Difference]:
     seen: Counter[tuple[str, str]] = Counter()
     turns = {}
     for each in differences:
-        variable = each.module, re.split(r"[.\[]", each.name.removeprefix(f"{each.module}."))[0]
+        expression = each.name.removeprefix(f"{each.module}.")
+        variable = each.module, package_of(expression.partition("[")[0])
         turns[each.name] = seen[variable]
         seen[variable] += 1
     return sorted(differences, key=lambda each: turns[each.name])

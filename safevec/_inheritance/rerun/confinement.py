@@ -49,11 +49,11 @@ _OWN_SIGNALS = {getattr(signal, name, None) for name in ("SIGALRM", "SIGPROF", "
 _is_rerunning = False
 
 
-class Worker(NamedTuple):
+class RerunContext(NamedTuple):
     """What a rerun needs to know of the process that it happens in."""
 
     trainers_pid: int
-    is_first: bool  # It is one of those that the run begins with.
+    is_first_worker: bool  # The run begins with this process, which is therefore no restart.
     warn_once: WarnOnce
 
 
@@ -85,7 +85,7 @@ def rerunning() -> Iterator[None]:
 
 
 @contextmanager
-def holding_back(worker: Worker) -> Iterator[None]:
+def holding_back(context: RerunContext) -> Iterator[None]:
     """Confine the statements that ``run_confined`` runs in this ``with`` block."""
     from safevec._inheritance.rerun.file_guard import protecting_files
     from safevec._inheritance.rerun.replaced_functions import ReplacedFunctions
@@ -95,10 +95,10 @@ def holding_back(worker: Worker) -> Iterator[None]:
         return
     with (
         rerunning(),
-        protecting_files(worker.warn_once, worker.is_first, is_rerunning, _repeats_the_trainer),
-        passing_trainers_locks(worker.trainers_pid, is_rerunning),
+        protecting_files(context.warn_once, context.is_first_worker, is_rerunning, _repeats_the_trainer),
+        passing_trainers_locks(context.trainers_pid, is_rerunning),
         databases.only_reading(is_the_scripts_doing),
-        ReplacedFunctions(lambda: _is_rerunning and is_the_scripts_doing(), run_confined.__code__),
+        ReplacedFunctions(is_the_scripts_doing, run_confined.__code__),
         _dropping_handlers(),
     ):
         _add_audit_hook()
@@ -125,7 +125,12 @@ def run_confined(code: types.CodeType, names: dict[str, Any]) -> list[str]:
 
 
 def is_the_scripts_doing() -> bool:
-    """Return False inside an import, which a module needs in order to work, and which happens with no rerun too."""
+    """Return whether a statement of a rerun has led to this call, with no import in between.
+
+    An import does not count, since a module needs it in order to work, and it happens with no rerun too.
+    """
+    if not _is_rerunning:  # A wrapper may outlive the rerun, and need not search the stack at each call then.
+        return False
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not run_confined.__code__:
         module = str(frame.f_globals.get("__name__"))
@@ -173,7 +178,7 @@ def _dropping_handlers() -> Iterator[None]:
     @wraps(register)
     def register_unless_the_scripts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_pythons = str(getattr(function, "__module__", "")) == "weakref"
-        is_dropped = _is_rerunning and not is_pythons and is_the_scripts_doing()
+        is_dropped = not is_pythons and is_the_scripts_doing()
         return function if is_dropped else register(function, *args, **kwargs)
 
     atexit.register = register_unless_the_scripts  # type: ignore[assignment]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
 
-from safevec._inheritance.rerun.confinement import Worker
+from safevec._inheritance.rerun.confinement import RerunContext
 from safevec._inheritance.rerun.top_level import run_statements
 from safevec._inheritance.source.statements import Statement, TopLevel
 from safevec._system.imports import execute_with
@@ -17,11 +17,11 @@ from safevec._system.imports import execute_with
 _cut_short: dict[str, list[Statement]] = {}
 
 
-def begin(helpers: Mapping[str, TopLevel], worker: Worker) -> None:
+def begin(helpers: Mapping[str, TopLevel], context: RerunContext) -> None:
     """From now on, importing one of these modules runs its top level again."""
 
     def run(name: str, module: ModuleType) -> None:
-        if statements := run_statements(helpers[name], vars(module), worker):
+        if statements := run_statements(helpers[name], vars(module), context):
             _cut_short[name] = statements
 
     execute_with({name: partial(run, name) for name in helpers})

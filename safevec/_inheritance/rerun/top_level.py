@@ -18,7 +18,7 @@ from typing import Any
 from safevec._inheritance.rerun import own_settings
 from safevec._inheritance.rerun.command_line import TrainersLists
 from safevec._inheritance.rerun.confinement import (
-    Worker,
+    RerunContext,
     holding_back,
     is_rerunning,
     is_the_scripts_doing,
@@ -39,15 +39,15 @@ def run_whole(main: dict[str, str]) -> None:
         prepare(main)
 
 
-def run_top_level(script: TopLevel, worker: Worker) -> None:
+def run_top_level(script: TopLevel, context: RerunContext) -> None:
     """Run the statements in a new ``__main__``, under the name that keeps the script's main block from running."""
     main = types.ModuleType("__mp_main__")
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     vars(main).update(__file__=script.path, __package__=script.package)
-    run_statements(script, vars(main), worker)
+    run_statements(script, vars(main), context)
 
 
-def run_statements(top_level: TopLevel, names: dict[str, Any], worker: Worker) -> list[Statement]:
+def run_statements(top_level: TopLevel, names: dict[str, Any], context: RerunContext) -> list[Statement]:
     """Run a top level with these globals, and warn if a setting may be lost. Return the statements that are missing."""
     names["print"] = _print_nothing
     environ = dict(os.environ)
@@ -56,11 +56,11 @@ def run_statements(top_level: TopLevel, names: dict[str, Any], worker: Worker) -
     lists = TrainersLists()
     if top_level.arguments is not None:
         sys.argv[1:] = top_level.arguments
-    with holding_back(worker):
+    with holding_back(context):
         for statement in top_level.statements:
             with _keeping(statement, environ, lists):
                 problem = _run_statement(statement, names, top_level.trainers_values)
-                _take_trainers_names(statement, names, top_level.trainers_values, worker.trainers_pid)
+                _take_trainers_names(statement, names, top_level.trainers_values, context.trainers_pid)
             if problem is None:
                 continue
             _take_trainers_values(statement.only_assigns, names, top_level.trainers_values)
@@ -73,7 +73,7 @@ def run_statements(top_level: TopLevel, names: dict[str, Any], worker: Worker) -
     if names.get("print") is _print_nothing:
         del names["print"]
     if any(statement.draws or not statement.only_assigns for statement in missing):
-        worker.warn_once(
+        context.warn_once(
             f"rerun {top_level.path}",
             f"workers run the top level of {top_level.path} again, for its settings, and these statements were cut "
             "short there:\n  " + "\n  ".join(problems) + "\nMove what the environments do not need into the script's "

@@ -35,9 +35,10 @@ def links_among(values: Values, searched: Collection[Path]) -> Iterator[tuple[Pa
 
     Items are looked for only in the containers at the ``searched`` paths.
     """
-    items = [
-        _Place(path, keys, item) for path in searched for keys, item in _changeable_items(values[path].value, (), set())
-    ]
+    items: list[_Place] = []
+    for path in searched:
+        inside = _changeable_items(values[path].value, keys=(), seen_objects=set())
+        items += [_Place(path, keys, item) for keys, item in inside]
     homes: dict[int, _Place] = {}  # These go by the item's id.
     for item in items:
         home = homes.setdefault(id(item.value), item)

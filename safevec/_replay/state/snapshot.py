@@ -90,7 +90,10 @@ def take(roots: Roots, checksum_of: Callable[[Path, Any], plain_data.Checksum]) 
     first_paths: dict[int, Path] = {id(layer): path for path, layer in waiting}
     # Code comes last, and only if nothing has led to it. So all that a layer reaches has a path from a layer.
     code = (((key,), root) for key, root in roots.items() if type(key) is str and id(root) not in first_paths)
-    while following := waiting.popleft() if waiting else next(code, None):
+    while True:
+        following = waiting.popleft() if waiting else next(code, None)
+        if following is None:
+            break
         path, value = following
         place = "code" if is_in_code(path) else "layers"
         if not room[place]:
@@ -114,6 +117,11 @@ def take(roots: Roots, checksum_of: Callable[[Path, Any], plain_data.Checksum]) 
 def is_in_code(path: Path) -> bool:
     """Return whether this path leads through a layer's class, or starts at a function or a class of the user's."""
     return type(path[0]) is str or "__class__" in path
+
+
+def paths_on_the_way(path: Path) -> list[Path]:
+    """Return this path, and before it those of the values that hold its value, without the root."""
+    return [path[:length] for length in range(2, len(path) + 1)]
 
 
 def may_change(found: Found) -> bool:

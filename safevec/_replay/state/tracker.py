@@ -50,8 +50,8 @@ class Changes(NamedTuple):
     inside_new_objects: set[Path]
 
 
-class Known:
-    """What the baseline remembers of a value. It keeps nothing alive, since that may be a whole simulator."""
+class Remembered:
+    """What is remembered of a value. It keeps nothing alive, since that may be a whole simulator."""
 
     __slots__ = ("_id", "_reference", "checksum", "is_unset", "role")
 
@@ -75,7 +75,7 @@ class Tracker:
         self.origin: tuple[bytes, dict[Path, int]] | None = None  # This is set at the first reset.
         self.not_carried: dict[str, None] = {}  # These have been seen to outlive a reset, and cannot be carried.
         self._checksums = checksums
-        self._baseline: dict[Path, Known] = {}
+        self._baseline: dict[Path, Remembered] = {}
         self._code: dict[str, users_code.Code] = {}
 
     def roots(self) -> snapshot.Roots:
@@ -108,7 +108,7 @@ class Tracker:
 
     def set_baseline(self, values: Values) -> None:
         """Measure all later changes against this snapshot."""
-        self._baseline = {path: Known(found) for path, found in values.items()}
+        self._baseline = {path: Remembered(found) for path, found in values.items()}
 
     def note_first_reset(self, start: bytes) -> Values:
         """Make the environment as it is now the baseline. ``start`` is that of the reset that it has just had."""
@@ -300,7 +300,7 @@ class Trackers:
         """Return those paths that lead into a class, a module, or an object that several environments hold."""
 
         def is_shared(path: Path) -> bool:
-            holders = (values.get(path[:length]) for length in range(2, len(path) + 1))
+            holders = map(values.get, snapshot.paths_on_the_way(path))
             return snapshot.is_in_code(path) or any(found and id(found.value) in self._shared_ids for found in holders)
 
         return list(filter(is_shared, paths))

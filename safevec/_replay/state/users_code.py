@@ -5,13 +5,12 @@ move a cursor there. A snapshot reaches that cursor only if it starts from the f
 """
 
 import enum
-import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from safevec._inheritance.own_modules import file_of, is_own
+from safevec._inheritance.own_modules import is_script_or_own_module
 from safevec._replay.state.plain_data import SCALARS
 from safevec._system.imports import usual_name
 
@@ -52,26 +51,19 @@ def _all_reached_from(values: Iterable[Any]) -> Iterator[Code]:
         seen.add(id(value))
         if kind is types.FunctionType:
             waiting.append(vars(value).get("__wrapped__"))
-            if _is_users_module(value.__globals__.get("__name__")):
+            if is_script_or_own_module(value.__globals__.get("__name__")):
                 yield value
                 look_into(value.__globals__)
         elif kind is types.ModuleType:
-            if _is_users_module(vars(value).get("__name__")):
+            if is_script_or_own_module(vars(value).get("__name__")):
                 look_into(vars(value))
         elif kind in (staticmethod, classmethod, types.MethodType):
             waiting.append(value.__func__)
         elif not issubclass(kind, type):
             waiting.append(kind)
-        elif _is_users_module(vars(value).get("__module__")) and not issubclass(kind, enum.EnumMeta):
+        elif is_script_or_own_module(vars(value).get("__module__")) and not issubclass(kind, enum.EnumMeta):
             yield value
             waiting.extend([*vars(value).values(), *value.__bases__])
-
-
-def _is_users_module(name: Any) -> bool:
-    if not isinstance(name, str):
-        return False
-    path = file_of(sys.modules.get(name))
-    return usual_name(name) == "__main__" or (path is not None and is_own(path))
 
 
 def _keeps_data(function: types.FunctionType) -> bool:
