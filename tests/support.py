@@ -1,6 +1,7 @@
 """What many tests need."""
 
 import functools
+import gc
 import os
 import re
 import signal
@@ -95,16 +96,32 @@ def started_script(folder, source, **more_environ):
 
 
 @contextmanager
-def interrupt_after(seconds):
-    """A real ``KeyboardInterrupt``, between whichever two lines are running then."""
-    send = signal.raise_signal if WINDOWS else functools.partial(signal.pthread_kill, threading.main_thread().ident)
-    timer = threading.Timer(seconds, send, (signal.SIGINT,))
+def no_garbage_collection():
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        timer.start()
         yield
     finally:
-        timer.cancel()
-        timer.join()
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def interrupt_after(seconds):
+    """A real ``KeyboardInterrupt``, between whichever two lines are running then.
+
+    Python drops an exception that is raised in a finaliser. So no garbage is collected meanwhile, or the finalisers of
+    what earlier tests left behind could take the interrupt.
+    """
+    send = signal.raise_signal if WINDOWS else functools.partial(signal.pthread_kill, threading.main_thread().ident)
+    timer = threading.Timer(seconds, send, (signal.SIGINT,))
+    with no_garbage_collection():
+        try:
+            timer.start()
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
 
 def assert_same(ours, theirs):

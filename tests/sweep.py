@@ -1,7 +1,6 @@
 """Raises a real signal at each point of a call where Python could run its handler."""
 
 import dis
-import gc
 import inspect
 import itertools
 import os
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 
 import safevec
 from safevec._system import interrupts
+from tests.support import no_garbage_collection
 
 PACKAGE = os.path.dirname(safevec.__file__)
 BACKWARD_JUMPS = {code for name, code in dis.opmap.items() if "BACKWARD" in name or name == "JUMP_ABSOLUTE"}
@@ -75,15 +75,14 @@ def interrupted(call, point, number=ALARM):
     """Whether ``call`` has so many points. If it has, the handler's exception must come out of it as itself."""
     wire = Tripwire(point, number)
     try:
-        try:
-            gc.disable()  # Python swallows exceptions in its callbacks
-            sys.settrace(wire.trace)
-            sys.setprofile(wire.profile)
-            call()
-        finally:
-            sys.setprofile(None)
-            sys.settrace(None)
-            gc.enable()
+        with no_garbage_collection():  # Python swallows exceptions in its callbacks
+            try:
+                sys.settrace(wire.trace)
+                sys.setprofile(wire.profile)
+                call()
+            finally:
+                sys.setprofile(None)
+                sys.settrace(None)
     except (Alarm, KeyboardInterrupt):
         return True
     assert wire.left > 0, f"the exception from point {point} ({wire.place}) was swallowed"

@@ -20,7 +20,16 @@ from safevec._system.process.spawn import Surroundings
 from safevec._system.process.worker_process import start_process
 from safevec._transport.messages import Order
 from tests.envs import Counter, Echo, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
-from tests.support import alive, interrupt_after, kill_and_wait, long, run_script, started_script, wait_until
+from tests.support import (
+    alive,
+    interrupt_after,
+    kill_and_wait,
+    long,
+    no_garbage_collection,
+    run_script,
+    started_script,
+    wait_until,
+)
 
 HANGING_TRAINER = """
     from safevec import SafeVectorEnv
@@ -255,8 +264,7 @@ def shared_files():
 @pytest.mark.parametrize("size", [5, 50_000], ids=["small", "large"])
 def test_close_unmaps_the_shared_memory_at_once(either_system, size):
     gc.collect()
-    gc.disable()
-    try:
+    with no_garbage_collection():
         before = shared_files()
         for copy in (True, False):
             with SafeVectorEnv([lambda: Echo(2, size=size)], copy=copy, autoreset_mode="SameStep") as envs:
@@ -273,8 +281,6 @@ def test_close_unmaps_the_shared_memory_at_once(either_system, size):
         with EpisodePool(lambda: Echo(2), lambda observation: 0, 1) as pool:
             pool.collect(1)
         assert shared_files() == before
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize("ending", ["bug", "crash loop"])

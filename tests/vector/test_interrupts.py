@@ -1,6 +1,7 @@
 """Ctrl-C at a random moment, many times over."""
 
 import random
+import time
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from tests.support import interrupt_after
 
 
 def interrupt(luck, work):
+    deadline = time.monotonic() + 30
     with pytest.raises(KeyboardInterrupt), interrupt_after(luck.uniform(0.001, 0.004)):
-        while True:
+        while time.monotonic() < deadline:
             work()
 
 
