@@ -179,16 +179,12 @@ class Dispatcher(Requester, Workload):
         run.queue.extendleft(reversed(left))
 
     def _on_exception(self, run: _Run, bug: Bug, task: Task | None) -> None:
-        error = bug.error()
         if task is None:
-            raise error
-        if hasattr(error, "add_note"):
-            error.add_note(f"(in task {task.number}, with seed {task.seed})")
-        if (
-            not run.returns_errors or bug.failure.phase is Phase.BUILD
-        ):  # A policy that cannot be loaded fails all tasks.
-            raise error
-        self._fail(run, task, error)
+            raise bug.error()
+        fails_all_tasks = bug.failure.phase is Phase.BUILD  # An example is a policy that cannot be loaded.
+        if fails_all_tasks or not run.returns_errors:
+            raise _error_in_task(bug, task)
+        self._fail(run, task, _error_in_task(bug, task))
 
     def _fail(self, run: _Run, task: Task, error: BaseException) -> None:
         run.first_seeds.pop(task.number, None)
@@ -261,3 +257,11 @@ class Dispatcher(Requester, Workload):
 def _too_many_crashes(crashes: int, limit: int, report: CrashReport) -> CrashLoopError:
     times = "one crash" if crashes == 1 else f"{crashes} crashes"
     return CrashLoopError(f"giving up after {times} (max_consecutive_restarts={limit}):\n{report}", report)
+
+
+def _error_in_task(bug: Bug, task: Task) -> BaseException:
+    """Return the exception that the task raised, with a note that says which task it was."""
+    error = bug.error()
+    if hasattr(error, "add_note"):
+        error.add_note(f"(in task {task.number}, with seed {task.seed})")
+    return error

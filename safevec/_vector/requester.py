@@ -96,7 +96,10 @@ class Requester:
         if self._bugs:
             error = self._bugs[min(self._bugs)].error()
             self.current = NO_TICKET
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # Its traceback has this frame. That cycle would keep dropped environments running.
         return True
 
     def _ask_postponed(self) -> None:

@@ -83,10 +83,48 @@ def test_dropping_environments_in_a_loop_leaks_nothing(either_system):
     use_and_drop()
     gc.collect()
     before = psutil.Process().num_fds()
-    pids = [use_and_drop() for _ in range(3)]
-    assert not any(map(alive, pids))
+    with no_garbage_collection():
+        pids = [use_and_drop() for _ in range(3)]
+        assert not any(map(alive, pids))
     gc.collect()
     assert psutil.Process().num_fds() <= before
+
+
+def test_what_a_script_drops_ends_at_once_also_after_an_exception_or_a_crash(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import contextlib, gc, logging
+        import psutil
+        from safevec import EpisodePool, SafeVectorEnv
+        from tests.envs import Counter, Fault
+
+        logging.basicConfig(filename="run.log")
+
+        def make():
+            return Counter(Fault("segfault", "step", envs=(0,)))
+
+        def use_environments():
+            envs = SafeVectorEnv([make])
+            envs.reset()
+            envs.step([0])
+            assert envs.crashes
+            with contextlib.suppress(AttributeError):
+                envs.get_attr("missing")
+            return envs.pids
+
+        def use_pool():
+            pool = EpisodePool(make, None, n_workers=1)
+            with contextlib.suppress(ZeroDivisionError):
+                pool.map(lambda env, policy, task: 1 / task, [0])
+            return pool.pids
+
+        if __name__ == "__main__":
+            gc.disable()
+            for use in (use_environments, use_pool):
+                assert not any(map(psutil.pid_exists, use())), use
+        """,
+    )
 
 
 def test_what_a_worker_started_dies_with_it_and_nothing_else_does(either_system):

@@ -10,7 +10,7 @@ import linecache
 import os
 import sys
 import threading
-import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -130,12 +130,25 @@ def _running_scripts() -> list[_Running]:
     main = vars(sys.modules["__main__"])
     if "_ih" in main:  # This is IPython.
         return [_Running(main, None)]
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = [] if innermost is None else [frame for frame, _ in traceback.walk_stack(innermost)]
-    top_levels = [_Running(frame.f_globals, frame.f_lineno) for frame in frames if _is_a_scripts_top_level(frame)]
+    top_levels = filter(_is_a_scripts_top_level, _main_threads_frames())
+    running = [_Running(frame.f_globals, frame.f_lineno) for frame in top_levels]
+    if running:
+        return running
     # In a spawned process, ``__main__`` has only a copy of the globals, from when the top level ended.
-    spawned = (frame.f_globals for frame in frames if frame.f_globals.get("__name__") == "__mp_main__")
-    return top_levels or [_Running(next(spawned, main), None)]
+    spawned = [frame.f_globals for frame in _main_threads_frames() if frame.f_globals.get("__name__") == "__mp_main__"]
+    return [_Running(spawned[0] if spawned else main, None)]
+
+
+def _main_threads_frames() -> Iterator[FrameType]:
+    """Yield them from the innermost outwards.
+
+    Do not keep them in a list. The frame that has the list would be in it, and that cycle would keep every caller's
+    variables alive, with the environments and their workers, until Python next collects garbage.
+    """
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def _is_a_scripts_top_level(frame: FrameType) -> bool:
