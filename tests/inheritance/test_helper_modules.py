@@ -556,10 +556,10 @@ def test_an_option_for_display_is_warned_of_only_if_the_environments_use_its_lib
 def test_an_environments_module_that_empties_a_log_gets_a_warning(tmp_path):
     world = """import logging, os
 logging.basicConfig(filename="train.log", filemode="w")
-logging.getLogger("a").addHandler(logging.FileHandler("a.log", "w"))
-logging.getLogger("b").addHandler(logging.FileHandler("b.log"))
-logging.getLogger("c").addHandler(logging.FileHandler(f"{os.getpid()}.log", mode="w"))
 RESULTS = open("results.csv", "w")
+SCORES = open("scores.csv", mode="w")
+APPENDED = open("appended.csv", "a")
+OWN = open(f"{os.getpid()}.csv", "w")
 QUIET = open(os.devnull, "w")
 with open("scene.xml", "w") as scene: pass
 """
@@ -569,7 +569,7 @@ with open("scene.xml", "w") as scene: pass
         from tests.envs import Echo
         safevec.SafeVectorEnv([lambda: world and Echo()], spares=0).close()
     """
-    assert re.findall(r"world, line (\d): this empties a log", run_script(tmp_path, source).stderr) == ["2", "3", "6"]
+    assert re.findall(r"world, line (\d): this empties a log", run_script(tmp_path, source).stderr) == ["3", "4"]
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,29 @@
 """Makes a log that was opened with ``"w"`` write at its file's end, and not over another process's lines.
 
 Such a file may have more writers than the trainer. A process that an environment forks has no way to the trainer, and
-writes there itself. So does a worker whose rerun has put that file in place of ``sys.stdout``, or has opened
-it for a tee or a table of results.
+writes there itself. So does a worker whose environment has added a handler for it, or whose rerun has put that file in
+place of ``sys.stdout``, or has opened it for a tee or a table of results.
 """
 
 import gc
 import io
 import os
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from safevec._inheritance.logs.handlers import all_loggers, opens_a_plain_file
+from safevec._inheritance.logs.handlers import all_handlers, appends_to_its_files, files_of, opens_a_plain_file
+from safevec._inheritance.rerun.confinement import is_rerunning
 from safevec._inheritance.rerun.open_files import before_the_next_seek
 
 
 def make_trainers_logs_append() -> None:
     """Make the files of this process's handlers append, and any file that stands for its stdout or its stderr."""
-    for logger in all_loggers():
-        for handler in logger.handlers:
-            make_handler_append(handler)
+    for handler in all_handlers():
+        make_handler_append(handler)
+        flush_appended_files(handler)  # A table's heading must come before the workers' rows.
     for stream in (sys.stdout, sys.stderr):
         name = getattr(stream, "name", None) if type(stream) is io.TextIOWrapper else None
         if isinstance(name, str | os.PathLike) and os.path.isfile(name):
@@ -46,6 +48,30 @@ def make_handler_append(handler: Any) -> None:
     """Make a handler's file append, if it has a plain one."""
     if opens_a_plain_file(handler):
         _set_appending(getattr(handler, "stream", None), True)
+
+
+def flush_appended_files(handler: Any) -> None:
+    """Write out what a handler has appended to files of its own. Lines then stay whole, and outlive a crash."""
+    if appends_to_its_files(handler):
+        for file in files_of(handler):
+            with suppress(OSError, ValueError):  # It may be closed.
+                file.flush()
+
+
+def spare_trainers_logs(logging: Any, open_logs: Collection[str]) -> None:
+    """Have this worker's ``FileHandler`` append to a log that the trainer has open, where it would empty it.
+
+    Code that opens a log only once, as ``basicConfig`` does, would do nothing after a fork. Here it finds no handler.
+    """
+    real_open = logging.FileHandler._open
+
+    def open_without_emptying(handler: Any) -> Any:
+        if handler.baseFilename not in open_logs or is_rerunning():  # A rerun's files are protected already.
+            return real_open(handler)
+        mode = handler.mode.replace("w", "a")
+        return open(handler.baseFilename, mode, encoding=handler.encoding, errors=handler.errors)
+
+    logging.FileHandler._open = open_without_emptying
 
 
 def _set_appending(stream: Any, appends: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from safevec._inheritance.logs.appending import flush_appended_files, spare_trainers_logs
 from safevec._inheritance.logs.delivery import give_to_last_resort
 from safevec._inheritance.logs.handlers import Handlers, Known, Place, depth_of, name_of_filter, reached_by, settings_of
 from safevec._inheritance.logs.records import Logged, Prepared, changed_fields, exception_of, plain_fields, text_of
@@ -48,6 +49,7 @@ class Forwarder:
         twins = self._twins
         if is_configured:
             self._add_stand_ins()
+        spare_trainers_logs(logging, self._known.open_logs)
         logging.basicConfig = self._basic_config
         logging.Logger.callHandlers = lambda logger, record: self._call_handlers(logger, record)
         _precede(logging.RootLogger, "setLevel", lambda root, level: self._forget_own_root_level())
@@ -166,6 +168,7 @@ class Forwarder:
                 done.handled.append(place)
                 if record.levelno >= handler.level:
                     handler.handle(record)
+                    flush_appended_files(handler)
             elif twins_may_run and twins.formats_here(logger, handler):
                 with suppress(Exception):  # The trainer's twin then tries, and has what the main block has made.
                     self._filter_and_format(handler, record, place, done)

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from safevec._inheritance.own_modules import is_own
 
 HandlerKey = tuple[str, str]  # This is a handler's class, and where it writes.
 Place = tuple[str, HandlerKey]  # This is the name of a logger, and the key of one of its handlers.
+
+# A handler's own attributes may change later, as when it opens its file. Its key must not, so these are kept.
+_own_targets: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class Settings(NamedTuple):
@@ -60,14 +64,37 @@ class Known(NamedTuple):
     loggers: frozenset[str] = frozenset()
     pid: int = 0
     filters: frozenset[tuple[str, str]] = frozenset()  # Each is the name of a logger, and that of a filter on it.
+    open_logs: frozenset[str] = frozenset()  # These are the paths of the files that its ``FileHandler``s have open.
 
 
 def key_of(handler: Any) -> HandlerKey:
     """Return what is the same for two handlers that do one job in two processes."""
+    return type(handler).__qualname__, _target_of(handler)
+
+
+def _target_of(handler: Any) -> str:
+    """Return where a handler writes, or "" for the console and for a place that is not known."""
+    if getattr(handler, "baseFilename", None):
+        return str(handler.baseFilename)
     stream = getattr(handler, "stream", None)
-    on_console = any(stream is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
-    target = getattr(handler, "baseFilename", None) or ("" if on_console else getattr(stream, "name", type(stream)))
-    return type(handler).__qualname__, str(target)
+    if stream is not None:
+        return "" if _is_standard_stream(stream) else str(getattr(stream, "name", type(stream)))
+    if handler not in _own_targets:
+        _own_targets[handler] = _own_target_of(handler)
+    return _own_targets[handler]
+
+
+def _own_target_of(handler: Any) -> str:
+    """Tell apart the handlers of a class that writes files in a way of its own, by the names that they hold."""
+    if _opens_its_file_for_each_record(handler):
+        names = [part for part in vars(handler).values() if isinstance(part, str | os.PathLike)]
+    else:
+        names = [getattr(file, "name", "") for file in files_of(handler) if not _is_standard_stream(file)]
+    return " ".join(map(str, names))
+
+
+def _is_standard_stream(file: Any) -> bool:
+    return any(file is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
 
 
 def settings_of(handler: Any) -> Settings:
@@ -104,6 +131,13 @@ def all_loggers() -> list[Any]:
     return [logging.root, *(logger for logger in made if isinstance(logger, logging.Logger))]
 
 
+def all_handlers() -> list[Any]:
+    """Return every handler that exists, also one that is on no logger since a ``QueueListener`` feeds it."""
+    logging = sys.modules.get("logging")
+    references = [] if logging is None else list(logging._handlerList)
+    return [handler for reference in references if (handler := reference()) is not None]
+
+
 def trainers_handlers(same_machine: bool) -> Handlers:
     """Return what handlers the trainer's loggers have."""
 
@@ -119,10 +153,12 @@ def trainers_handlers(same_machine: bool) -> Handlers:
 
 
 def known_to_trainer() -> Known:
-    """Return the names of the trainer's modules and loggers."""
+    """Return the names of the trainer's modules, loggers and logs."""
     loggers = all_loggers()
     filters = frozenset((logger.name, name_of_filter(each)) for logger in loggers for each in logger.filters)
-    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid(), filters)
+    file_handlers = filter(opens_a_plain_file, all_handlers())
+    open_logs = frozenset(each.baseFilename for each in file_handlers if getattr(each, "stream", None) is not None)
+    return Known(frozenset(sys.modules), frozenset(logger.name for logger in loggers), os.getpid(), filters, open_logs)
 
 
 def _stand_in_for(handler: Any) -> StandIn | None:
@@ -156,7 +192,25 @@ def _can_be_shared(handler: Any) -> bool:
     """Return whether it writes to the real console, or appends to a file. Windows' appends can overwrite each other."""
     if opens_a_plain_file(handler):
         return handler.mode == "a" and not hasattr(handler, "doRollover") and sys.platform != "win32"
-    return _is_console(handler) or (_opens_its_file_for_each_record(handler) and sys.platform != "win32")
+    appends = appends_to_its_files(handler) or _opens_its_file_for_each_record(handler)
+    return _is_console(handler) or (appends and sys.platform != "win32")
+
+
+def files_of(handler: Any) -> list[Any]:
+    """Return the file objects among a handler's attributes."""
+    return [part for part in getattr(handler, "__dict__", {}).values() if isinstance(part, io.IOBase)]
+
+
+def appends_to_its_files(handler: Any) -> bool:
+    """Return whether this is no ``FileHandler``, and holds only text files that were opened with ``"a"``."""
+    if isinstance(handler, sys.modules["logging"].FileHandler):
+        return False
+    files = files_of(handler)
+    if not files or any(
+        map(_is_standard_stream, files)
+    ):  # A file in place of ``sys.stdout`` may be the trainer's alone.
+        return False
+    return all(getattr(file, "mode", None) in ("a", "at", "a+") for file in files)
 
 
 def _opens_its_file_for_each_record(handler: Any) -> bool:
@@ -178,8 +232,7 @@ def may_keep_records(handler: Any) -> bool:
         return False
     bases = [base for base in type(handler).__mro__ if base not in logging.Handler.__mro__]
     only_buffers = all(base.__name__ == "BufferingHandler" or _is_users_class(base) for base in bases)
-    files = [part for part in getattr(handler, "__dict__", {}).values() if isinstance(part, io.IOBase)]
-    return only_buffers and all(isinstance(file, io.StringIO) for file in files)
+    return only_buffers and all(isinstance(file, io.StringIO) for file in files_of(handler))
 
 
 def _is_users_class(cls: type) -> bool:

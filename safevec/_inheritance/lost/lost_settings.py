@@ -1,5 +1,6 @@
 """One warning for all that the trainer has set and the workers do not see."""
 
+import io
 import sys
 from collections import Counter
 from collections.abc import Collection
@@ -12,7 +13,7 @@ from safevec._inheritance.source.running_script import scripts_variables
 from safevec._inheritance.source.script_analysis import LEARNERS_AND_TOOLS, Effect
 from safevec._inheritance.source.syntax import lies_in, package_of
 from safevec._inheritance.source.users_modules import own_source
-from safevec._inheritance.values import ATTRIBUTES, CACHED, CLOSURE, stands_for_nothing
+from safevec._inheritance.values import ATTRIBUTES, CACHED, CLOSURE, stands_for_nothing, stored_at
 
 _MOST_SHOWN = 12
 
@@ -67,7 +68,8 @@ class LostSettings:
             is_in_a_function = any(part in path for part in (CLOSURE, CACHED, ATTRIBUTES))
             is_cached = is_unfilled and (is_in_a_function or lies_in(path, volatile[each.module].caches))
             is_excused = volatile[each.module].is_from_a_source(path) and not self._is_drawn_anew(each.module, path)
-            if not (is_named or is_cached or is_excused):
+            is_harmless = (is_cached or is_excused) and not _is_file_that_a_worker_would_empty(each)
+            if not (is_named or is_harmless):
                 self._differences.append(each)
                 self._named.add(each.name)
 
@@ -135,8 +137,18 @@ def _module_of(path: str) -> str:
     return path
 
 
+def _is_file_that_a_worker_would_empty(difference: Difference) -> bool:
+    """Return whether the trainer has a file open with ``"w"`` here, and a worker has yet to open its own."""
+    module, name, _, workers = difference
+    value = stored_at(sys.modules.get(module), name.removeprefix(f"{module}."))
+    is_open = type(value) in (io.TextIOWrapper, io.BufferedWriter) and not value.closed
+    return is_open and "w" in getattr(value, "mode", "") and stands_for_nothing(workers)
+
+
 def _describe(difference: Difference) -> str:
     _, name, trainers, workers = difference
+    if _is_file_that_a_worker_would_empty(difference):
+        return f'`{name}` is an open file only here, and a worker that opens it with "w" empties it; use "a"'
     if isinstance(trainers, int | float) and isinstance(workers, int | float):
         return f"`{name}` is {trainers} here, and {workers} there"
     return f"`{name}` is {trainers} here, and not there" if isinstance(trainers, int | float) else f"`{name}` differs"

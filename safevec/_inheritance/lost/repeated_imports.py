@@ -92,13 +92,13 @@ def _formats_one_of(call: ast.Call, variables: Collection[str]) -> bool:
 
 
 def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
-    """Find the logs that are opened with "w". The trainer has the same file open, and has written to it."""
+    """Find the files that ``open`` empties, and that stay open. The trainer has written to the same file."""
     kept = [node.value for node in executed(statements) if isinstance(node, ast.Assign)]
     for node in _calls_in(statements):
         stays_open = called_name(node) == "open" and node in kept and "devnull" not in ast.unparse(node)
-        if not stays_open and called_name(node) not in ("basicConfig", "FileHandler"):
+        if not stays_open:
             continue
-        modes = [*node.args[1:2], *(each.value for each in node.keywords if each.arg in ("mode", "filemode"))]
+        modes = [*node.args[1:2], *(each.value for each in node.keywords if each.arg == "mode")]
         if any(isinstance(mode, ast.Constant) and str(mode.value).startswith("w") for mode in modes):
             problem = (
                 "this empties a log whenever the module is imported. The environments import it, so each worker erases "
