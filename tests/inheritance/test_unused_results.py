@@ -68,6 +68,29 @@ def test_a_file_that_the_program_makes_again_is_found(tmp_path):
     assert lines == ["['x', 'x', 'x']"] * 2
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "is_warned"),
+    [
+        ("", "shutil.rmtree('maps', ignore_errors=True)", True),
+        ("", "for name in glob.glob('maps/*'): os.remove(name)", True),
+        pytest.param("", "os.system('rm -r maps')", True, marks=pytest.mark.posix),
+        ("shutil.rmtree('maps', ignore_errors=True)", "[0].remove(0)", False),
+    ],
+    ids=["a folder", "each file", "by a program", "only beforehand"],
+)
+def test_a_program_is_named_if_the_top_level_then_deletes_files(tmp_path, before, after, is_warned):
+    top_level = f"""
+import glob, os, shutil, string, subprocess, sys
+{before}
+subprocess.run([sys.executable, "-c", "import os; os.mkdir('maps'); open('maps/first', 'w')"])
+vars(string).update(maps=len(glob.glob("maps/*")))
+{after}
+"""
+    lines, errors = in_two_workers(tmp_path, top_level, "string.maps")
+    assert lines == ["0" if is_warned else "1"] * 2
+    assert ("line 4: it starts another program" in errors) == is_warned
+
+
 def test_the_scripts_patch_of_such_a_function_holds(tmp_path):
     lines, _ = in_two_workers(tmp_path, "import os\nos.system = lambda command: 'patched'\n", "os.system('exit')")
     assert lines == ["patched"] * 2

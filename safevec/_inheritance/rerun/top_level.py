@@ -152,6 +152,8 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
             return f"it {error}, which runs only in the trainer"
         if statement.draws:
             return f"it {error}, and so may have missed a random draw"
+        if statement.precedes_a_deletion:
+            return f"it {error}, which the trainer has done already, and a later line may have deleted what that made"
         # If the call did nothing else, and the trainer has its results, then nothing is lost and nothing is invented.
         if assigned is not None and len(known) == len(assigned) and error.is_direct():
             return None

@@ -16,6 +16,9 @@ _LONGEST_VALUE = 64 * 1024
 # These match the names of functions, in ``random``, numpy and torch alike.
 _SEEDS = re.compile(r"\w*seed\w*|default_rng|RandomState|Random")
 _DRAWS = re.compile(r"rand\w*|getrandbits|integers|choices?|sample|uniform|gauss|\w*normal|permutation|shuffle")
+# The first matches what is called, with its holders. The second matches the start of a program's command line.
+_DELETERS = re.compile(r"(.*\.)?(rmtree|unlink|rmdir|cleanup)|os\.(remove|rename|replace)|shutil\.move")
+_DELETING_PROGRAM = re.compile(r"(rm|mv)( |$)")
 
 
 class Statement(NamedTuple):
@@ -29,6 +32,7 @@ class Statement(NamedTuple):
     is_per_process: bool = False  # It tells processes apart, so what it sets is the worker's own.
     only_assigns: tuple[str, ...] = ()  # If it does nothing but give values to variables, this has their names.
     draws: bool = False  # It draws from a generator that may be seeded, so later draws differ if it is cut short.
+    precedes_a_deletion: bool = False  # A later statement deletes files, so those that this one made may be gone.
 
 
 class TopLevel(NamedTuple):
@@ -71,6 +75,7 @@ def compile_top_level(
     futures = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     rerun_nodes = without_main_block(nodes)
     is_seeded = _calls_any(_SEEDS, rerun_nodes)
+    deletions = list(filter(_deletes_files, rerun_nodes))
     statements: list[Statement] = []
     for node in rerun_nodes:
         # Any string that is compiled alone would become the docstring.
@@ -93,6 +98,7 @@ def compile_top_level(
             binds=binds,
             only_assigns=only_assigns,
             draws=is_seeded and _calls_any(_DRAWS, [node]),
+            precedes_a_deletion=node not in deletions and any(node.lineno <= each.lineno for each in deletions),
         )
         statements.append(statement)
     wanted = {name for each in statements for name in (*each.binds, *each.only_assigns, *(each.assigns_call_to or ()))}
@@ -116,6 +122,15 @@ def has_plain_values(statement: ast.stmt, shared_names: Collection[str], variabl
 def _calls_any(functions: re.Pattern[str], statements: list[ast.stmt]) -> bool:
     calls = [node for node in executed(statements) if isinstance(node, ast.Call)]
     return any(functions.fullmatch(called_name(call) or "") for call in calls)
+
+
+def _deletes_files(statement: ast.stmt) -> bool:
+    """Return whether this plainly deletes or moves a file or a folder."""
+    calls = [node for node in executed([statement]) if isinstance(node, ast.Call)]
+    first_arguments = [node for call in calls for argument in call.args[:1] for node in ast.walk(argument)]
+    texts = [str(node.value) for node in first_arguments if isinstance(node, ast.Constant)]
+    by_a_function = any(_DELETERS.fullmatch(ast.unparse(call.func)) for call in calls)
+    return by_a_function or any(map(_DELETING_PROGRAM.match, texts))
 
 
 def _assigns_call_to(node: ast.stmt) -> tuple[str, ...] | None:
