@@ -7,7 +7,7 @@ from tests.support import run_script, write_modules
 pytestmark = pytest.mark.posix  # Windows' appends can overwrite each other.
 
 WORLD = """
-import logging, sys
+import logging, logging.handlers, sys
 log = logging.getLogger("world")
 log.setLevel(logging.INFO)
 STEP = 0
@@ -29,6 +29,13 @@ class Opening(logging.Handler):
         with open(self.out, "a") as file:
             file.write(f"{{STEP}}-{{record.msg}}\\n")
 
+class Stamping(logging.FileHandler):
+    def format(self, record):
+        return f"{{STEP}}-{{record.msg}}"
+
+    def emit(self, record):
+        super().emit(record)
+
 class Lazy(logging.Handler):
     out = None
 
@@ -48,7 +55,7 @@ import logging, sys
 {before_import}
 import safevec, world
 from tests.envs import Echo
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 from world import log
 
 {in_script}
@@ -84,9 +91,40 @@ def test_code_that_opens_a_log_only_once_does_not_empty_it_in_a_worker(tmp_path,
     "added", ["handler", "logging.handlers.MemoryHandler(1, target=handler)"], ids=["on a logger", "behind another"]
 )
 def test_a_module_that_opens_a_log_at_its_import_does_not_empty_it_in_a_worker(tmp_path, added):
-    in_module = f"import logging.handlers\nhandler = logging.FileHandler('a.log', 'w')\nlog.addHandler({added})"
+    in_module = f"handler = logging.FileHandler('a.log', 'w')\nlog.addHandler({added})"
     logs, stderr = run(tmp_path, "log.info('step')", in_module, "log.info('first')", then="log.info('last')")
     assert (logs, stderr) == ({"a.log": ["first", "step", "step", "last"]}, "")
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_an_environment_clears_and_flushes_its_modules_buffer(tmp_path, mode):
+    buffer = f"logging.handlers.MemoryHandler(99, target=logging.FileHandler('a.log', '{mode}'))"
+    logs, _ = run(
+        tmp_path,
+        "log.info('dull'); held.buffer.clear(); log.info('fell'); held.flush(); log.info('left')",
+        f"held = {buffer}; log.addHandler(held)",
+        then="assert open('a.log').read().split() == ['fell', 'fell']",
+    )
+    assert logs == {"a.log": ["fell", "fell", "left", "left"]}
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "line"),
+    [
+        ("None", "setTarget(logging.FileHandler('a.log'))", "step"),
+        ("logging.FileHandler('a.log')", "target.setFormatter(logging.Formatter('run-%(msg)s'))", "run-step"),
+    ],
+)
+def test_the_scripts_change_to_a_buffers_target_holds(tmp_path, target, change, line):
+    in_module = f"held = logging.handlers.MemoryHandler(99, target={target}); log.addHandler(held)"
+    logs, _ = run(tmp_path, "log.info('step')", in_module, f"world.held.{change}")
+    assert logs == {"a.log": [line, line]}
+
+
+def test_a_file_handler_of_the_users_class_sees_the_environment_whatever_its_mode(tmp_path):
+    in_module = "log.addHandler(Stamping('a.log', 'w'))"
+    logs, _ = run(tmp_path, "log.info('step')", in_module, "log.info('first')", then="log.info('last')")
+    assert logs == {"a.log": ["0-first", "7-step", "7-step", "0-last"]}
 
 
 def test_a_log_that_the_trainer_has_closed_is_emptied_as_usual(tmp_path):

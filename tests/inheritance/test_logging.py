@@ -16,7 +16,8 @@ from safevec import SafeVectorEnv
 from safevec._system.process.unsent import UnsentRecords
 from tests.envs import Echo, Scripted, strike
 from tests.inheritance.support import in_two_workers
-from tests.support import SHARED, alive, run_script, wait_until, write_modules
+from tests.processes import alive, wait_until
+from tests.support import SHARED, run_script, write_modules
 
 
 @pytest.fixture(scope="module")
@@ -489,7 +490,7 @@ class Saving(Listing):
         ("logging.handlers.BufferingHandler(10)", "HANDLER.buffer", "1 0"),
         ("Writing()", "HANDLER.messages", "0 1"),
         ("Saving()", "HANDLER.messages", "1 0"),
-        ("logging.handlers.MemoryHandler(10)", "HANDLER.buffer", "0 1"),
+        ("logging.handlers.MemoryHandler(10)", "HANDLER.buffer", "1 0"),
     ],
 )
 def test_a_modules_handler_that_keeps_its_records_runs_where_the_environment_is(tmp_path, handler, kept, expected):

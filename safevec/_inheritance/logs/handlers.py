@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     formatter: str
     format: str | None
     filters: tuple[str, ...]
+    of_target: "Settings | None"  # A ``MemoryHandler`` leaves the writing to its target.
 
 
 class StandIn(NamedTuple):
@@ -76,6 +77,8 @@ def _target_of(handler: Any) -> str:
     """Return where a handler writes, or "" for the console and for a place that is not known."""
     if getattr(handler, "baseFilename", None):
         return str(handler.baseFilename)
+    if _is_a_buffer(handler):
+        return "" if handler.target is None else _target_of(handler.target)
     stream = getattr(handler, "stream", None)
     if stream is not None:
         return "" if _is_standard_stream(stream) else str(getattr(stream, "name", type(stream)))
@@ -102,7 +105,10 @@ def settings_of(handler: Any) -> Settings:
     formatter = handler.formatter
     text = getattr(formatter, "_fmt", None)
     filters = tuple(map(name_of_filter, handler.filters))
-    return Settings(handler.level, type(formatter).__qualname__, None if text is None else str(text), filters)
+    of_target = settings_of(handler.target) if _is_a_buffer(handler) and handler.target is not None else None
+    return Settings(
+        handler.level, type(formatter).__qualname__, None if text is None else str(text), filters, of_target
+    )
 
 
 def name_of_filter(log_filter: Any) -> str:
@@ -142,7 +148,10 @@ def trainers_handlers(same_machine: bool) -> Handlers:
     """Return what handlers the trainer's loggers have."""
 
     def describe(handler: Any) -> TrainersHandler:
-        may_run_in_workers = (same_machine and _can_be_shared(handler)) or may_keep_records(handler)
+        # Python's own class writes the same lines from the trainer. A log that is made anew is safer with one writer.
+        keeps_one_writer = type(handler) is sys.modules["logging"].FileHandler and handler.mode != "a"
+        is_shared = same_machine and _can_be_shared(handler) and not keeps_one_writer
+        may_run_in_workers = is_shared or may_keep_records(handler)
         return TrainersHandler(settings_of(handler), may_run_in_workers, _stand_in_for(handler))
 
     return {
@@ -190,10 +199,22 @@ def _is_console(handler: Any) -> bool:
 
 def _can_be_shared(handler: Any) -> bool:
     """Return whether it writes to the real console, or appends to a file. Windows' appends can overwrite each other."""
+    if _is_a_buffer(handler):
+        return handler.target is None or _can_be_shared(handler.target)
+    return _is_console(handler) or (_appends(handler) and sys.platform != "win32")
+
+
+def _appends(handler: Any) -> bool:
+    """Return whether it only adds to a file's end. ``appending.py`` sees to that for a log that is open already."""
     if opens_a_plain_file(handler):
-        return handler.mode == "a" and not hasattr(handler, "doRollover") and sys.platform != "win32"
-    appends = appends_to_its_files(handler) or _opens_its_file_for_each_record(handler)
-    return _is_console(handler) or (appends and sys.platform != "win32")
+        return (handler.mode == "a" or handler.stream is not None) and not hasattr(handler, "doRollover")
+    return appends_to_its_files(handler) or _opens_its_file_for_each_record(handler)
+
+
+def _is_a_buffer(handler: Any) -> bool:
+    """Return whether this is a ``MemoryHandler``, which holds records back from its target until it is flushed."""
+    handlers = sys.modules.get("logging.handlers")
+    return handlers is not None and isinstance(handler, handlers.MemoryHandler)
 
 
 def files_of(handler: Any) -> list[Any]:

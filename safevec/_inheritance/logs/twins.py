@@ -8,6 +8,7 @@ rules that fits decides.
     the main block has changed the trainer's, or a filter in the trainer comes before it      the trainer's runs
     it is a stand-in that no environment has changed                                          the trainer's runs
     it writes to the console or appends to a file, as several processes safely can            the worker's runs
+    it is a ``MemoryHandler``, and its target is such a handler                               the worker's runs
     an import has added it, and it keeps its records where an environment may read them       the worker's runs
     anything else, such as a file that rotates                                                the trainer's runs
 
