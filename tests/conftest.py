@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from safevec._system.process.tree import running
-from tests.support import SHARED, WINDOWS, wait_until
+from tests.processes import wait_until
+from tests.support import SHARED, WINDOWS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

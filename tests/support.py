@@ -9,42 +9,16 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
-from gymnasium import spaces
-from hypothesis import strategies as st
-
-from safevec._system.process.tree import running
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOWS = sys.platform == "win32"
 SHARED = {"SHARED_BETWEEN_TESTS": "1"}  # These are the ``env_vars`` of workers that several tests use.
 KILLED = "exit code 9" if WINDOWS else "SIGKILL"  # the cause, after a kill
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.01)
-    return result
-
-
-def alive(pid):
-    try:
-        return running(psutil.Process(pid))
-    except psutil.NoSuchProcess:
-        return False
-
-
-def kill_and_wait(pid):
-    os.kill(pid, 9)
-    wait_until(lambda: not alive(pid))
 
 
 def environ(**more):
@@ -138,32 +112,6 @@ def assert_same(ours, theirs):
         np.testing.assert_array_equal(ours, theirs, strict=True)
     else:
         assert ours == theirs
-
-
-_shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
-_dtypes = st.sampled_from([np.float32, np.float64, np.float16, np.uint8, np.int16, np.int64])
-fixed_spaces = st.one_of(
-    st.builds(lambda shape, dtype: spaces.Box(0, 100, shape, dtype), _shapes, _dtypes),
-    st.builds(lambda n, start: spaces.Discrete(n, start=start), st.integers(1, 5), st.integers(-2, 2)),
-    st.builds(spaces.MultiDiscrete, st.sampled_from([[2, 3], [[2, 3], [4, 5]]])),
-    st.builds(spaces.MultiBinary, st.sampled_from([3, [2, 2]])),
-)
-LOOSE_SPACES = {
-    "text": spaces.Text(6),
-    "graph": spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
-    "sequence": spaces.Sequence(spaces.Discrete(3)),
-    "one_of": spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
-}
-
-
-def containers_of(parts):
-    return st.one_of(
-        st.lists(parts, min_size=1, max_size=3).map(spaces.Tuple),
-        st.dictionaries(st.sampled_from("abc"), parts, min_size=1).map(spaces.Dict),
-    )
-
-
-any_spaces = st.recursive(fixed_spaces | st.sampled_from(list(LOOSE_SPACES.values())), containers_of, max_leaves=5)
 
 
 def code_blocks(page):

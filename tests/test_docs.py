@@ -10,7 +10,8 @@ import pytest
 
 import safevec
 from safevec._options import OPTIONS
-from tests.support import ROOT, code_blocks, environ, long, run_python, run_script, wait_until
+from tests.processes import wait_until
+from tests.support import ROOT, code_blocks, environ, long, run_python, run_script
 
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 # Ray's example, and the recipes for simulators and other libraries, run with the tests that have those.

@@ -13,7 +13,8 @@ from gymnasium.vector import SyncVectorEnv
 
 from safevec import SafeVecError, SafeVectorEnv, env_context
 from tests.envs import Counter, Fault, Gated, Sampler, wait_for_file
-from tests.support import assert_same, long, wait_until
+from tests.processes import wait_until
+from tests.support import assert_same, long
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 from safevec import SafeVectorEnv
 from tests.envs import Counter, Fault, Gated, Sampler, Scripted
-from tests.support import LOOSE_SPACES, any_spaces, assert_same, kill_and_wait, wait_until
+from tests.processes import kill_and_wait, wait_until
+from tests.spaces import LOOSE_SPACES, any_spaces
+from tests.support import assert_same
 
 MARKER = "safevec.crash"
 EVERYTHING = spaces.Dict({**LOOSE_SPACES, "box": spaces.Box(0, 1, (2,))})

@@ -16,7 +16,8 @@ from safevec import CrashLoopError, EpisodePool, SafeVecError, env_context
 from safevec._pool.policy_pickler import encode_job
 from safevec._pool.tasks import Job
 from tests.envs import Counter, Fault, Sampler, strike, wait_for_file
-from tests.support import SHARED, assert_same, interrupt_after, kill_and_wait
+from tests.processes import kill_and_wait
+from tests.support import SHARED, assert_same, interrupt_after
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 

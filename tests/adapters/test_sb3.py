@@ -12,7 +12,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from safevec import SafeSubprocVecEnv
 from tests.envs import Counter, Sampler, Scripted
-from tests.support import assert_same, containers_of, fixed_spaces
+from tests.spaces import containers_of, fixed_spaces
+from tests.support import assert_same
 
 sb3_spaces = fixed_spaces | containers_of(fixed_spaces)
 

@@ -10,7 +10,9 @@ from gymnasium.utils.env_checker import check_env
 
 from safevec import SafeEnv, SafeVecError
 from tests.envs import Counter, Echo, Fault, Sampler
-from tests.support import LOOSE_SPACES, alive, assert_same
+from tests.processes import alive
+from tests.spaces import LOOSE_SPACES
+from tests.support import assert_same
 from tests.sweep import sweep
 
 

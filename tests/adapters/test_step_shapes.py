@@ -8,7 +8,7 @@ import pytest
 from safevec import SafeEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv
 from tests.envs import Echo, Gated, Scripted
 from tests.kinds.envs import Vectors, treasure, vector
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 from tests.sweep import sweep
 
 

@@ -10,7 +10,8 @@ import pytest
 
 from safevec import CrashLoopError, EpisodePool, SafeVecError, SafeVectorEnv, TaskFailure, env_context
 from tests.envs import Counter, Echo, Fault, strike, wait_for_file
-from tests.support import SHARED, wait_until
+from tests.processes import wait_until
+from tests.support import SHARED
 
 
 class Tasks(Counter):

@@ -19,20 +19,10 @@ from safevec._system.host import usable_cores
 from tests.envs import Counter, Echo, Fault, Gated, Sampler, Scripted, WithSimulator
 from tests.kinds.envs import Party, counters
 from tests.kinds.plain import compare_by_name, compare_rows
+from tests.processes import alive, wait_until
 from tests.resuming.envs import Walk
 from tests.resuming.runs import compare_with_kills
-from tests.support import (
-    ROOT,
-    alive,
-    assert_same,
-    environ,
-    recipe,
-    run_python,
-    run_script,
-    started_script,
-    wait_until,
-    write_script,
-)
+from tests.support import ROOT, assert_same, environ, recipe, run_python, run_script, started_script, write_script
 from tests.sweep import sweep
 from tests.vector import test_model, test_signals
 

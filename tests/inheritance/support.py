@@ -6,7 +6,7 @@ MAIN = """
 if __name__ == "__main__":
     import safevec
     from tests.envs import Echo
-    from tests.support import kill_and_wait
+    from tests.processes import kill_and_wait
 
     with safevec.SafeVectorEnv([Echo], spares=0) as envs:
         {before}

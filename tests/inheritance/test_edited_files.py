@@ -8,7 +8,7 @@ SCRIPT = """
 import json, pathlib, shutil, time
 import safevec
 from tests.envs import Echo
-from tests.support import kill_and_wait, wait_until
+from tests.processes import kill_and_wait, wait_until
 {top_level}
 
 def make_env():

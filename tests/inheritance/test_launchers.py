@@ -8,7 +8,7 @@ TRAIN = """
 import multiprocessing, os, threading
 import gymnasium, safevec, simlib
 from tests.envs import Echo
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 
 simlib.GRAVITY = 1.6
 

@@ -174,7 +174,7 @@ with open("seeds.txt", "a") as file:
 SHOWS_THE_SEEDS = """
 import random, safevec
 from tests.envs import Echo
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 random.seed(0)
 with open("script.txt", "a") as file:
     print("once", file=file)

@@ -25,7 +25,7 @@ IMPORTS = """
 import dataclasses, enum, sys
 import gymnasium, numpy as np, safevec, world
 from tests.envs import Echo
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 """
 MAIN = """
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def test_each_worker_reads_what_it_has_edited(tmp_path, edit, home):
         source = """
             import shutil, safevec, world
             from tests.envs import Echo
-            from tests.support import kill_and_wait
+            from tests.processes import kill_and_wait
 
             with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
                 shutil.copy("data", "before")
@@ -134,7 +134,7 @@ def test_a_modules_read_only_map_of_the_scripts_file_shows_the_trainers_writes_a
 if __name__ == "__main__":
     import safevec
     from tests.envs import Echo
-    from tests.support import kill_and_wait
+    from tests.processes import kill_and_wait
 
     level = np.load("level.npy", mmap_mode="r+")
     level[0] = 1
@@ -197,7 +197,7 @@ if __name__ == "__main__":
 RESTARTING = """
     import safevec, world
     from tests.envs import Echo
-    from tests.support import kill_and_wait
+    from tests.processes import kill_and_wait
 
     with safevec.SafeVectorEnv([lambda: world and Echo()], spares=0) as envs:
         envs.call("run", lambda: world.report("first"))

@@ -47,7 +47,8 @@ from pathlib import Path
 import numpy as np
 import cleaner, simlib, safevec
 from tests.envs import Echo
-from tests.support import run_python, write_script, kill_and_wait
+from tests.processes import kill_and_wait
+from tests.support import run_python, write_script
 
 class Note:
     pass
@@ -123,7 +124,7 @@ def test_a_restart_spares_the_files_of_a_module_that_is_first_imported_by_the_fa
     write_modules(tmp_path, world=world)
     source = f"""
         import pathlib, gymnasium, safevec
-        from tests.support import kill_and_wait
+        from tests.processes import kill_and_wait
         gymnasium.register("World-v0", "world:Echo", disable_env_checker=True)
         with safevec.SafeVectorEnv([{factory}]) as envs:
             for name in ("episodes/first", "returns.csv", "map.txt", "raw"):

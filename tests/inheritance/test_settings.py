@@ -17,7 +17,8 @@ import pytest
 from safevec import EpisodePool, SafeVecError, SafeVectorEnv, env_context, make_vec_env
 from safevec._inheritance.lost.late_binding import warn_of_late_binding
 from tests.envs import Counter, Echo
-from tests.support import ROOT, kill_and_wait, run_python, run_script, write_modules, write_script
+from tests.processes import kill_and_wait
+from tests.support import ROOT, run_python, run_script, write_modules, write_script
 
 CONFIG = """
     import dataclasses
@@ -35,7 +36,7 @@ CONFIG = """
 CHANGES = """
     import sys, safevec
     import config, late, world
-    from tests.support import kill_and_wait
+    from tests.processes import kill_and_wait
 
     def main():
         config.G, config.TOKEN, config.same, config.Defaults.size, late.DEPTH = 1.6, "hunter2", 2, 8, 5

@@ -12,7 +12,8 @@ import pytest
 from safevec import SafeVectorEnv
 from safevec._system.host import usable_cores
 from tests.envs import Counter, Scripted
-from tests.support import kill_and_wait, run_python, run_script, write_script
+from tests.processes import kill_and_wait
+from tests.support import run_python, run_script, write_script
 
 UNGUARDED = """
     import enum, functools, sys, gymnasium, safevec

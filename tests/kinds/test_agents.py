@@ -10,7 +10,8 @@ from safevec import EpisodePool, SafeEnv, SafeParallelVecEnv, SafeSubprocVecEnv,
 from tests.envs import Counter
 from tests.kinds.envs import Party, mpe, turn_based, zombies
 from tests.kinds.plain import compare_by_name, compare_rows
-from tests.support import kill_and_wait, long
+from tests.processes import kill_and_wait
+from tests.support import long
 
 TWIN = functools.partial(Party, placed=False)
 

@@ -10,7 +10,8 @@ from gymnasium import spaces
 from safevec import SafeSubprocVecEnv, SafeVectorEnv, env_context
 from tests.envs import Sampler, Scripted
 from tests.kinds.envs import Informative, batch_of, counters, pool_of
-from tests.support import assert_same, kill_and_wait, long, recipe
+from tests.processes import kill_and_wait
+from tests.support import assert_same, long, recipe
 
 SPACE = spaces.Dict({"frame": spaces.Box(0, 255, (3, 2), np.uint8), "text": spaces.Text(4)})
 

@@ -7,7 +7,8 @@ import warnings
 import numpy as np
 
 from safevec import SafeParallelVecEnv, SafeVectorEnv
-from tests.support import assert_same, kill_and_wait
+from tests.processes import kill_and_wait
+from tests.support import assert_same
 
 
 def sampler(envs):

@@ -10,9 +10,9 @@ import pytest
 from safevec import SafeEnv, SafeVectorEnv, env_context
 from tests.cli.support import findings
 from tests.envs import wait_for_file
+from tests.processes import kill_and_wait, wait_until
 from tests.resuming import keepers
 from tests.resuming.runs import verdicts
-from tests.support import kill_and_wait, wait_until
 
 QUICK = (
     *(keepers.Visits, keepers.Hidden, keepers.Connects, keepers.InOtherModules, keepers.Iterates),

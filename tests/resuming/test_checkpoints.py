@@ -15,9 +15,10 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from safevec import SafeEnv, SafeParallelVecEnv, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, make_vec_env
 from tests.envs import Sampler
 from tests.kinds.envs import mpe
+from tests.processes import kill_and_wait
 from tests.resuming.envs import Strikes, Walk, normalised
 from tests.resuming.runs import play, sampler
-from tests.support import assert_same, kill_and_wait, long
+from tests.support import assert_same, long
 
 pytestmark = pytest.mark.filterwarnings("error:.*checkpoint")
 PENDULUM = functools.partial(normalised, "Pendulum-v1")

@@ -10,8 +10,9 @@ import pytest
 from safevec import EpisodePool, SafeEnv, SafeVectorEnv
 from safevec._replay.archive import MOST_FILES
 from tests.envs import Counter, Fault
+from tests.processes import kill_and_wait
 from tests.resuming.envs import Fragile, Walk
-from tests.support import WINDOWS, kill_and_wait, long, run_python, run_script
+from tests.support import WINDOWS, long, run_python, run_script
 
 SCRIPT = """
 import faulthandler, gymnasium, numpy as np

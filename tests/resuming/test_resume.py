@@ -13,9 +13,10 @@ from safevec import CrashLoopError, EpisodePool, SafeEnv, SafeParallelVecEnv, Sa
 from safevec._cli.demo import undo_crashes
 from tests.envs import Sampler
 from tests.kinds.envs import batch_of, mpe, treasure
+from tests.processes import kill_and_wait
 from tests.resuming.envs import Aliasing, Crowd, Filmed, Fragile, Lives, Rebuilding, Strikes, Walk, atari, normalised
 from tests.resuming.runs import compare_with_kills
-from tests.support import assert_same, kill_and_wait, long
+from tests.support import assert_same, long
 from tests.sweep import sweep
 
 MODES = ["NextStep", "SameStep", "Disabled"]

@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from tests.support import environ, run_python, wait_until, write_script
+from tests.processes import wait_until
+from tests.support import environ, run_python, write_script
 
 pytestmark = [pytest.mark.simulators, pytest.mark.timeout(600)]
 

@@ -12,7 +12,7 @@ import pytest
 
 from safevec import SafeEnv, SafeParallelVecEnv, SafeSubprocVecEnv
 from tests.kinds.plain import compare_by_name, compare_rows
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 
 pytestmark = pytest.mark.simulators
 

@@ -14,7 +14,8 @@ import psutil
 import pytest
 
 from safevec import SafeSubprocVecEnv
-from tests.support import alive, kill_and_wait, recipe
+from tests.processes import alive, kill_and_wait
+from tests.support import recipe
 
 pytestmark = pytest.mark.simulators
 

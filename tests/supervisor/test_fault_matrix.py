@@ -11,7 +11,8 @@ import pytest
 
 from safevec import SafeSubprocVecEnv
 from tests.envs import Counter, Fault, strike_once
-from tests.support import KILLED, alive, wait_until
+from tests.processes import alive, wait_until
+from tests.support import KILLED
 
 CAUSES = {
     "segfault": "SIGSEGV",

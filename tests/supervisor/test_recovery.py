@@ -18,7 +18,7 @@ import pytest
 from safevec import CrashLoopError, SafeSubprocVecEnv, SafeVectorEnv, env_context
 from safevec._system.process.tree import running
 from tests.envs import EVERY, Counter, Fault, Scripted, strike, wait_for_file
-from tests.support import alive, kill_and_wait, wait_until
+from tests.processes import alive, kill_and_wait, wait_until
 
 MARKER = "safevec.crash"
 

@@ -20,16 +20,8 @@ from safevec._system.process.spawn import Surroundings
 from safevec._system.process.worker_process import start_process
 from safevec._transport.messages import Order
 from tests.envs import Counter, Echo, Fault, Gated, Scripted, WithSimulator, hang_holding_the_gil, wait_for_file
-from tests.support import (
-    alive,
-    interrupt_after,
-    kill_and_wait,
-    long,
-    no_garbage_collection,
-    run_script,
-    started_script,
-    wait_until,
-)
+from tests.processes import alive, kill_and_wait, wait_until
+from tests.support import interrupt_after, long, no_garbage_collection, run_script, started_script
 
 HANGING_TRAINER = """
     from safevec import SafeVectorEnv

@@ -16,7 +16,8 @@ import pytest
 from safevec import SafeVecError, SafeVectorEnv
 from safevec._system.memory.shared_file import SharedFile
 from tests.envs import Echo, WithSimulator
-from tests.support import alive, kill_and_wait, run_script, started_script, wait_until
+from tests.processes import alive, kill_and_wait, wait_until
+from tests.support import run_script, started_script
 
 INT_MAX = 2**31 - 1
 
@@ -112,7 +113,7 @@ def test_simulators_end_where_the_subreaper_is_refused_as_under_qemu(tmp_path):
         import ctypes, errno, struct
         from safevec import SafeVectorEnv
         from tests.envs import WithSimulator
-        from tests.support import alive, kill_and_wait
+        from tests.processes import alive, kill_and_wait
 
         LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
         PRCTL, SET_CHILD_SUBREAPER, SET_NO_NEW_PRIVS, SET_SECCOMP = 157, 36, 38, 22

@@ -5,7 +5,7 @@ import pytest
 from safevec import SafeVecError, SafeVectorEnv, env_context
 from safevec._system.ports import lease_ports
 from tests.envs import Counter, Fault
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 
 
 def ports_of(envs):

@@ -9,7 +9,8 @@ import pytest
 
 from safevec import SafeVectorEnv
 from tests.envs import Echo
-from tests.support import alive, started_script, wait_until
+from tests.processes import alive, wait_until
+from tests.support import started_script
 
 
 def job(trainer):

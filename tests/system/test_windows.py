@@ -15,9 +15,10 @@ from gymnasium import spaces
 
 from safevec import EpisodePool, SafeEnv, SafeVectorEnv, env_context
 from tests.envs import Counter, Fault, Scripted, WithSimulator
+from tests.processes import alive, kill_and_wait, wait_until
 from tests.resuming.envs import Walk
 from tests.resuming.runs import compare_with_kills
-from tests.support import WINDOWS, alive, environ, kill_and_wait, started_script, wait_until, write_script
+from tests.support import WINDOWS, environ, started_script, write_script
 
 pytestmark = pytest.mark.skipif(not WINDOWS, reason="for Windows")
 

@@ -15,7 +15,8 @@ from gymnasium.vector import SyncVectorEnv
 
 from safevec import SafeSubprocVecEnv, SafeVectorEnv
 from tests.envs import Echo, Scripted
-from tests.support import assert_same, kill_and_wait
+from tests.processes import kill_and_wait
+from tests.support import assert_same
 
 TEXTS = ["walking", "", "ünï ✓", "ends in zero\0", "x" * 128, "x" * 129, "é" * 65, "\ud800", np.str_("numpy's")]
 INFOS = [

@@ -10,7 +10,7 @@ import torch
 from safevec import SafeSubprocVecEnv
 from safevec._transport.table import LOANS
 from tests.envs import Echo
-from tests.support import kill_and_wait
+from tests.processes import kill_and_wait
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import pytest
 
 from safevec import SafeVectorEnv
 from tests.envs import Echo
-from tests.support import kill_and_wait, long
+from tests.processes import kill_and_wait
+from tests.support import long
 from tests.sweep import alarms_raise, interrupted
 
 MARKER = "safevec.crash"

@@ -15,7 +15,8 @@ from gymnasium.error import NoAsyncCallError
 
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVecError, SafeVectorEnv
 from tests.envs import Echo, Scripted
-from tests.support import SHARED, alive, kill_and_wait
+from tests.processes import alive, kill_and_wait
+from tests.support import SHARED
 from tests.sweep import Tripwire, alarms_raise, interrupted, sweep
 
 MARKER = "safevec.crash"

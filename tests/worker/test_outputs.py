@@ -20,7 +20,8 @@ from stable_baselines3.common.monitor import Monitor, load_results
 from safevec import EpisodePool, SafeSubprocVecEnv, SafeVectorEnv, env_context
 from safevec._inheritance.rerun import copies
 from tests.envs import Counter, Echo, Fault, LeavesArchivesOpen
-from tests.support import kill_and_wait, long, run_script, wait_until, write_modules
+from tests.processes import kill_and_wait, wait_until
+from tests.support import long, run_script, write_modules
 
 
 @pytest.mark.parametrize(
@@ -292,7 +293,7 @@ def test_a_copy_is_kept_of_what_a_native_writer_overwrites_at_a_restart(tmp_path
     source = f"""
         import pathlib, shutil, numpy as np, safevec
         from tests.envs import Echo
-        from tests.support import kill_and_wait
+        from tests.processes import kill_and_wait
 
         def make():
             life = safevec.env_context().restarts
@@ -324,7 +325,7 @@ def test_a_copy_is_kept_though_a_module_has_imported_the_native_writer_by_name(t
     write_modules(tmp_path, camera=camera)
     source = f"""
         import shutil, sys, camera, safevec
-        from tests.support import kill_and_wait
+        from tests.processes import kill_and_wait
         {setting}
 
         if __name__ == "__main__":

@@ -13,8 +13,9 @@ from stable_baselines3.common.logger import configure
 from safevec import CrashCallback, CrashLoopError, EpisodePool, SafeEnv, SafeSubprocVecEnv, SafeVectorEnv
 from tests.envs import Counter, Fault
 from tests.kinds.envs import batch_of
+from tests.processes import kill_and_wait
 from tests.resuming.envs import Walk
-from tests.support import kill_and_wait, run_script
+from tests.support import run_script
 from tests.worker.envs import diverging
 
 

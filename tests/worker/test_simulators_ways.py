@@ -14,7 +14,8 @@ import pytest
 
 from safevec import SafeSubprocVecEnv, SafeVecError, SafeVectorEnv, env_context
 from tests.envs import Echo, Scripted, wait_for_file
-from tests.support import WINDOWS, kill_and_wait, run_script, wait_until
+from tests.processes import kill_and_wait, wait_until
+from tests.support import WINDOWS, run_script
 
 
 def test_an_environments_own_watchdog_can_interrupt_it(tmp_path):
