@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import run_script, write_modules
+from tests.support import long, run_script, write_modules
 
 pytestmark = pytest.mark.posix  # Windows' appends can overwrite each other.
 
@@ -121,16 +121,45 @@ def test_the_scripts_change_to_a_buffers_target_holds(tmp_path, target, change, 
     assert logs == {"a.log": [line, line]}
 
 
-def test_a_file_handler_of_the_users_class_sees_the_environment_whatever_its_mode(tmp_path):
-    in_module = "log.addHandler(Stamping('a.log', 'w'))"
+@pytest.mark.parametrize("delay", [False, True])
+def test_a_file_handler_of_the_users_class_sees_the_environment_whatever_its_mode(tmp_path, delay):
+    in_module = f"log.addHandler(Stamping('a.log', 'w', delay={delay}))"
     logs, _ = run(tmp_path, "log.info('step')", in_module, "log.info('first')", then="log.info('last')")
     assert logs == {"a.log": ["0-first", "7-step", "7-step", "0-last"]}
 
 
-def test_a_log_that_the_trainer_has_closed_is_emptied_as_usual(tmp_path):
-    opening = "handler = logging.FileHandler('a.log', 'w'); log.addHandler(handler)"
-    logs, _ = run(tmp_path, opening, in_script=f"{opening}; log.info('trial'); handler.close()")
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "log.addHandler(logging.FileHandler('a.log', 'w'))",
+        "log.handlers.clear(); log.addHandler(logging.FileHandler('a.log', 'w'))",
+        long("log.handlers = []; log.addHandler(logging.FileHandler('a.log', 'w'))"),
+        long("logging.basicConfig(filename='a.log', filemode='w', force=True)"),
+    ],
+)
+def test_code_that_opens_a_log_each_time_empties_it_though_the_trainer_has_tried_it(tmp_path, opening):
+    logs, _ = run(tmp_path, opening, in_script="world.play(); log.info('trial')")
     assert logs == {"a.log": []}
+
+
+def test_a_handler_that_a_trial_has_left_gets_no_later_episodes_but_the_scripts_own_does(tmp_path):
+    in_module = """
+def episode(number):
+    handler = logging.FileHandler(f"episode{number}.log")
+    log.addHandler(handler)
+    log.info(number)
+    return handler
+"""
+    in_script = "log.addHandler(logging.FileHandler('run.log')); world.episode(12)"
+    logs, _ = run(tmp_path, "log.removeHandler(episode(1)); episode(2)", in_module, in_script)
+    assert sorted(logs.pop("run.log")) == ["1", "1", "12", "2", "2"]
+    assert logs == {"episode12.log": ["12"], "episode1.log": ["1", "1"], "episode2.log": ["2", "2"]}
+
+
+def test_the_script_can_seek_in_the_file_that_it_has_put_in_place_of_stdout(tmp_path):
+    in_script = "sys.stdout = open('a.log', 'w'); print('busy details')"
+    logs, _ = run(tmp_path, "pass", in_script=in_script, then="sys.stdout.seek(0); print('done', end='')")
+    assert logs == {"a.log": ["done", "details"]}
 
 
 @pytest.mark.parametrize(("mode", "is_named"), [("w", True), ("a", False)])

@@ -9,13 +9,11 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from safevec._inheritance.logs.handlers import all_handlers, appends_to_its_files, files_of, opens_a_plain_file
-from safevec._inheritance.rerun.confinement import is_rerunning
 from safevec._inheritance.rerun.open_files import before_the_next_seek
 
 
@@ -25,9 +23,8 @@ def make_trainers_logs_append() -> None:
         make_handler_append(handler)
         flush_appended_files(handler)  # A table's heading must come before the workers' rows.
     for stream in (sys.stdout, sys.stderr):
-        name = getattr(stream, "name", None) if type(stream) is io.TextIOWrapper else None
-        if isinstance(name, str | os.PathLike) and os.path.isfile(name):
-            _set_appending(stream, True)
+        if type(stream) is io.TextIOWrapper and "a" not in getattr(stream, "mode", "a"):
+            _append_until_a_seek(stream)
 
 
 def make_open_texts_append() -> None:
@@ -36,12 +33,17 @@ def make_open_texts_append() -> None:
     That changes nothing for a file with one writer, so there is no need to know which ones a top level has opened.
     """
     for file in [each for each in gc.get_objects() if type(each) is io.TextIOWrapper]:
-        if getattr(file, "mode", None) not in ("w", "wt") or "seek" in vars(file):
-            continue
-        with suppress(OSError, TypeError, ValueError):  # It may be closed, or be no file on a disk.
-            if os.path.isfile(os.fspath(file.name)) and file.tell() == os.fstat(file.fileno()).st_size:
-                _set_appending(file, True)
-                before_the_next_seek(file, partial(_set_appending, file.fileno(), False))
+        if getattr(file, "mode", None) in ("w", "wt"):
+            _append_until_a_seek(file)
+
+
+def _append_until_a_seek(file: Any) -> None:
+    if "seek" in vars(file):  # It appends already.
+        return
+    with suppress(OSError, TypeError, ValueError):  # It may be closed, or be no file on a disk.
+        if os.path.isfile(os.fspath(file.name)) and file.tell() == os.fstat(file.fileno()).st_size:
+            _set_appending(file, True)
+            before_the_next_seek(file, partial(_set_appending, file.fileno(), False))
 
 
 def make_handler_append(handler: Any) -> None:
@@ -56,22 +58,6 @@ def flush_appended_files(handler: Any) -> None:
         for file in files_of(handler):
             with suppress(OSError, ValueError):  # It may be closed.
                 file.flush()
-
-
-def spare_trainers_logs(logging: Any, open_logs: Collection[str]) -> None:
-    """Have this worker's ``FileHandler`` append to a log that the trainer has open, where it would empty it.
-
-    Code that opens a log only once, as ``basicConfig`` does, would do nothing after a fork. Here it finds no handler.
-    """
-    real_open = logging.FileHandler._open
-
-    def open_without_emptying(handler: Any) -> Any:
-        if handler.baseFilename not in open_logs or is_rerunning():  # A rerun's files are protected already.
-            return real_open(handler)
-        mode = handler.mode.replace("w", "a")
-        return open(handler.baseFilename, mode, encoding=handler.encoding, errors=handler.errors)
-
-    logging.FileHandler._open = open_without_emptying
 
 
 def _set_appending(stream: Any, appends: bool) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from safevec._inheritance.logs.appending import flush_appended_files, spare_trainers_logs
+from safevec._inheritance.logs.appending import flush_appended_files
 from safevec._inheritance.logs.delivery import give_to_last_resort
 from safevec._inheritance.logs.handlers import Handlers, Known, Place, depth_of, name_of_filter, reached_by, settings_of
+from safevec._inheritance.logs.opened_once import spare_trainers_logs
 from safevec._inheritance.logs.records import Logged, Prepared, changed_fields, exception_of, plain_fields, text_of
 from safevec._inheritance.logs.twins import Origin, Twins, has_own_formatter, is_in_a_top_level, module_being_imported
 from safevec._inheritance.rerun.confinement import is_rerunning

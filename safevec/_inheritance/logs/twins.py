@@ -18,6 +18,7 @@ objects and the environment's state.
 
 import enum
 import os
+import re
 import sys
 import weakref
 from typing import Any
@@ -69,6 +70,19 @@ class Twins:
         self._origins[handler] = max(origin, self._origins.get(handler, origin))
         if origin is Origin.IMPORT:
             make_handler_append(handler)
+        if origin is Origin.ENVIRONMENT:
+            self.removed.update(self._left_by_a_trial(logger, handler))
+
+    def _left_by_a_trial(self, logger: Any, handler: Any) -> list[Place]:
+        """Return the trainer's handlers that are like this one of an environment's, but for the numbers in their names.
+
+        An environment that the trainer has tried out, as with ``check_env``, leaves one such as ``episode-3.log``.
+        """
+        key = key_of(handler)
+        if not key[1]:  # One that has no file is only skipped for as long as this one is there.
+            return []
+        trainers_keys = self._trainers.get(logger.name, {})
+        return [(logger.name, each) for each in trainers_keys if _without_numbers(each) == _without_numbers(key)]
 
     def _who_is_adding_to(self, logger: Any) -> Origin:
         importing = module_being_imported()
@@ -154,6 +168,11 @@ class Twins:
     def _is_like(self, twin: TrainersHandler, handler: Any) -> bool:
         """Return False if the main block has changed the trainer's twin."""
         return twin.settings in (settings_of(handler), self._first_settings.get(handler))
+
+
+def _without_numbers(key: HandlerKey) -> HandlerKey:
+    kind, target = key
+    return kind, re.sub(r"\d+", "", target)
 
 
 def has_own_formatter(handler: Any) -> bool:
