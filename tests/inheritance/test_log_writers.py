@@ -190,6 +190,7 @@ def test_handlers_of_one_class_with_different_files_each_get_their_records(tmp_p
         f"log.addHandler({kind}('environment.log')); log.info('step')",
         f"log.addHandler({kind}('all.log')); log.addHandler({kind}('errors.log', logging.ERROR))",
         in_script=f"log.addHandler(world.{kind}('script.log'))",
+        then="envs.close(); assert open('script.log').read()",
     )
     in_workers = ["7-step", "7-step"]
     assert logs.pop("errors.log", []) == []

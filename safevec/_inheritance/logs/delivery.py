@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from safevec._inheritance.logs.appending import flush_appended_files
 from safevec._inheritance.logs.handlers import depth_of, key_of, name_of_filter, opens_a_plain_file, settings_of
 from safevec._inheritance.logs.records import Logged, Prepared
 
@@ -40,6 +41,7 @@ def _filter_and_handle(logging: Any, record: Any, logged: Logged) -> None:
         elif record.levelno >= handler.level and place not in logged.handled:
             _follow_the_name(handler)
             _handle(logging, handler, record, prepared)
+            flush_appended_files(handler)
     if not handlers and not logged.was_shown:
         give_to_last_resort(logging, record)
 
