@@ -47,6 +47,7 @@ _HARMLESS_MODULES = ("ctypes.util", "platform", "uuid", "tqdm._monitor")
 # These tell a process of its own doings, such as a time-out that it has set. Their handlers are kept.
 _OWN_SIGNALS = {getattr(signal, name, None) for name in ("SIGALRM", "SIGPROF", "SIGCHLD", "SIGPIPE")}
 _is_rerunning = False
+_temporary_folders: list[str] = []
 
 
 class RerunContext(NamedTuple):
@@ -60,6 +61,11 @@ class RerunContext(NamedTuple):
 def is_rerunning() -> bool:
     """Return whether the script is running again just now."""
     return _is_rerunning
+
+
+def temporary_folders() -> list[str]:
+    """Return the last names of the folders that ``tempfile`` has made in this process's reruns so far."""
+    return list(_temporary_folders)
 
 
 def refuse_if_rerunning() -> None:
@@ -146,6 +152,8 @@ def _repeats_the_trainer() -> bool:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if _is_rerunning and event == "tempfile.mkdtemp":
+        _temporary_folders.append(os.path.basename(os.fsdecode(arguments[0])))
     if not _is_rerunning or event not in _REFUSED_EVENTS or databases.is_connecting():
         return
     is_harmless = _changes_no_file(event, arguments) or only_asks_git(event, arguments)

@@ -24,6 +24,7 @@ from safevec._inheritance.rerun.confinement import (
     is_the_scripts_doing,
     rerunning,
     run_confined,
+    temporary_folders,
 )
 from safevec._inheritance.rerun.refusals import STARTS_A_THREAD, OutsideError
 from safevec._inheritance.source.statements import Statement, TopLevel
@@ -59,8 +60,9 @@ def run_statements(top_level: TopLevel, names: dict[str, Any], context: RerunCon
     with holding_back(context):
         for statement in top_level.statements:
             with _keeping(statement, environ, lists):
+                own_folders = temporary_folders()
                 problem = _run_statement(statement, names, top_level.trainers_values)
-                _take_trainers_names(statement, names, top_level.trainers_values, context.trainers_pid)
+                _take_trainers_names(statement, names, top_level.trainers_values, context.trainers_pid, own_folders)
             if problem is None:
                 continue
             _take_trainers_values(statement.only_assigns, names, top_level.trainers_values)
@@ -166,16 +168,23 @@ def _run_statement(statement: Statement, names: dict[str, Any], trainers_values:
 
 
 def _take_trainers_names(
-    statement: Statement, names: dict[str, Any], trainers_values: dict[str, bytes], trainers_pid: int
+    statement: Statement,
+    names: dict[str, Any],
+    trainers_values: dict[str, bytes],
+    trainers_pid: int,
+    own_folders: list[str],
 ) -> None:
     """Give the trainer's string, path or date to each variable that this statement has bound to one.
 
     Otherwise each worker would make folders and settings of its own from a time or a random name. A number stays the
-    worker's own, since it may be a seed, which would make all environments draw alike.
+    worker's own, since it may be a seed, which would make all environments draw alike. So does a path in one of
+    ``own_folders``, since the object or the dict that it came from still leads to that temporary folder.
     """
     for name in statement.binds:
         if name in trainers_values and isinstance(names.get(name), str | os.PathLike | datetime.date):
+            own = str(names[name])
             trainers = pickle.loads(trainers_values[name])
             # A name that differs only by the process id is meant to be each process's own.
-            if str(names[name]).replace(str(os.getpid()), str(trainers_pid)) != str(trainers):
+            is_alike = own.replace(str(os.getpid()), str(trainers_pid)) == str(trainers)
+            if not is_alike and not any(folder in own for folder in own_folders):
                 names[name] = trainers
