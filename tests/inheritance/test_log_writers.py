@@ -156,6 +156,15 @@ def episode(number):
     assert logs == {"episode12.log": ["12"], "episode1.log": ["1", "1"], "episode2.log": ["2", "2"]}
 
 
+def test_an_evaluation_environments_log_gets_no_record_of_the_training(tmp_path):
+    then = (
+        "log.addHandler(logging.FileHandler('evaluation.log')); logging.root.addHandler(logging.FileHandler('all.log'))"
+    )
+    training = "log.handlers or log.addHandler(logging.FileHandler('training.log')); log.info('step')"
+    logs, _ = run(tmp_path, training, then=f"{then}; envs.call('run', world.play)")
+    assert logs == {"training.log": ["step"] * 4, "evaluation.log": [], "all.log": ["step"] * 2}
+
+
 def test_the_script_can_seek_in_the_file_that_it_has_put_in_place_of_stdout(tmp_path):
     in_script = "sys.stdout = open('a.log', 'w'); print('busy details')"
     logs, _ = run(tmp_path, "pass", in_script=in_script, then="sys.stdout.seek(0); print('done', end='')")

@@ -30,6 +30,8 @@ _CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "yacs", "easydict", "pydanti
 # A function uses these, and keeps no setting in them.
 _TOOLS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, logging.Logger)
 _DEEPEST = 8
+# By its id, this has each of a worker's objects that has been filled, and the trainer's that it was filled from.
+_Filled = dict[int, tuple[Any, Any]]
 
 
 @_stored
@@ -146,27 +148,48 @@ def _pickles(value: Any) -> bool:
 
 @_stored
 def _fill_module(name: str, parts: bytes) -> None:
-    _fill(importlib.import_module(name), decode(parts)[0].parts)
+    _fill(importlib.import_module(name), decode(parts)[0].parts, {})
 
 
-def _fill(holder: Any, parts: dict[Any, Any]) -> None:
+def _fill(holder: Any, parts: dict[Any, Any], filled: _Filled) -> None:
     """Set each part, in place where that can be done, since other modules may have imported the very object."""
     current = holder if isinstance(holder, dict) else attributes(holder)
     for key, value in parts.items():
         old = current.get(key)
         if type(value) is _Parts:
             if type(old) is dict or hasattr(old, "__dict__"):
-                _fill(old, value.parts)
-        elif type(old) is not type(value) or not _refill(old, value):
+                _fill(old, value.parts, filled)
+        elif id(old) in filled:
+            # It has two names here, as after `CONFIG = EASY`. The trainer may have given this one to another object.
+            counterparts = (own for own, trainers in filled.values() if trainers is value)
+            _set(holder, key, next(counterparts, value))
+        elif type(old) is type(value) and _refill(old, value, filled):
+            filled[id(old)] = old, value
+        else:
             _set(holder, key, value)
+    if isinstance(holder, dict):
+        _put_in_order(holder, [key for key in parts if key in holder])
 
 
-def _refill(old: Any, value: Any) -> bool:
+def _put_in_order(holder: dict[Any, Any], keys: list[Any]) -> None:
+    """Give these keys this order, which a seeded choice among them depends on. Any other key keeps its place."""
+    wanted = set(keys)
+    in_turn = iter(keys)
+    order = [next(in_turn) if key in wanted else key for key in holder]
+    if order == list(holder):
+        return
+    for key in order:
+        value = holder[key]
+        del holder[key]
+        holder[key] = value
+
+
+def _refill(old: Any, value: Any, filled: _Filled) -> bool:
     """Give an object the content of another of its type. Return False if it cannot be changed in place."""
     if isinstance(old, dict):
         for key in old.keys() - value.keys():
             del old[key]
-        _fill(old, value)
+        _fill(old, value, filled)
     elif isinstance(old, list):
         old[:] = value
     elif isinstance(old, set):
@@ -175,7 +198,7 @@ def _refill(old: Any, value: Any) -> bool:
     elif isinstance(old, np.ndarray) and old.flags.writeable and (old.shape, old.dtype) == (value.shape, value.dtype):
         old[...] = value
     elif hasattr(old, "__dict__") and not isinstance(old, (*_ATOMS, tuple, np.ndarray)):
-        _refill(vars(old), vars(value))
+        _refill(vars(old), vars(value), filled)
     else:
         return False
     return True

@@ -33,7 +33,10 @@ def _filter_and_handle(logging: Any, record: Any, logged: Logged) -> None:
     reached = [each for each in _with_ancestors(logger) if depth_of(each) >= logged.top_depth]
     handlers = [(each.name, handler) for each in reached for handler in each.handlers]
     for name, handler in handlers:
-        place = name, key_of(handler)
+        key = key_of(handler)
+        if name in logged.only_to and key not in logged.only_to[name]:
+            continue
+        place = name, key
         prepared = logged.prepared.get(place, Prepared())
         if prepared.text is not None:
             _follow_the_name(handler)

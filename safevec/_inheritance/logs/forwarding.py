@@ -149,6 +149,7 @@ class Forwarder:
                 exception=exception_of(record),
                 filters=filters,
                 prepared=prepared,
+                only_to=self._twins.limits_in_the_trainer(reached),
             )
             self._post(logged)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from safevec._inheritance.logs.handlers import Place
+from safevec._inheritance.logs.handlers import HandlerKey, Place
 
 _PLAIN = (str, int, float, bool, type(None))
 _FORMATTED = ("decimal.Decimal", "datetime.date", "datetime.datetime", "datetime.timedelta")  # A format may need one.
@@ -29,6 +29,7 @@ class Logged(NamedTuple):
     exception: tuple[str, str, str] | None  # This is the module, the class and the text of the one in ``exc_info``.
     filters: tuple[str, ...]  # It has passed these filters of its logger in the worker.
     prepared: Mapping[Place, Prepared]
+    only_to: Mapping[str, tuple[HandlerKey, ...]]  # On a logger of one of these names, only these handlers get it.
 
 
 def plain_fields(logging: Any, record: Any) -> dict[str, Any]:

@@ -110,6 +110,17 @@ class Twins:
         is_from_a_top_level = self._origins.get(handler, Origin.ENVIRONMENT) is not Origin.ENVIRONMENT
         return is_from_a_top_level and not is_in_a_top_level()
 
+    def limits_in_the_trainer(self, loggers: list[Any]) -> dict[str, tuple[HandlerKey, ...]]:
+        """For each logger that an environment has given a handler, return those that the trainer had at the start.
+
+        A later one may be an evaluation environment's, whose log must not get the records of the training.
+        """
+        return {
+            logger.name: tuple(self._trainers.get(logger.name, ()))
+            for logger in loggers
+            if Origin.ENVIRONMENT in map(self._origins.get, logger.handlers)
+        }
+
     def has_twin(self, handler: Any) -> bool:
         """Return whether any of the trainer's loggers has a handler that does this one's job."""
         return any(key_of(handler) in handlers for handlers in self._trainers.values())
