@@ -9,6 +9,7 @@ An import or the script's rerun may add a handler in both processes, and those t
 
 ``forwarding.py`` is the worker's half: it runs the handlers there, and sends the record on as the plain data of
 ``records.py``. ``delivery.py`` is the trainer's half. ``handlers.py`` describes the trainer's handlers to the workers,
-and ``levels.py`` gives their loggers the trainer's levels. ``appending.py`` keeps two writers of one log from
-overwriting each other, and ``opened_once.py`` keeps a worker from emptying the trainer's.
+by the kinds that ``handler_kinds.py`` tells apart. ``levels.py`` gives the workers' loggers the trainer's levels.
+``appending.py`` keeps two writers of one log from overwriting each other, and ``opened_once.py`` keeps a worker from
+emptying the trainer's log.
 """

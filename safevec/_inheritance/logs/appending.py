@@ -13,7 +13,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from safevec._inheritance.logs.handlers import all_handlers, appends_to_its_files, files_of, opens_a_plain_file
+from safevec._inheritance.logs.handler_kinds import appends_to_its_files, files_of, opens_a_plain_file
+from safevec._inheritance.logs.handlers import all_handlers
 from safevec._inheritance.rerun.open_files import before_the_next_seek
 
 

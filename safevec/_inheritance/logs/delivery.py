@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from safevec._inheritance.logs.appending import flush_appended_files
-from safevec._inheritance.logs.handlers import depth_of, key_of, name_of_filter, opens_a_plain_file, settings_of
+from safevec._inheritance.logs.handler_kinds import opens_a_plain_file
+from safevec._inheritance.logs.handlers import depth_of, key_of, name_of_filter, settings_of
 from safevec._inheritance.logs.records import Logged, Prepared
 
 

@@ -1,13 +1,21 @@
 """Describes the trainer's handlers, so that a worker can tell which of its own are their twins."""
 
-import io
 import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from safevec._inheritance.own_modules import is_own
+from safevec._inheritance.logs.handler_kinds import (
+    can_be_shared,
+    files_of,
+    is_a_buffer,
+    is_console,
+    is_standard_stream,
+    may_keep_records,
+    opens_a_plain_file,
+    opens_its_file_for_each_record,
+)
 
 HandlerKey = tuple[str, str]  # This is a handler's class, and where it writes.
 Place = tuple[str, HandlerKey]  # This is the name of a logger, and the key of one of its handlers.
@@ -77,11 +85,11 @@ def _target_of(handler: Any) -> str:
     """Return where a handler writes, or "" for the console and for a place that is not known."""
     if getattr(handler, "baseFilename", None):
         return str(handler.baseFilename)
-    if _is_a_buffer(handler):
+    if is_a_buffer(handler):
         return "" if handler.target is None else _target_of(handler.target)
     stream = getattr(handler, "stream", None)
     if stream is not None:
-        return "" if _is_standard_stream(stream) else str(getattr(stream, "name", type(stream)))
+        return "" if is_standard_stream(stream) else str(getattr(stream, "name", type(stream)))
     if handler not in _own_targets:
         _own_targets[handler] = _own_target_of(handler)
     return _own_targets[handler]
@@ -89,15 +97,11 @@ def _target_of(handler: Any) -> str:
 
 def _own_target_of(handler: Any) -> str:
     """Tell apart the handlers of a class that writes files in a way of its own, by the names that they hold."""
-    if _opens_its_file_for_each_record(handler):
+    if opens_its_file_for_each_record(handler):
         names = [part for part in vars(handler).values() if isinstance(part, str | os.PathLike)]
     else:
-        names = [getattr(file, "name", "") for file in files_of(handler) if not _is_standard_stream(file)]
+        names = [getattr(file, "name", "") for file in files_of(handler) if not is_standard_stream(file)]
     return " ".join(map(str, names))
-
-
-def _is_standard_stream(file: Any) -> bool:
-    return any(file is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
 
 
 def settings_of(handler: Any) -> Settings:
@@ -105,9 +109,13 @@ def settings_of(handler: Any) -> Settings:
     formatter = handler.formatter
     text = getattr(formatter, "_fmt", None)
     filters = tuple(map(name_of_filter, handler.filters))
-    of_target = settings_of(handler.target) if _is_a_buffer(handler) and handler.target is not None else None
+    has_a_target = is_a_buffer(handler) and handler.target is not None
     return Settings(
-        handler.level, type(formatter).__qualname__, None if text is None else str(text), filters, of_target
+        level=handler.level,
+        formatter=type(formatter).__qualname__,
+        format=None if text is None else str(text),
+        filters=filters,
+        of_target=settings_of(handler.target) if has_a_target else None,
     )
 
 
@@ -140,8 +148,10 @@ def all_loggers() -> list[Any]:
 def all_handlers() -> list[Any]:
     """Return every handler that exists, also one that is on no logger since a ``QueueListener`` feeds it."""
     logging = sys.modules.get("logging")
-    references = [] if logging is None else list(logging._handlerList)
-    return [handler for reference in references if (handler := reference()) is not None]
+    if logging is None:
+        return []
+    handlers = [reference() for reference in list(logging._handlerList)]  # No public name lists them all.
+    return [handler for handler in handlers if handler is not None]
 
 
 def trainers_handlers(same_machine: bool) -> Handlers:
@@ -150,7 +160,7 @@ def trainers_handlers(same_machine: bool) -> Handlers:
     def describe(handler: Any) -> TrainersHandler:
         # Python's own class writes the same lines from the trainer. A log that is made anew is safer with one writer.
         keeps_one_writer = type(handler) is sys.modules["logging"].FileHandler and handler.mode != "a"
-        is_shared = same_machine and _can_be_shared(handler) and not keeps_one_writer
+        is_shared = same_machine and can_be_shared(handler) and not keeps_one_writer
         may_run_in_workers = is_shared or may_keep_records(handler)
         return TrainersHandler(settings_of(handler), may_run_in_workers, _stand_in_for(handler))
 
@@ -175,7 +185,7 @@ def _stand_in_for(handler: Any) -> StandIn | None:
     logging = sys.modules["logging"]
     formatter = handler.formatter
     is_file = type(handler) is logging.FileHandler
-    if type(formatter) is not logging.Formatter or not (is_file or _is_console(handler)):
+    if type(formatter) is not logging.Formatter or not (is_file or is_console(handler)):
         return None
     styles = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
     return StandIn(
@@ -185,77 +195,3 @@ def _stand_in_for(handler: Any) -> StandIn | None:
         date_format=formatter.datefmt,
         style=styles.get(type(formatter._style), "%"),
     )
-
-
-def opens_a_plain_file(handler: Any) -> bool:
-    """Return whether this is a ``FileHandler`` that opens its file as Python's does, and not, say, with gzip."""
-    opens_as_usual = getattr(type(handler), "_open", None) is sys.modules["logging"].FileHandler._open
-    return opens_as_usual and hasattr(handler, "baseFilename")
-
-
-def _is_console(handler: Any) -> bool:
-    return type(handler) is sys.modules["logging"].StreamHandler and handler.stream in (sys.__stdout__, sys.__stderr__)
-
-
-def _can_be_shared(handler: Any) -> bool:
-    """Return whether it writes to the real console, or appends to a file. Windows' appends can overwrite each other."""
-    if _is_a_buffer(handler):
-        return handler.target is None or _can_be_shared(handler.target)
-    return _is_console(handler) or (_appends(handler) and sys.platform != "win32")
-
-
-def _appends(handler: Any) -> bool:
-    """Return whether it only adds to a file's end. ``appending.py`` sees to that for a log that is open already."""
-    if opens_a_plain_file(handler):
-        return (handler.mode == "a" or handler.stream is not None) and not hasattr(handler, "doRollover")
-    return appends_to_its_files(handler) or _opens_its_file_for_each_record(handler)
-
-
-def _is_a_buffer(handler: Any) -> bool:
-    """Return whether this is a ``MemoryHandler``, which holds records back from its target until it is flushed."""
-    handlers = sys.modules.get("logging.handlers")
-    return handlers is not None and isinstance(handler, handlers.MemoryHandler)
-
-
-def files_of(handler: Any) -> list[Any]:
-    """Return the file objects among a handler's attributes."""
-    return [part for part in getattr(handler, "__dict__", {}).values() if isinstance(part, io.IOBase)]
-
-
-def appends_to_its_files(handler: Any) -> bool:
-    """Return whether this is no ``FileHandler``, and holds only text files that were opened with ``"a"``."""
-    if isinstance(handler, sys.modules["logging"].FileHandler):
-        return False
-    files = files_of(handler)
-    if not files or any(
-        map(_is_standard_stream, files)
-    ):  # A file in place of ``sys.stdout`` may be the trainer's alone.
-        return False
-    return all(getattr(file, "mode", None) in ("a", "at", "a+") for file in files)
-
-
-def _opens_its_file_for_each_record(handler: Any) -> bool:
-    """Return whether this is of a class of the user's whose ``emit`` calls ``open``, as to add a line of JSON."""
-    emit = getattr(type(handler).emit, "__code__", None)
-    is_pythons_writer = isinstance(handler, sys.modules["logging"].StreamHandler)
-    return emit is not None and is_own(emit.co_filename) and "open" in emit.co_names and not is_pythons_writer
-
-
-def may_keep_records(handler: Any) -> bool:
-    """Return whether a handler may keep its records in memory, where an environment can read them.
-
-    One of the user's classes may, unless it holds or opens a file, or is built on a handler that sends or writes.
-    """
-    logging = sys.modules["logging"]
-    if isinstance(handler, logging.StreamHandler):
-        return isinstance(handler.stream, io.StringIO)
-    if _opens_its_file_for_each_record(handler):
-        return False
-    bases = [base for base in type(handler).__mro__ if base not in logging.Handler.__mro__]
-    only_buffers = all(base.__name__ == "BufferingHandler" or _is_users_class(base) for base in bases)
-    return only_buffers and all(isinstance(file, io.StringIO) for file in files_of(handler))
-
-
-def _is_users_class(cls: type) -> bool:
-    path = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return path is not None and is_own(path)

@@ -19,7 +19,9 @@ from safevec._inheritance.source.syntax import package_of
 
 
 def spare_trainers_logs(logging: Any, open_logs: Collection[str]) -> None:
-    """Have each ``FileHandler`` that such code makes append to these files, even if its mode is ``"w"``."""
+    """Have a ``FileHandler`` that is meant to be made only once append to these files, even with the mode ``"w"``."""
+    if not open_logs:
+        return
     real_init = logging.FileHandler.__init__
     real_open = logging.FileHandler._open
     made_once: weakref.WeakSet[Any] = weakref.WeakSet()  # One with ``delay=True`` opens its file only later.

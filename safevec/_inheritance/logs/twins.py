@@ -7,6 +7,7 @@ rules that fits decides.
     its file has the process id in its name                                                   the worker's runs
     the main block has changed the trainer's, or a filter in the trainer comes before it      the trainer's runs
     it is a stand-in that no environment has changed                                          the trainer's runs
+    it is Python's own ``FileHandler``, with the mode "w"                                     the trainer's runs
     it writes to the console or appends to a file, as several processes safely can            the worker's runs
     it is a ``MemoryHandler``, and its target is such a handler                               the worker's runs
     an import has added it, and it keeps its records where an environment may read them       the worker's runs
@@ -24,6 +25,7 @@ import weakref
 from typing import Any
 
 from safevec._inheritance.logs.appending import make_handler_append
+from safevec._inheritance.logs.handler_kinds import may_keep_records
 from safevec._inheritance.logs.handlers import (
     HandlerKey,
     Handlers,
@@ -32,7 +34,6 @@ from safevec._inheritance.logs.handlers import (
     Settings,
     TrainersHandler,
     key_of,
-    may_keep_records,
     settings_of,
 )
 from safevec._inheritance.rerun import own_settings
@@ -56,7 +57,8 @@ class Twins:
     """Knows where each of a worker's handlers came from, and what the environments have done to it."""
 
     def __init__(self, trainers: Handlers, known: Known) -> None:
-        self.removed: set[Place] = set()  # An environment has removed or replaced these handlers of the trainer's.
+        # An environment has removed these handlers of the trainer's, or has added its own in their place.
+        self.removed: set[Place] = set()
         self._trainers = trainers
         self._known = known
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
@@ -78,11 +80,12 @@ class Twins:
 
         An environment that the trainer has tried out, as with ``check_env``, leaves one such as ``episode-3.log``.
         """
-        key = key_of(handler)
-        if not key[1]:  # One that has no file is only skipped for as long as this one is there.
+        kind, target = key_of(handler)
+        if not target:  # With no file's name to go by, the trainer's may well be the script's own.
             return []
+        pattern = _without_numbers((kind, target))
         trainers_keys = self._trainers.get(logger.name, {})
-        return [(logger.name, each) for each in trainers_keys if _without_numbers(each) == _without_numbers(key)]
+        return [(logger.name, each) for each in trainers_keys if _without_numbers(each) == pattern]
 
     def _who_is_adding_to(self, logger: Any) -> Origin:
         importing = module_being_imported()

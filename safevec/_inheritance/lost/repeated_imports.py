@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from safevec._inheritance.lost.volatile import CLOCKS, UNIQUE_NAMES
-from safevec._inheritance.source.syntax import called_name, executed, names_bound_by
+from safevec._inheritance.source.syntax import called_name, calls_in, executed, names_bound_by
 from safevec._inheritance.source.users_modules import UsersModules, is_own_module
 from safevec._warnings import warn
 
@@ -37,14 +37,9 @@ def warn_of_repeated_imports(needed: Iterable[str], modules: UsersModules) -> No
             warn(f"{name}, line {line}: {problem}")
 
 
-def _calls_in(statements: list[ast.stmt]) -> list[ast.Call]:
-    """Return the calls that these statements make when the module is imported."""
-    return [node for node in executed(statements) if isinstance(node, ast.Call)]
-
-
 def _deletions(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find deletions through a database or a program, which no guard sees at a restart."""
-    calls = _calls_in(statements)
+    calls = calls_in(statements)
     connections = [call for call in calls if called_name(call) == "connect"]
     if connections and all(":memory:" in ast.unparse(each) for each in connections):
         calls = [call for call in calls if called_name(call) not in _IN_A_DATABASE]
@@ -94,7 +89,7 @@ def _formats_one_of(call: ast.Call, variables: Collection[str]) -> bool:
 def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find the files that ``open`` empties, and that stay open. The trainer has written to the same file."""
     kept = [node.value for node in executed(statements) if isinstance(node, ast.Assign)]
-    for node in _calls_in(statements):
+    for node in calls_in(statements):
         stays_open = called_name(node) == "open" and node in kept and "devnull" not in ast.unparse(node)
         if not stays_open:
             continue
@@ -110,7 +105,7 @@ def _emptied_logs(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
 
 def _files_changed_at_the_exit(statements: list[ast.stmt]) -> Iterator[tuple[int, str]]:
     """Find the exit code that saves or deletes files. A stock worker that is forked ends without running it."""
-    called = set(map(called_name, _calls_in(statements)))
+    called = set(map(called_name, calls_in(statements)))
     if not called.isdisjoint(UNIQUE_NAMES):  # Each process may be tidying a folder of its own.
         return
     definitions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}

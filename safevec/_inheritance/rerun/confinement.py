@@ -64,7 +64,7 @@ def is_rerunning() -> bool:
 
 
 def temporary_folders() -> list[str]:
-    """Return the last names of the folders that ``tempfile`` has made in this process's reruns so far."""
+    """Return the random name of each folder that ``tempfile`` has made in a rerun so far, without its parents'."""
     return list(_temporary_folders)
 
 
@@ -152,9 +152,11 @@ def _repeats_the_trainer() -> bool:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if _is_rerunning and event == "tempfile.mkdtemp":
+    if not _is_rerunning:
+        return
+    if event == "tempfile.mkdtemp":
         _temporary_folders.append(os.path.basename(os.fsdecode(arguments[0])))
-    if not _is_rerunning or event not in _REFUSED_EVENTS or databases.is_connecting():
+    if event not in _REFUSED_EVENTS or databases.is_connecting():
         return
     is_harmless = _changes_no_file(event, arguments) or only_asks_git(event, arguments)
     if not is_harmless and is_the_scripts_doing():

@@ -60,6 +60,7 @@ def run_statements(top_level: TopLevel, names: dict[str, Any], context: RerunCon
     with holding_back(context):
         for statement in top_level.statements:
             with _keeping(statement, environ, lists):
+                # This comes first, so that `FOLDER = mkdtemp()` itself does get the trainer's folder.
                 own_folders = temporary_folders()
                 problem = _run_statement(statement, names, top_level.trainers_values)
                 _take_trainers_names(statement, names, top_level.trainers_values, context.trainers_pid, own_folders)

@@ -140,7 +140,7 @@ def _running_scripts() -> list[_Running]:
 
 
 def _main_threads_frames() -> Iterator[FrameType]:
-    """Yield them from the innermost outwards.
+    """Yield the frames of the main thread's stack, from the innermost outwards.
 
     Do not keep them in a list. The frame that has the list would be in it, and that cycle would keep every caller's
     variables alive, with the environments and their workers, until Python next collects garbage.

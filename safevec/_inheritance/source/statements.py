@@ -10,15 +10,15 @@ from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from safevec._inheritance.source.syntax import called_name, executed, names_bound_by, without_main_block
+from safevec._inheritance.source.syntax import called_name, calls_in, executed, names_bound_by, without_main_block
 
 _LONGEST_VALUE = 64 * 1024
 # These match the names of functions, in ``random``, numpy and torch alike.
 _SEEDS = re.compile(r"\w*seed\w*|default_rng|RandomState|Random")
 _DRAWS = re.compile(r"rand\w*|getrandbits|integers|choices?|sample|uniform|gauss|\w*normal|permutation|shuffle")
-# The first matches what is called, with its holders. The second matches the start of a program's command line.
+# This matches a call's whole dotted name, since a bare ``remove`` or ``rename`` may be a list's or a table's.
 _DELETERS = re.compile(r"(.*\.)?(rmtree|unlink|rmdir|cleanup)|os\.(remove|rename|replace)|shutil\.move")
-_DELETING_PROGRAM = re.compile(r"(rm|mv)( |$)")
+_DELETING_PROGRAM = re.compile(r"(rm|mv)( |$)")  # This matches the start of a command line.
 
 
 class Statement(NamedTuple):
@@ -91,6 +91,7 @@ def compile_top_level(
         assigned = names_bound_by(executed([node])) if isinstance(node, ast.Assign | ast.AnnAssign) else []
         binds = tuple(name for name in assigned if name in shared_names)
         only_assigns = _only_assigns(node) if node in without_settings else ()
+        has_a_later_deletion = any(node.lineno <= each.lineno for each in deletions)
         statement = Statement(
             node.lineno,
             marshal.dumps(code),
@@ -98,7 +99,7 @@ def compile_top_level(
             binds=binds,
             only_assigns=only_assigns,
             draws=is_seeded and _calls_any(_DRAWS, [node]),
-            precedes_a_deletion=node not in deletions and any(node.lineno <= each.lineno for each in deletions),
+            precedes_a_deletion=has_a_later_deletion and node not in deletions,
         )
         statements.append(statement)
     wanted = {name for each in statements for name in (*each.binds, *each.only_assigns, *(each.assigns_call_to or ()))}
@@ -120,13 +121,12 @@ def has_plain_values(statement: ast.stmt, shared_names: Collection[str], variabl
 
 
 def _calls_any(functions: re.Pattern[str], statements: list[ast.stmt]) -> bool:
-    calls = [node for node in executed(statements) if isinstance(node, ast.Call)]
-    return any(functions.fullmatch(called_name(call) or "") for call in calls)
+    return any(functions.fullmatch(called_name(call) or "") for call in calls_in(statements))
 
 
 def _deletes_files(statement: ast.stmt) -> bool:
     """Return whether this plainly deletes or moves a file or a folder."""
-    calls = [node for node in executed([statement]) if isinstance(node, ast.Call)]
+    calls = calls_in([statement])
     first_arguments = [node for call in calls for argument in call.args[:1] for node in ast.walk(argument)]
     texts = [str(node.value) for node in first_arguments if isinstance(node, ast.Constant)]
     by_a_function = any(_DELETERS.fullmatch(ast.unparse(call.func)) for call in calls)

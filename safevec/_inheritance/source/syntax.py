@@ -18,6 +18,11 @@ def executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from executed(ast.iter_child_nodes(node))
 
 
+def calls_in(statements: Iterable[ast.stmt]) -> list[ast.Call]:
+    """Return the calls that these statements make when they run, without those in a function's or a class's body."""
+    return [node for node in executed(statements) if isinstance(node, ast.Call)]
+
+
 def called_name(call: ast.Call) -> str | None:
     """Return the last name of what is called, such as ``getpid`` for ``os.getpid()``."""
     return call.func.id if isinstance(call.func, ast.Name) else getattr(call.func, "attr", None)
